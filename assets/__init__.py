@@ -1,0 +1,5 @@
+"""Files that ship with the app: the model catalogue, sample data and the page's style."""
+
+from pathlib import Path
+
+ASSETS = Path(__file__).resolve().parent

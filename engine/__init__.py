@@ -1,0 +1,1 @@
+"""Everything but the interface. Private: programs import `trickletune`."""

@@ -1,0 +1,145 @@
+"""The `trickletune` command: thin wrappers over the calls that the app and notebooks make."""
+
+import argparse
+import io
+import json
+import os
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+from engine.console import RunPrinter, print_computer, print_plan
+from engine.data.examples import read_rows
+from engine.data.report import Report
+from engine.errors import UserError, explain_os_error
+from engine.hardware.computer import describe_computer
+from engine.job import TrainingJob, create_run, raise_if_failed
+from engine.runs.chat import reply
+from engine.runs.folder import Run
+from engine.runs.worker import work
+from engine.settings import RULES, Settings, read_settings_file
+
+OpenApp = Callable[[int | None, bool], None]
+"""Serves the app on a port, perhaps opening a browser. Passed in, since the engine never imports the interface."""
+
+_INTERRUPTED = 130
+
+
+def main(open_app: OpenApp, argv: Sequence[str] | None = None) -> int:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
+    arguments = _parser().parse_args(argv)
+    try:
+        if arguments.command is None:
+            open_app(arguments.port, not arguments.no_browser)
+            return 0
+        status: int | None = arguments.command(arguments)
+        return status or 0
+    except BrokenPipeError:  # as in `trickletune data FILE | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except (UserError, OSError) as error:
+        print(explain_os_error(error) if isinstance(error, OSError) else error, file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="trickletune",
+        description="Fine-tune a language model on this computer. With no command, opens the app.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--port", type=int, help="the app's port; the first free one from 7860 unless set")
+    parser.add_argument("--no-browser", action="store_true", help="do not open a browser")
+    parser.set_defaults(command=None)
+    commands = parser.add_subparsers(metavar="COMMAND")
+
+    def command(run: Callable[[argparse.Namespace], int | None]) -> argparse.ArgumentParser:
+        sub = commands.add_parser(
+            run.__name__.strip("_"), help=run.__doc__, description=run.__doc__, allow_abbrev=False
+        )
+        sub.set_defaults(command=run)
+        return sub
+
+    hardware, estimate, data, train, chat = map(command, (_hardware, _estimate, _data, _train, _chat))
+    for sub in (hardware, estimate):
+        sub.add_argument("--json", action="store_true", help="print JSON")
+    for sub in (estimate, train):
+        sub.add_argument("--settings", type=Path, metavar="FILE", help="a JSON file of settings; flags override it")
+        _add_settings(sub, list(RULES))
+    data.add_argument("file", type=Path)
+    _add_settings(data, ["prompt_column", "response_column"])
+    chat.add_argument("run", type=Path, help="the run's folder")
+    chat.add_argument("--prompt", required=True)
+    chat.add_argument("--base", action="store_true", help="reply without the adapter")
+    chat.add_argument("--max-new-tokens", type=int, default=256, metavar="N")
+    return parser
+
+
+def _add_settings(parser: argparse.ArgumentParser, names: list[str]) -> None:
+    for name in names:
+        rule, flag = RULES[name], f"--{name.replace('_', '-')}"
+        if rule.kind is bool:
+            parser.add_argument(flag, action=argparse.BooleanOptionalAction, help=rule.help)
+        else:
+            parser.add_argument(flag, type=rule.kind, metavar="|".join(rule.choices) or None, help=rule.help)
+
+
+def _settings(arguments: argparse.Namespace) -> Settings:
+    stored = read_settings_file(arguments.settings) if arguments.settings else {}
+    flags = {name: value for name, value in vars(arguments).items() if name in RULES and value is not None}
+    return Settings.from_json(stored | flags)
+
+
+def _hardware(arguments: argparse.Namespace) -> None:
+    """Show what this computer has."""
+    computer = describe_computer()
+    if arguments.json:
+        print(json.dumps(asdict(computer), indent=2))
+    else:
+        print_computer(computer)
+
+
+def _estimate(arguments: argparse.Namespace) -> None:
+    """Say whether a run would fit, before anything is downloaded."""
+    plan = TrainingJob(_settings(arguments)).plan()
+    if arguments.json:
+        print(json.dumps(plan.to_json(), indent=2))
+    else:
+        print_plan(plan)
+
+
+def _data(arguments: argparse.Namespace) -> None:
+    """Print a file's examples as they are understood, one JSON object a line."""
+    report = Report()
+    for row in read_rows(arguments.file, arguments.prompt_column, arguments.response_column):
+        report.rows += 1
+        if row.example:
+            print(json.dumps(row.example, ensure_ascii=False))
+        else:
+            report.add("skipped", row.problem, row.number)
+    print(*report.lines(), sep="\n", file=sys.stderr)
+
+
+def _train(arguments: argparse.Namespace) -> int:
+    """Train in the foreground. Ctrl-C stops, and keeps the adapter so far."""
+    run = create_run(_settings(arguments))
+    work(run, RunPrinter(run))
+    ending = run.events[-1]
+    try:
+        raise_if_failed(ending)
+    except RuntimeError as fault:  # its traceback is in the run's log
+        print(fault, file=sys.stderr)
+        return 1
+    return _INTERRUPTED if ending["kind"] == "stopped" else 0
+
+
+def _chat(arguments: argparse.Namespace) -> None:
+    """Print the tuned model's most likely reply."""
+    if arguments.max_new_tokens < 1:
+        raise UserError("--max-new-tokens must be 1 or more.")
+    print(reply(Run(arguments.run), arguments.prompt, arguments.base, arguments.max_new_tokens))

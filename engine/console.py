@@ -1,0 +1,67 @@
+"""What the commands print for people to read."""
+
+import sys
+from typing import Any
+
+from tqdm import tqdm
+
+from engine.hardware.computer import Computer
+from engine.planning.planner import Plan
+from engine.runs.events import ENDINGS, Event
+from engine.runs.folder import Run
+
+
+def print_computer(computer: Computer) -> None:
+    for label, value in computer.facts():
+        print(f"{label:<12}{value}")
+
+
+def print_plan(plan: Plan) -> None:
+    print(plan.verdict)
+    for name, size in plan.parts.items():
+        print(f"  {name:<14}{size:7.2f} GiB")
+    for note in plan.notes:
+        print(note)
+
+
+class RunPrinter:
+    """Shows a run's events on stderr, with a bar for whatever is in progress."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._bar: Any = None
+        self._phase = ""
+        self._steps = 0
+
+    def __call__(self, event: Event) -> None:
+        kind = event["kind"]
+        if self._bar is not None and kind in ("phase", *ENDINGS):
+            self._bar.close()
+            self._bar = None
+        if kind == "phase":
+            self._phase = event["phase"]
+            _say(f"{event['message']}...")
+            if self._phase == "train":
+                self._bar = tqdm(total=self._steps, unit="update")
+        elif kind == "progress":
+            if self._bar is None:
+                self._bar = tqdm(total=event["total"], unit="row" if self._phase == "data" else "B", unit_scale=True)
+            self._bar.update(event["done"] - self._bar.n)
+        elif kind == "start":
+            self._steps = event["steps"]
+        elif kind == "step":
+            self._bar.set_postfix(loss=event["loss"], peak_gib=event["peak_gib"], refresh=False)
+            self._bar.update()
+        elif kind == "eval" and event["loss"] is not None:
+            _say(f"Held-out loss {event['loss']:.4f}, perplexity {event['perplexity']:.2f}.")
+        elif kind == "plan":
+            _say(" ".join([event["verdict"], *event["notes"]]))
+        elif kind == "note":
+            _say(event["message"])
+        elif kind in ("finished", "stopped"):
+            where = f"The adapter is in {self._run.adapter}" if self._run.adapter else "Nothing had been learned yet."
+            _say(f"{kind.title()}. {where}")
+
+
+def _say(text: str) -> None:
+    tqdm.write(text, file=sys.stderr)

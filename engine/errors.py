@@ -1,0 +1,18 @@
+"""The exceptions that cross module boundaries."""
+
+
+class UserError(Exception):
+    """Something the user can put right. The message names the cause and the remedy, and is shown as it is."""
+
+
+class Stopped(Exception):
+    """The user asked the work to stop."""
+
+
+def explain_os_error(error: OSError) -> str:
+    """Word a failed read or write for someone who has never seen an errno."""
+    where = f" ({error.filename})" if error.filename else ""
+    return (
+        f"A file could not be read or written{where}: {error.strerror or error}. "
+        "Check that the drive is connected, has free space and lets you write there."
+    )

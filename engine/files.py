@@ -1,0 +1,75 @@
+"""Where the app keeps its own files, and how it writes them so that they appear whole or not at all."""
+
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+
+from engine.errors import UserError
+
+GIB = 2**30
+MIB = 2**20
+
+
+def home() -> Path:
+    chosen = os.environ.get("TRICKLETUNE_HOME")
+    return Path(chosen).expanduser().resolve() if chosen else platformdirs.user_data_path("trickletune", False)
+
+
+def size_text(size: float) -> str:
+    return f"{size / GIB:.1f} GiB" if size >= GIB else f"{size / MIB:.0f} MiB"
+
+
+def free_space(path: Path) -> int:
+    """Free bytes on the drive that holds `path`, which need not exist yet."""
+    path = path.absolute()
+    return shutil.disk_usage(next(place for place in (path, *path.parents) if place.exists())).free
+
+
+def require_space(path: Path, size: int, purpose: str) -> None:
+    free = free_space(path)
+    if free < size:
+        raise UserError(
+            f"{purpose} needs {size_text(size)} of disk space, but the drive that holds {path} has "
+            f"{size_text(free)} free. Free some space and try again."
+        )
+
+
+def read_json_object(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_bytes())
+    except OSError as error:
+        raise UserError(f"{path} could not be opened: {error.strerror}. Check the path.") from error
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path} is not valid JSON ({error}). Restore the file, or fetch it again.") from error
+    if not isinstance(value, dict):
+        raise UserError(f"{path} should hold a JSON object, in curly braces. Restore the file, or fetch it again.")
+    return value
+
+
+def write_json(path: Path, value: object) -> None:
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    try:
+        draft.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def whole_folder(final: Path) -> Iterator[Path]:
+    """Yield a draft folder that becomes `final` if the block succeeds. One writer at a time for each `final`."""
+    draft = final.with_name(f".{final.name}.draft")
+    shutil.rmtree(draft, ignore_errors=True)  # left by a writer that was killed
+    draft.mkdir(parents=True)
+    try:
+        yield draft
+        draft.rename(final)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)

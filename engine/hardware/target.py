@@ -1,0 +1,73 @@
+"""The device that a run will use, as the planner needs to know it."""
+
+import contextlib
+import re
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from engine.errors import UserError
+from engine.files import MIB
+from engine.hardware.computer import cpu_name, ram, torch_build
+from engine.tasks import run_task
+
+PROBE_LIFETIME_S = 60
+
+# Resident size of a worker with torch, transformers, PEFT and bitsandbytes loaded and warmed up. The figure for
+# GPU builds is a guess; a worker measures itself, and plans again if it is larger than this.
+_LIBRARY_BYTES = {"cpu": 470 * MIB, "mps": 470 * MIB}
+_GPU_BUILD_LIBRARY_BYTES = 900 * MIB
+
+_probed: dict[str, tuple[float, dict[str, Any]]] = {}
+
+
+@dataclass(frozen=True)
+class Target:
+    device: str
+    """As torch names it: cpu, cuda:N or mps."""
+    name: str
+    free_bytes: int
+    host_free_bytes: int
+    fast_dtype: str
+    """The fastest number format that the device really supports."""
+    library_bytes: int
+    fused_attention: bool = True
+    """Whether torch has an attention kernel here whose backward pass needs no length-by-length matrix."""
+
+    @property
+    def kind(self) -> str:
+        return self.device.partition(":")[0]
+
+
+def find_target(device: str = "auto") -> Target:
+    """Resolve the `device` setting. Anything that needs torch is asked of a short-lived worker."""
+    build = torch_build() or "cpu"
+    free = ram()[1]
+    libraries = _LIBRARY_BYTES.get(build, _GPU_BUILD_LIBRARY_BYTES)
+    wants_gpu = device != "cpu" and build != "cpu"
+    gpus = _probe("gpus")["gpus"] if wants_gpu else []
+    gpus = [gpu for gpu in gpus if device in ("auto", gpu["device"], gpu["device"].partition(":")[0])]
+    if gpus:
+        best = max(gpus, key=lambda gpu: gpu["free_bytes"])
+        return Target(**best, host_free_bytes=free, library_bytes=libraries)
+    if device not in ("auto", "cpu"):
+        raise UserError(
+            f"The device {device} is not available to the installed PyTorch (a {build} build). "
+            "Choose the device auto or cpu, or check the graphics driver."
+        )
+    dtype = _probe("cpu")["fast_dtype"] if _cpu_has_bf16() else "fp32"
+    return Target("cpu", cpu_name(), free, free, dtype, libraries)
+
+
+def _cpu_has_bf16() -> bool:
+    with contextlib.suppress(OSError):
+        return bool(re.search(r"\b(avx512_bf16|amx_bf16)\b", Path("/proc/cpuinfo").read_text()))
+    return False
+
+
+def _probe(name: str) -> dict[str, Any]:
+    if name not in _probed or time.monotonic() - _probed[name][0] > PROBE_LIFETIME_S:
+        result = run_task(f"engine.hardware.probes:probe_{name}")
+        _probed[name] = (time.monotonic(), result)
+    return _probed[name][1]

@@ -1,0 +1,47 @@
+"""What a notebook or a script uses."""
+
+from pathlib import Path
+
+from engine.errors import UserError
+from engine.planning.estimate import estimate, exact_planner
+from engine.planning.planner import Plan
+from engine.runs.events import Event
+from engine.runs.folder import Run
+from engine.runs.launch import follow, start_worker
+from engine.settings import Settings
+
+
+class TrainingJob:
+    """Plans and trains one run. Training happens in a worker process, so its memory is returned when it ends."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+
+    def plan(self) -> Plan:
+        """Whether the run fits, and how it would use memory. Downloads nothing but the model's config."""
+        return estimate(self.settings)
+
+    def train(self) -> Run:
+        """Train to the end and return the run. An interrupt stops it early, and keeps the adapter so far."""
+        run = create_run(self.settings)
+        worker = start_worker(run)
+        try:
+            *_, ending = follow(run, worker)
+        except KeyboardInterrupt:
+            run.request_stop()
+            *_, ending = follow(run, worker)
+        raise_if_failed(ending)
+        return run
+
+
+def create_run(settings: Settings) -> Run:
+    """Whatever can be refused before the work starts is refused here, and leaves no folder behind."""
+    if settings.out:
+        Run(Path(settings.out).expanduser()).require_unused()
+    exact_planner(settings)[0].require_fit()
+    return Run.create(settings)
+
+
+def raise_if_failed(ending: Event) -> None:
+    if ending["kind"] == "failed":
+        raise (UserError if ending["expected"] else RuntimeError)(ending["message"])

@@ -1,0 +1,1 @@
+"""Model shapes, the memory model and the planner. Nothing here imports torch."""

@@ -1,0 +1,186 @@
+"""From settings, a model's shape, a device and the examples' lengths to a plan: it fits, or here is what would."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from engine.errors import UserError
+from engine.files import GIB
+from engine.hardware.target import Target
+from engine.planning.adapters import describe_adapter
+from engine.planning.defaults import with_defaults
+from engine.planning.fitting import fit_layout, peak_bytes
+from engine.planning.layout import Layout
+from engine.planning.memory import Workload, device_parts, host_bytes, scratch_bytes, stored_bytes
+from engine.planning.shapes import FAMILIES, ModelShape
+from engine.settings import Settings
+
+_FREE_SHARE = {"cpu": 0.75, "cuda": 0.88, "mps": 0.75}
+_CHAT_LENGTHS = (2048, 1024, 512, 256)
+_TEXT_LENGTHS = (512, 256)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """What a run would need. `trickletune estimate --json` prints these fields."""
+
+    fits: bool
+    verdict: str
+    peak_gib: float
+    budget_gib: float
+    parts: dict[str, float]
+    """GiB by purpose; they add up to `peak_gib`."""
+    tokens_per_s: float | None
+    scratch_gib: float
+    """Disk space for block inputs that do not fit in memory."""
+    device: str
+    notes: list[str]
+    settings: Settings
+    """With the planner's choices filled in."""
+    layout: Layout
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+@dataclass(frozen=True)
+class Planner:
+    settings: Settings
+    shape: ModelShape
+    target: Target
+    lengths: NDArray[np.int64] | None = None
+    """Tokens in each example. Without them, every example is taken to be as long as it may be."""
+    measured: tuple[int, int] | None = None
+    """Bytes of the largest block and of the head, once the weights themselves have been seen."""
+    generating: bool = False
+
+    @property
+    def budget(self) -> int:
+        if self.settings.memory_gib is None:
+            return int(self.target.free_bytes * _FREE_SHARE[self.target.kind])
+        return min(int(self.settings.memory_gib * GIB), self.target.free_bytes)
+
+    def length_limit(self, plain_text: bool = False) -> int:
+        """The chosen `seq_len`, or else the longest usual one that fits."""
+        chosen, context = self.settings.seq_len, self.shape.context
+        if chosen is None:
+            usual = [min(length, context) for length in (_TEXT_LENGTHS if plain_text else _CHAT_LENGTHS)]
+            return next((length for length in usual if self._fits(seq_len=length)), usual[-1])
+        if chosen > context:
+            raise UserError(
+                f"{self.settings.model} reads at most {context:,} tokens at a time, and the length limit is "
+                f"{chosen:,}. Set seq-len to {context} or less."
+            )
+        return chosen
+
+    def plan(self) -> Plan:
+        settings, work = self._workload(replace(self.settings, seq_len=self.length_limit()))
+        layout, fits = fit_layout(settings, work, self.target, self.budget)
+        parts = device_parts(work, layout, self.target)
+        peak = sum(parts.values())
+        if fits:
+            verdict = f"Fits. Uses up to {peak / GIB:.2f} GiB of the {self.budget / GIB:.2f} GiB allowed."
+        else:
+            verdict = self._refusal(settings, work, layout)
+        return Plan(
+            fits=fits,
+            verdict=verdict,
+            peak_gib=peak / GIB,
+            budget_gib=self.budget / GIB,
+            parts={name: size / GIB for name, size in parts.items()},
+            tokens_per_s=None,
+            scratch_gib=scratch_bytes(work, layout) / GIB,
+            device=self.target.device,
+            notes=list(self._notes(work, layout)) if fits else [],
+            settings=settings,
+            layout=layout,
+        )
+
+    def require_fit(self) -> Plan:
+        plan = self.plan()
+        if not plan.fits:
+            raise UserError(plan.verdict)
+        return plan
+
+    def _workload(self, settings: Settings) -> tuple[Settings, Workload]:
+        shape = self.shape
+        adapter_weights = shape.adapter_weights(settings.rank, settings.targets)
+        if settings.from_adapter:
+            saved = describe_adapter(Path(settings.from_adapter))
+            settings = replace(settings, rank=saved.rank, alpha=saved.alpha, rslora=saved.rslora, targets=saved.targets)
+            adapter_weights = saved.weights
+        if shape.prequantised:
+            settings = replace(settings, method="qlora", quantize_head=False)
+        settings = with_defaults(settings, shape, None if self.lengths is None else len(self.lengths))
+        assert settings.seq_len and settings.batch
+        lengths = np.full(settings.batch, settings.seq_len) if self.lengths is None else self.lengths
+        largest = np.sort(np.minimum(lengths, settings.seq_len))[-settings.batch :]
+        quantised = settings.method == "qlora"
+        block, head = self.measured or stored_bytes(shape, quantised, quantised and settings.quantize_head)
+        return settings, Workload(
+            shape=shape,
+            adapter_weights=adapter_weights,
+            rank=settings.rank,
+            dropout=settings.dropout > 0,
+            block_bytes=block,
+            head_bytes=head,
+            quantised=quantised,
+            longest=int(largest[-1]),
+            update_tokens=int(largest.sum()),
+            generating=self.generating,
+        )
+
+    def _fits(self, base: Settings | None = None, /, **changes: Any) -> bool:
+        settings, work = replace(self, measured=None)._workload(replace(base or self.settings, **changes))
+        return fit_layout(settings, work, self.target, self.budget)[1]
+
+    def _refusal(self, settings: Settings, work: Workload, leanest: Layout) -> str:
+        least = peak_bytes(work, leanest, self.target)
+        if least <= self.budget:
+            needed = host_bytes(work, leanest, self.target)
+            return (
+                f"Does not fit: beside the card's memory it needs {needed / GIB:.1f} GiB of RAM, and too little is "
+                "free. Close other programs, or lower the rank."
+            )
+        least_gib = math.ceil(least / GIB * 100) / 100
+        remedies = [f"a memory limit of {least_gib:.2f} GiB"] if least <= self.target.free_bytes else []
+        remedies += self._smaller_settings(settings, work.longest)
+        remedy = f"It would fit with {', or with '.join(remedies)}." if remedies else "Choose a smaller model."
+        if least > self.target.free_bytes:
+            remedy += f" Only {self.target.free_bytes / GIB:.2f} GiB is free now; closing other programs may help."
+        allowed = f"{self.budget / GIB:.2f} GiB is allowed"
+        return f"Does not fit: it needs at least {least_gib:.2f} GiB, and {allowed}. {remedy}"
+
+    def _smaller_settings(self, settings: Settings, longest: int) -> Iterator[str]:
+        """For each setting, the smallest change that would fit on its own."""
+        options: dict[str, list[Any]] = {
+            "method": ["qlora"],
+            "seq_len": [2**power for power in range(17, 5, -1) if 2**power < longest],
+            "targets": ["attention"],
+            "rank": [2**power for power in range(9, 1, -1) if 2**power < settings.rank],
+        }
+        for name, values in options.items():
+            for value in values:
+                if value != getattr(settings, name) and self._fits(settings, **{name: value}):
+                    yield f"{name.replace('_', '-')} {value}"
+                    break
+
+    def _notes(self, work: Workload, layout: Layout) -> Iterator[str]:
+        layers = self.shape.layers
+        if layout.resident == layers:
+            yield f"All {layers} of the model's blocks stay in memory."
+        else:
+            yield f"{layers - layout.resident} of the model's {layers} blocks are read from disk as they are needed."
+        if self.settings.memory_gib and self.settings.memory_gib * GIB > self.target.free_bytes:
+            yield "Less memory is free than the limit that you set, so the plan uses what is free."
+        if layout.stash == "disk":
+            yield f"Up to {scratch_bytes(work, layout) / GIB:.1f} GiB of working data goes to a scratch file."
+        if layout.optimizer == "adamw8bit" and self.settings.optimizer == "auto":
+            yield "The optimizer keeps its state in 8 bits, to fit."
+        if self.shape.model_type not in FAMILIES:
+            yield f"{self.shape.model_type} is an untested family: it trains only if it passes the self-check."

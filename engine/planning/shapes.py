@@ -1,0 +1,163 @@
+"""The sizes of a model that decide its memory, read from a plain config.json."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from engine.errors import UserError
+
+DTYPE_BYTES = {"fp32": 4, "bf16": 2, "fp16": 2}
+NF4_BYTES = 0.5 + 1 / 64 + 4 / (64 * 256)  # the weight, its block's 8-bit scale, and that scale's own scale
+
+
+@dataclass(frozen=True)
+class Family:
+    """How a family's block differs from Llama's, as far as memory can tell."""
+
+    block_norms: int = 2
+    qk_norm: bool = False
+    gated: bool = True
+    fused_qkv: bool = False
+    fused_gate: bool = False
+    overflows_fp16: bool = False
+
+
+_GEMMA3 = Family(block_norms=4, qk_norm=True, overflows_fp16=True)
+FAMILIES = {
+    "llama": Family(),
+    "mistral": Family(),
+    "qwen2": Family(),
+    "smollm3": Family(),
+    "granite": Family(),
+    "qwen3": Family(qk_norm=True),
+    "olmo2": Family(qk_norm=True),
+    "phi3": Family(fused_qkv=True, fused_gate=True),
+    "gemma2": Family(block_norms=4, overflows_fp16=True),
+    "gemma3": _GEMMA3,
+    "gemma3_text": _GEMMA3,
+    "gpt2": Family(gated=False, fused_qkv=True),
+}
+_UNKNOWN_FAMILY = _GEMMA3  # the hungriest known block, and no fp16
+
+# Gemma 3's published configs leave out whatever equals transformers' default.
+_GEMMA3_DEFAULTS = {
+    "vocab_size": 262208,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "max_position_embeddings": 131072,
+    "sliding_window": 4096,
+}
+_GPT2_NAMES = {
+    "n_embd": "hidden_size",
+    "n_layer": "num_hidden_layers",
+    "n_head": "num_attention_heads",
+    "n_inner": "intermediate_size",
+    "n_positions": "max_position_embeddings",
+}
+_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
+
+
+@dataclass(frozen=True)
+class ModelShape:
+    model_type: str
+    layers: int
+    hidden: int
+    intermediate: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    vocab: int
+    context: int
+    tied: bool
+    sliding_window: int | None
+    soft_capped: bool
+    stored_bytes: int
+    """Bytes of an unquantised weight on disk."""
+    prequantised: bool
+
+    @property
+    def family(self) -> Family:
+        return FAMILIES.get(self.model_type, _UNKNOWN_FAMILY)
+
+    @property
+    def q_width(self) -> int:
+        return self.heads * self.head_dim
+
+    @property
+    def kv_width(self) -> int:
+        return self.kv_heads * self.head_dim
+
+    def linears(self, targets: str = "all") -> list[tuple[int, int]]:
+        """(inputs, outputs) of one block's linear layers."""
+        qkv = [self.q_width, self.kv_width, self.kv_width]
+        sizes = [(self.hidden, width) for width in ([sum(qkv)] if self.family.fused_qkv else qkv)]
+        sizes.append((self.q_width, self.hidden))
+        if targets == "all":
+            ups = [self.intermediate] * (1 + self.family.gated)
+            sizes += [(self.hidden, width) for width in ([sum(ups)] if self.family.fused_gate else ups)]
+            sizes.append((self.intermediate, self.hidden))
+        return sizes
+
+    @property
+    def block_weights(self) -> int:
+        return sum(inputs * outputs for inputs, outputs in self.linears())
+
+    @property
+    def matrix_weights(self) -> int:
+        """All weights but norms, biases and position tables."""
+        return self.layers * self.block_weights + self.vocab * self.hidden * (1 if self.tied else 2)
+
+    def adapter_weights(self, rank: int, targets: str) -> int:
+        return self.layers * rank * sum(inputs + outputs for inputs, outputs in self.linears(targets))
+
+
+def shape_from_config(config: Mapping[str, Any], model: str) -> ModelShape:
+    model_type = str(config.get("model_type"))
+    text = config.get("text_config")
+    given = {**config, **(text if isinstance(text, dict) else {})}
+    values: dict[str, Any] = dict(_GEMMA3_DEFAULTS) if model_type in ("gemma3", "gemma3_text") else {}
+    values |= {_GPT2_NAMES.get(name, name): value for name, value in given.items() if value is not None}
+    if any(values.get(name) for name in _EXPERT_COUNTS):
+        raise UserError(f"{model} is a mixture of experts, which Trickletune cannot train. Choose a dense model.")
+
+    def size(name: str, default: int | None = None) -> int:
+        value = values.get(name, default)
+        if not isinstance(value, int) or value < 1:
+            raise UserError(
+                f"The config.json of {model} ({model_type}) gives no usable {name}, so it is not a language model "
+                "that Trickletune can train. Choose one such as Llama, Qwen, Mistral, Phi, Gemma or SmolLM."
+            )
+        return value
+
+    hidden, heads = size("hidden_size"), size("num_attention_heads")
+    slides = values.get("use_sliding_window", True) and values.get("sliding_window")
+    return ModelShape(
+        model_type=model_type,
+        layers=size("num_hidden_layers"),
+        hidden=hidden,
+        intermediate=size("intermediate_size", 4 * hidden),
+        heads=heads,
+        kv_heads=size("num_key_value_heads", heads),
+        head_dim=size("head_dim", hidden // heads),
+        vocab=size("vocab_size"),
+        context=size("max_position_embeddings", 2048),
+        tied=bool(values.get("tie_word_embeddings", model_type.startswith(("gemma", "gpt2", "smollm3")))),
+        sliding_window=size("sliding_window") if slides else None,
+        soft_capped=bool(given.get("attn_logit_softcapping", model_type == "gemma2")),
+        stored_bytes=2 if values.get("dtype", values.get("torch_dtype")) in ("bfloat16", "float16") else 4,
+        prequantised=_is_4bit(config.get("quantization_config"), model),
+    )
+
+
+def _is_4bit(quantisation: Any, model: str) -> bool:
+    if not quantisation:
+        return False
+    details = quantisation if isinstance(quantisation, dict) else {}
+    method = details.get("quant_method", "bitsandbytes")
+    if method == "bitsandbytes" and details.get("load_in_4bit"):
+        return True
+    raise UserError(
+        f"{model} is quantised with {'8-bit bitsandbytes' if method == 'bitsandbytes' else method}, which cannot be "
+        "trained. Choose the original model, or its bnb-4bit version."
+    )

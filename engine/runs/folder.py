@@ -1,0 +1,113 @@
+"""A run's folder: the only channel between the worker and whoever watches it."""
+
+import os
+import re
+import shutil
+import time
+from dataclasses import replace
+from itertools import count
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from engine.errors import UserError
+from engine.files import home, read_json_object, write_json
+from engine.runs.events import Event, EventReader
+from engine.settings import Settings
+from engine.weights.hub import local_folder
+
+FORMAT_VERSION = 1
+_OWN_FILES = {"run.json", "events.jsonl", "checkpoints", "data", "worker.log", "worker.lock", "stop"}
+
+
+class Run:
+    """One training run. `folder`, `adapter`, `settings` and `events` are public."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder.resolve()
+        self.events_file = self.folder / "events.jsonl"
+        self.data_folder = self.folder / "data"
+        self.log_file = self.folder / "worker.log"
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.folder)!r})"
+
+    @classmethod
+    def create(cls, settings: Settings) -> "Run":
+        run = cls(Path(settings.out).expanduser() if settings.out else _new_folder(settings.model))
+        run.require_unused()
+        shutil.rmtree(run.data_folder, ignore_errors=True)
+        for leftover in (run.events_file, run.folder / "stop"):
+            leftover.unlink(missing_ok=True)
+        (run.folder / "checkpoints").mkdir(parents=True, exist_ok=True)
+        run.save_settings(
+            replace(
+                settings,
+                model=str(local_folder(settings.model) or settings.model),
+                data=_absolute(settings.data),
+                from_adapter=_absolute(settings.from_adapter),
+                out=str(run.folder),
+            )
+        )
+        return run
+
+    def require_unused(self) -> None:
+        """A folder may be new, empty, or what is left of a run that never reached its first update."""
+        if not self.folder.exists():
+            return
+        if self.folder.is_dir():
+            names = {path.name for path in self.folder.iterdir()}
+            false_start = "run.json" in names and names <= _OWN_FILES and not self.has_worker()
+            if not names or (false_start and not any(event["kind"] == "step" for event in self.events)):
+                return
+        raise UserError(f"{self.folder} is already in use, and nothing is ever overwritten. Choose a new folder.")
+
+    @property
+    def settings(self) -> Settings:
+        if not (self.folder / "run.json").is_file():
+            raise UserError(f"{self.folder} is not a run: it has no run.json. Give the folder that training wrote.")
+        stored = read_json_object(self.folder / "run.json")
+        if stored.get("format_version") != FORMAT_VERSION or not isinstance(stored.get("settings"), dict):
+            raise UserError(f"{self.folder} is in a format that this Trickletune cannot read. Update Trickletune.")
+        return Settings.from_json(stored["settings"])
+
+    def save_settings(self, settings: Settings) -> None:
+        write_json(self.folder / "run.json", {"format_version": FORMAT_VERSION, "settings": settings.to_json()})
+
+    @property
+    def events(self) -> list[Event]:
+        return EventReader(self.events_file).read()
+
+    @property
+    def adapter(self) -> Path | None:
+        """The PEFT adapter's folder, once there is one."""
+        return self.folder / "adapter" if (self.folder / "adapter").is_dir() else None
+
+    def lock(self, timeout: float) -> FileLock:
+        """Held by the worker for as long as it lives."""
+        return FileLock(self.folder / "worker.lock", timeout=timeout)
+
+    def has_worker(self) -> bool:
+        try:
+            with self.lock(timeout=0):
+                return False
+        except Timeout:
+            return True
+
+    def request_stop(self) -> None:
+        """A file rather than a signal, so that it works on Windows and from any process."""
+        (self.folder / "stop").touch()
+
+    def stop_requested(self) -> bool:
+        return (self.folder / "stop").exists()
+
+
+def _absolute(path: str | None) -> str | None:
+    return path and os.fspath(Path(path).expanduser().absolute())
+
+
+def _new_folder(model: str) -> Path:
+    name = re.sub(r"[^\w.-]+", "-", Path(model).name)[:60]
+    stem = f"{time.strftime('%Y-%m-%d-%H%M%S')}-{name}"
+    folders = (home() / "runs" / (f"{stem}-{number}" if number > 1 else stem) for number in count(1))
+    return next(folder for folder in folders if not folder.exists())

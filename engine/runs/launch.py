@@ -1,0 +1,50 @@
+"""Start a worker for a run, and follow its events."""
+
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+
+from engine.runs.events import ENDINGS, Event, EventReader
+from engine.runs.folder import Run
+from engine.tasks import python_command, python_environment
+
+_POLL_S = 0.2
+
+
+def start_worker(run: Run) -> subprocess.Popen[bytes]:
+    """The worker outlives its starter, and writes to a file because a pipe that nobody reads would stall it."""
+    flags = 0
+    if sys.platform == "win32":
+        flags = subprocess.CREATE_NEW_PROCESS_GROUP | subprocess.CREATE_NO_WINDOW
+    with run.log_file.open("ab") as log:
+        return subprocess.Popen(
+            python_command("engine.runs.worker", str(run.folder)),
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            env=python_environment(),
+            start_new_session=True,
+            creationflags=flags,
+        )
+
+
+def follow(run: Run, worker: subprocess.Popen[bytes]) -> Iterator[Event]:
+    """Every event, as it happens. The last is an ending, and by then the worker's memory is free."""
+    reader = EventReader(run.events_file)
+    while True:
+        gone = worker.poll() is not None
+        for event in reader.read():
+            if event["kind"] in ENDINGS:
+                worker.wait()
+                yield event
+                return
+            yield event
+        if gone:
+            message = (
+                "Training was ended from outside, most likely by the system when memory ran short. "
+                f"Set a lower memory limit and start again. Any details are in {run.log_file}."
+            )
+            yield {"kind": "failed", "message": message, "expected": True}
+            return
+        time.sleep(_POLL_S)

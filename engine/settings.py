@@ -1,0 +1,132 @@
+"""Every choice that a user can make, in one validated dataclass.
+
+The command line's flags, the app's help lines and `run.json` all derive from these fields. `None` means that the
+planner picks.
+"""
+
+import difflib
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
+from typing import Any, Self
+
+from engine.errors import UserError
+from engine.files import read_json_object
+
+SETTINGS_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Rule:
+    """What a setting means and which values it takes."""
+
+    kind: type
+    help: str
+    choices: tuple[str, ...] = ()
+    low: float = 0
+    high: float = math.inf
+
+    def check(self, name: str, value: Any) -> Any:
+        """Return the value in its own type, or raise a message that says what would be accepted."""
+        if isinstance(value, os.PathLike):
+            value = os.fspath(value)
+        if self.kind in (int, float):
+            number = isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < 1e18
+            if number and self.low <= value <= self.high and self.kind(value) == value:
+                return self.kind(value)
+            noun = "a whole number" if self.kind is int else "a number"
+            span = f"of {self.low:g} or more" if self.high == math.inf else f"from {self.low:g} to {self.high:.10g}"
+            wanted = f"{noun} {span}"
+        elif isinstance(value, self.kind) and (not self.choices or value in self.choices):
+            return value
+        else:
+            wanted = f"one of {', '.join(self.choices)}" if self.choices else _NOUNS[self.kind]
+        raise UserError(f"The setting {name.replace('_', '-')} must be {wanted}, not {value!r}.")
+
+
+_NOUNS: dict[type, str] = {str: "text", bool: "true or false"}
+
+
+def _setting(default: Any, kind: type, help: str, *choices: str, low: float = 0, high: float = math.inf) -> Any:
+    return field(default=default, metadata={"rule": Rule(kind, help, choices, low, high)})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """What to train, on what, and how. Only `model` is required."""
+
+    model: str = _setting("", str, "A Hugging Face model id, or a folder that holds a model.")
+    data: str | None = _setting(None, str, "The file of examples to learn from.")
+    out: str | None = _setting(None, str, "A new folder for the run.")
+
+    method: str = _setting("lora", str, "qlora first shrinks the frozen model to 4 bits a weight.", "lora", "qlora")
+    device: str = _setting("auto", str, "auto, cpu, cuda, cuda:N (NVIDIA and AMD cards) or mps (Apple).")
+    memory_gib: float | None = _setting(None, float, "The most memory that training may use, in GiB.", low=0.01)
+
+    steps: int | None = _setting(None, int, "Stop after this many updates.", low=1)
+    epochs: float | None = _setting(None, float, "How many times to go through the examples.", low=0.001, high=1e4)
+    seq_len: int | None = _setting(None, int, "The longest example, in tokens (word pieces).", low=8)
+    batch: int | None = _setting(None, int, "Examples in each update.", low=1, high=65536)
+    holdout: float | None = _setting(None, float, "The share of examples kept aside to test on; 0 for none.", high=0.9)
+    seed: int = _setting(0, int, "Fixes the split, the order and the adapter's starting values.", high=2**32 - 1)
+    save_every: int | None = _setting(None, int, "Save the adapter after every so many updates.", low=1)
+
+    rank: int = _setting(16, int, "The adapter's size. Larger learns more and needs more memory.", low=1, high=1024)
+    alpha: float | None = _setting(None, float, "The adapter's strength; twice the rank unless set.", low=0.001)
+    dropout: float = _setting(0.0, float, "The share of the adapter's inputs hidden at random.", high=0.9)
+    targets: str = _setting("all", str, "Which of the model's linear layers get an adapter.", "attention", "all")
+    rslora: bool = _setting(False, bool, "Scale the adapter by the rank's square root (rsLoRA).")
+    from_adapter: str | None = _setting(None, str, "Continue from this PEFT LoRA folder, with its rank and targets.")
+    quantize_head: bool = _setting(False, bool, "With qlora, also shrink the output layer to 4 bits.")
+
+    lr: float | None = _setting(None, float, "The learning rate: how far each update moves.", high=1)
+    schedule: str = _setting("cosine", str, "How the learning rate falls after the warm-up.", "cosine", "linear")
+    warmup: float = _setting(0.05, float, "The share of updates over which the learning rate rises.", high=1)
+    weight_decay: float = _setting(0.01, float, "How strongly the adapter is pulled toward zero.", high=1)
+    clip: float = _setting(1.0, float, "The largest gradient norm; 0 for no clipping.")
+    optimizer: str = _setting("auto", str, "adamw8bit needs less memory.", "auto", "adamw", "adamw8bit")
+    optimizer_on: str = _setting("auto", str, "Where a GPU run keeps the optimizer.", "auto", "device", "host")
+    dtype: str = _setting("auto", str, "The number format for arithmetic.", "auto", "fp32", "bf16", "fp16")
+
+    prompt_column: str | None = _setting(None, str, "The column that holds the questions.")
+    response_column: str | None = _setting(None, str, "The column that holds the answers.")
+    chat_format: str = _setting("auto", str, "The model's own template, or plain text.", "auto", "template", "plain")
+
+    def __post_init__(self) -> None:
+        for item in fields(self):
+            value = getattr(self, item.name)
+            if value is not None or item.default is not None:
+                object.__setattr__(self, item.name, RULES[item.name].check(item.name, value))
+        if not self.model.strip():
+            raise UserError("No model was chosen. Give a Hugging Face model id, or a folder that holds a model.")
+        kind, colon, index = self.device.partition(":")
+        if kind not in ("auto", "cpu", "cuda", "mps") or (colon and not (kind == "cuda" and index.isdecimal())):
+            raise UserError(f"The setting device must be auto, cpu, cuda, cuda:N or mps, not {self.device!r}.")
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_json(cls, values: Mapping[str, Any]) -> Self:
+        for name in values.keys() - RULES.keys():
+            close = difflib.get_close_matches(name, RULES, 1)
+            remedy = f"Did you mean {close[0]!r}?" if close else "Remove it."
+            raise UserError(f"There is no setting called {name!r}. {remedy}")
+        return cls(**values)
+
+
+RULES: dict[str, Rule] = {item.name: item.metadata["rule"] for item in fields(Settings)}
+
+
+def read_settings_file(path: Path) -> dict[str, Any]:
+    """The values in a settings file: one JSON object of settings, with its `format_version`."""
+    values = read_json_object(path)
+    version = values.pop("format_version", SETTINGS_VERSION)
+    if version != SETTINGS_VERSION:
+        raise UserError(
+            f"{path} has settings format {version!r}, and this Trickletune reads format {SETTINGS_VERSION}. "
+            "Update Trickletune."
+        )
+    return values

@@ -1,0 +1,114 @@
+"""The LoRA adapter. PEFT creates, names and saves its parameters; the engine only computes with them."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import LoraConfig, get_peft_model
+from peft.tuners.lora import LoraLayer
+from safetensors import safe_open
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from engine.errors import UserError
+from engine.planning.adapters import WEIGHTS_FILE, describe_adapter, is_attention
+from engine.streaming.linear import Lora
+from engine.weights.skeleton import Skeleton, Unsupported, linears_in
+
+_NAME = "default"
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdapterSpec:
+    rank: int = 16
+    alpha: float = 32
+    targets: str = "all"
+    rslora: bool = False
+    dropout: float = 0.0
+    seed: int = 0
+    saved: Path | None = None
+    """A saved adapter to start from. Its own rank, alpha, targets and scaling then apply."""
+
+
+class Adapter:
+    def __init__(self, skeleton: Skeleton, spec: AdapterSpec, device: torch.device) -> None:
+        linears = dict(linears_in(skeleton.blocks, skeleton.blocks_name))
+        config = _saved_config(spec.saved) if spec.saved else _new_config(skeleton, spec, list(linears))
+        config.lora_dropout = spec.dropout
+        config.fan_in_fan_out = any(isinstance(linear, Conv1D) for linear in linears.values())
+        torch.manual_seed(spec.seed)
+        try:
+            self._peft = get_peft_model(skeleton.model, config)
+        except ValueError as error:
+            if spec.saved:
+                raise _mismatch(spec.saved, "none of its layers is in the model") from error
+            raise
+        self._peft.eval()
+        self._dropout = spec.dropout
+        self._layers = {name: layer for name, layer in skeleton.model.named_modules() if isinstance(layer, LoraLayer)}
+        self.parameters: dict[str, nn.Parameter] = {}
+        """Under the names that they have in a saved adapter."""
+        for name, layer in self._layers.items():
+            if name not in linears:
+                raise UserError(
+                    f"The adapter in {spec.saved} adapts {name}, which is outside the model's decoder blocks. "
+                    "Choose an adapter of the blocks alone."
+                )
+            for part in ("lora_A", "lora_B"):
+                weight = getattr(layer, part)[_NAME].to(device, torch.float32).weight
+                self.parameters[f"base_model.model.{name}.{part}.weight"] = weight.requires_grad_()
+        if spec.saved:
+            self.load(spec.saved)
+
+    def lora(self, name: str) -> Lora | None:
+        layer = self._layers.get(name)
+        if layer is None:
+            return None
+        return Lora(layer.lora_A[_NAME].weight, layer.lora_B[_NAME].weight, layer.scaling[_NAME], self._dropout)
+
+    def load(self, folder: Path) -> None:
+        """PEFT's loader only warns of keys that do not match, and the adapter then does nothing."""
+        with safe_open(folder / WEIGHTS_FILE, "pt") as file, torch.no_grad():
+            if odd := sorted(set(file.keys()) ^ self.parameters.keys()):
+                raise _mismatch(folder, f"{len(odd)} tensors have no partner, such as {odd[0]}")
+            for name, parameter in self.parameters.items():
+                saved = file.get_tensor(name)
+                if saved.shape != parameter.shape:
+                    raise _mismatch(folder, f"{name} is {tuple(saved.shape)}, not {tuple(parameter.shape)}")
+                parameter.copy_(saved)
+
+    def save(self, folder: Path, base_model: str) -> None:
+        self._peft.peft_config[_NAME].base_model_name_or_path = base_model
+        self._peft.save_pretrained(str(folder), save_embedding_layers=False)
+        (folder / "README.md").unlink(missing_ok=True)  # an empty form, with this computer's paths in it
+
+
+def _mismatch(folder: Path, detail: str) -> UserError:
+    return UserError(f"The adapter in {folder} does not match this model: {detail}. Choose the model it was made for.")
+
+
+def _saved_config(folder: Path) -> Any:
+    describe_adapter(folder)  # refuses the variants that the engine does not compute
+    config = LoraConfig.from_pretrained(str(folder))
+    config.inference_mode, config.init_lora_weights, config.base_model_name_or_path = False, True, None
+    return config
+
+
+def _new_config(skeleton: Skeleton, spec: AdapterSpec, linears: list[str]) -> Any:
+    inner = {name: name.removeprefix(f"{skeleton.blocks_name}.").partition(".")[2] for name in linears}
+    wanted = {name: path for name, path in inner.items() if spec.targets == "all" or is_attention(path)}
+    if not wanted:
+        raise Unsupported(skeleton.model_type, "it has no linear layers of the chosen kind")
+    # Plain names, such as q_proj, are what other tools expect. A pattern is for when they would match too much.
+    leaves = {name.rpartition(".")[2] for name in wanted}
+    exact = {name for name in skeleton.names.values() if name.rpartition(".")[2] in leaves} == wanted.keys()
+    pattern = rf"{re.escape(skeleton.blocks_name)}\.\d+\.({'|'.join(map(re.escape, sorted(set(wanted.values()))))})"
+    return LoraConfig(
+        task_type="CAUSAL_LM",
+        r=spec.rank,
+        lora_alpha=int(spec.alpha) if spec.alpha == int(spec.alpha) else spec.alpha,
+        use_rslora=spec.rslora,
+        target_modules=sorted(leaves) if exact else pattern,
+    )

@@ -1,0 +1,138 @@
+"""Linear layers whose frozen weight autograd never holds.
+
+The weight is asked of the window in the forward pass and again in the backward pass, and decoded a tile at a time
+into one reused buffer. LoRA is fused in, so that only its input and its low-rank projection are saved.
+"""
+
+import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from engine.streaming.window import Window
+from engine.weights.matrices import Matrix, tile_rows
+
+
+class Decoder:
+    """Turns held matrices into tiles of the compute dtype."""
+
+    def __init__(self, window: Window, tile_weights: int, dtype: torch.dtype, device: torch.device) -> None:
+        self._window, self._tile_weights = window, tile_weights
+        self._buffer = torch.empty(0, dtype=dtype, device=device)
+
+    def tiles(self, matrix: Matrix) -> Iterator[tuple[slice, Tensor]]:
+        """Runs of rows. Each is valid until the next is asked for."""
+        rows, columns = matrix.shape
+        if matrix.is_stored_as(self._buffer.dtype):
+            yield slice(0, rows), self._window.fetch(matrix.spans[0])
+            return
+        step = tile_rows(matrix, self._tile_weights)
+        for first in range(0, rows, step):
+            count = min(step, rows - first)
+            if len(self._buffer) < count * columns:
+                self._buffer = self._buffer.new_empty(count * columns)
+            out = self._buffer[: count * columns].view(count, columns)
+            yield slice(first, first + count), matrix.decode(self._window.fetch, first, out)
+
+    def multiply(self, x: Tensor, matrix: Matrix, transposed: bool) -> Tensor:
+        """x @ matrix.T if `transposed`, else x @ matrix."""
+        result = x.new_empty(len(x), matrix.shape[0 if transposed else 1])
+        for rows, tile in self.tiles(matrix):
+            if transposed:
+                torch.mm(x, tile.T, out=result[:, rows])
+            else:
+                result.addmm_(x[:, rows], tile, beta=1 if rows.start else 0)
+        return result
+
+
+@dataclass
+class DropoutKeys:
+    """Says whose tokens are passing: a key and a length for each example. Empty outside training.
+
+    A mask depends on the seed, the update, the example and the module alone. So a recomputed block draws the masks
+    that it drew the first time, and splitting an update differently changes nothing.
+    """
+
+    examples: tuple[tuple[str, int], ...] = ()
+
+    def mask(self, module: str, width: int, rate: float, device: torch.device) -> Tensor:
+        generator = torch.Generator(device)
+        pieces = []
+        for key, length in self.examples:
+            generator.manual_seed(int.from_bytes(hashlib.sha256(f"{key}/{module}".encode()).digest()[:7]))
+            pieces.append(
+                torch.empty(length, width, dtype=torch.bool, device=device).bernoulli_(1 - rate, generator=generator)
+            )
+        return torch.cat(pieces)
+
+
+@dataclass
+class Lora:
+    """PEFT's parameters for one layer."""
+
+    a: Tensor  # (rank, inputs)
+    b: Tensor  # (outputs, rank)
+    scale: float
+    dropout: float
+
+
+@dataclass
+class FrozenLinear:
+    """Stands in for the `forward` of a linear layer, or of PEFT's wrapper around one."""
+
+    name: str
+    matrix: Matrix
+    flipped: bool
+    bias: Tensor | None
+    lora: Lora | None
+    decoder: Decoder
+    keys: DropoutKeys
+
+    def __call__(self, x: Tensor) -> Tensor:
+        flat, lora = x.reshape(-1, x.shape[-1]), self.lora
+        if lora is None:
+            y: Tensor = _Product.apply(flat, None, None, None, 0.0, self)
+        elif lora.dropout and self.keys.examples:
+            mask = self.keys.mask(self.name, flat.shape[1], lora.dropout, x.device)
+            y = _Product.apply(flat, lora.a, lora.b, mask, lora.scale / (1 - lora.dropout), self)
+        else:
+            y = _Product.apply(flat, lora.a, lora.b, None, lora.scale, self)
+        return y.view(*x.shape[:-1], -1)
+
+
+class _Product(torch.autograd.Function):
+    """y = x W' + bias + scale ((x * mask) A') B'"""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, a: Tensor | None, b: Tensor | None, mask: Tensor | None, scale: float, layer: FrozenLinear
+    ) -> Tensor:
+        ctx.layer, ctx.scale = layer, scale
+        y = layer.decoder.multiply(x, layer.matrix, transposed=not layer.flipped)
+        if layer.bias is not None:
+            y += layer.bias
+        if a is not None and b is not None:
+            low = (x if mask is None else x * mask) @ a.to(x.dtype).T
+            y.addmm_(low, b.to(x.dtype).T, alpha=scale)
+            ctx.save_for_backward(x, low, a, b, mask)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        layer = ctx.layer
+        grad_x = grad_a = grad_b = None
+        if ctx.needs_input_grad[0]:
+            grad_x = layer.decoder.multiply(grad, layer.matrix, transposed=layer.flipped)
+        if ctx.saved_tensors:
+            x, low, a, b, mask = ctx.saved_tensors
+            grad_low = (grad @ b.to(grad.dtype)).mul_(ctx.scale)
+            grad_b = (grad.T @ low).to(b.dtype).mul_(ctx.scale)
+            grad_a = (grad_low.T @ (x if mask is None else x * mask)).to(a.dtype)
+            if grad_x is not None and mask is None:
+                grad_x.addmm_(grad_low, a.to(grad.dtype))
+            elif grad_x is not None:
+                grad_x += (grad_low @ a.to(grad.dtype)).mul_(mask)
+        return grad_x, grad_a, grad_b, None, None, None

@@ -1,0 +1,114 @@
+"""The two ways in which stored tensors reach a device: mapped, or copied through staging buffers."""
+
+from collections import deque
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from engine.planning.layout import STAGING_BYTES
+from engine.streaming.devices import Device, StreamDevice
+from engine.weights.checkpoint import Span
+from engine.weights.mapping import DTYPES, map_span, read_into
+
+_ALIGNMENT = 256
+
+
+class Load(Protocol):
+    """One unit's journey. `read` runs on the reader thread; everything else runs on the computing thread."""
+
+    def read(self) -> None: ...
+    def claim(self) -> dict[Span, Tensor]: ...
+    def release(self) -> None: ...
+
+
+class MappingLoader:
+    def __init__(self, device: Device) -> None:
+        self._device = device
+
+    def start(self, spans: Sequence[Span], resident: bool) -> Load:
+        return _MappedLoad(spans, self._device.torch)
+
+
+class _MappedLoad:
+    def __init__(self, spans: Sequence[Span], device: torch.device) -> None:
+        self._spans, self._device = spans, device
+        self._tensors: dict[Span, Tensor] = {}
+
+    def read(self) -> None:
+        self._tensors = {span: map_span(span) for span in self._spans}
+
+    def claim(self) -> dict[Span, Tensor]:
+        for span in self._spans:
+            self._tensors[span] = self._tensors[span].to(self._device)
+        return self._tensors
+
+    def release(self) -> None:
+        self._tensors.clear()
+
+
+class StagingLoader:
+    """Streams units through a few reused device buffers. Three orderings keep a block from getting another's weights:
+
+    a staging buffer is refilled only after its copy has ended, a device buffer is overwritten only after the
+    computation that used it, and computation starts only after the copy.
+    """
+
+    def __init__(self, device: StreamDevice, slots: int, slot_bytes: int, staging_bytes: int = STAGING_BYTES) -> None:
+        self.device = device
+        self.free = deque(self._new_slot(slot_bytes) for _ in range(slots))
+        self._staging: deque[tuple[Tensor, Any]] = deque((device.staging(staging_bytes), None) for _ in range(2))
+
+    def _new_slot(self, size: int) -> tuple[Tensor, Any]:
+        buffer = torch.empty(size, dtype=torch.uint8, device=self.device.torch)
+        return buffer, self.device.vacate(buffer)  # the allocator may hand over memory that queued work still uses
+
+    def start(self, spans: Sequence[Span], resident: bool) -> Load:
+        buffer, vacated = self._new_slot(packed_bytes(spans)) if resident else self.free.popleft()
+        return _StagedLoad(self, spans, buffer, vacated)
+
+    def send(self, span: Span, into: Tensor, after: Any) -> Any:
+        """Copy a span to the device, and return the fence that follows it."""
+        fence, step = after, len(self._staging[0][0])
+        for first in range(0, span.nbytes, step):
+            piece = span.as_bytes().rows(first, first + step)
+            staging, busy = self._staging[0]
+            if busy is not None:
+                self.device.wait(busy)
+            read_into(piece, staging[: piece.nbytes])
+            fence = self.device.copy(into[first : first + piece.nbytes], staging[: piece.nbytes], after)
+            self._staging.popleft()
+            self._staging.append((staging, fence))
+        return fence
+
+
+class _StagedLoad:
+    def __init__(self, loader: StagingLoader, spans: Sequence[Span], buffer: Tensor, vacated: Any) -> None:
+        self._loader, self._spans, self._buffer = loader, spans, buffer
+        self._vacated = self._copied = vacated
+        self._tensors: dict[Span, Tensor] = {}
+
+    def read(self) -> None:
+        start = 0
+        for span in self._spans:
+            raw = self._buffer[start : start + span.nbytes]
+            self._copied = self._loader.send(span, raw, self._vacated)
+            self._tensors[span] = raw.view(DTYPES[span.dtype]).view(span.shape)
+            start += packed_bytes([span])
+
+    def claim(self) -> dict[Span, Tensor]:
+        self._loader.device.compute_after(self._copied)
+        return self._tensors
+
+    def release(self) -> None:
+        self._tensors.clear()
+        self._loader.free.append((self._buffer, self._loader.device.vacate(self._buffer)))
+
+
+def packed_bytes(spans: Sequence[Span]) -> int:
+    return sum(-(-span.nbytes // _ALIGNMENT) * _ALIGNMENT for span in spans)
+
+
+def loader_for(device: Device, slots: int, slot_bytes: int) -> MappingLoader | StagingLoader:
+    return StagingLoader(device, slots, slot_bytes) if isinstance(device, StreamDevice) else MappingLoader(device)

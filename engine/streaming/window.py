@@ -1,0 +1,82 @@
+"""The window: which weights are in memory now.
+
+A unit is a decoder block or a tile of the head. A pass visits units 0..N and then N..0, the worst case for
+least-recently-used eviction, so a fixed set stays resident and the rest are read ahead, on a thread, in the order
+that the pass announces.
+"""
+
+from collections import deque
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+
+from torch import Tensor
+
+from engine.streaming.devices import Device
+from engine.streaming.loaders import Load, loader_for, packed_bytes
+from engine.weights.checkpoint import Span
+
+
+class Window:
+    def __init__(self, units: Sequence[Sequence[Span]], resident: Collection[int], ahead: int, device: Device) -> None:
+        self._units = units
+        self._slots = 1 + ahead
+        largest = max((packed_bytes(spans) for unit, spans in enumerate(units) if unit not in resident), default=0)
+        self._loader = loader_for(device, self._slots, largest)
+        self._reader = ThreadPoolExecutor(1, "trickletune-reader")
+        self._upcoming: deque[int] = deque()
+        self._loads: deque[tuple[int, Load, Future[None]]] = deque()
+        self._held: dict[Span, Tensor] = {}
+        self.resident: dict[int, dict[Span, Tensor]] = {}
+        for unit in resident:
+            load = self._loader.start(units[unit], resident=True)
+            load.read()
+            self.resident[unit] = load.claim()
+
+    @contextmanager
+    def route(self, order: Iterable[int]) -> Iterator[None]:
+        """Announce the units that are about to be held, in order."""
+        self._upcoming = deque(unit for unit in order if unit not in self.resident)
+        try:
+            self._read_ahead()
+            yield
+        finally:
+            while self._loads:  # only when the pass was cut short
+                _, load, reading = self._loads.popleft()
+                if reading.exception() is None:
+                    load.claim()  # orders its copy before whatever reuses the memory
+                load.release()
+
+    @contextmanager
+    def hold(self, unit: int) -> Iterator[None]:
+        """Make a unit's tensors available to `fetch`."""
+        if unit in self.resident:
+            self._held = self.resident[unit]
+        else:
+            expected, load, reading = self._loads[0]
+            if unit != expected:
+                raise RuntimeError(f"Unit {unit} was asked for, but the route leads to {expected}.")
+            reading.result()
+            self._held = load.claim()
+        try:
+            yield
+        finally:
+            self._held = {}
+        if unit not in self.resident:
+            self._loads.popleft()[1].release()
+            self._read_ahead()
+
+    def fetch(self, span: Span) -> Tensor:
+        """A tensor of the unit being held. It must not outlive the hold."""
+        return self._held[span]
+
+    def _read_ahead(self) -> None:
+        while self._upcoming and len(self._loads) < self._slots:
+            unit = self._upcoming.popleft()
+            load = self._loader.start(self._units[unit], resident=False)
+            self._loads.append((unit, load, self._reader.submit(load.read)))
+
+
+def spread(count: int, total: int) -> set[int]:
+    """`count` of `total` blocks, evenly spaced from the first, so that every read has computation to hide behind."""
+    return {index * total // count for index in range(count)}

@@ -1,0 +1,130 @@
+"""Call a function in a process of its own, so that its imports and its memory leave with it.
+
+A task is named "module:function", takes JSON keyword arguments and returns JSON. It may call `progress`, and a
+`UserError` that it raises is raised again in the caller.
+"""
+
+import contextlib
+import importlib
+import json
+import os
+import queue
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import IO, Any
+
+import psutil
+
+from engine.errors import UserError, explain_os_error
+
+Progress = Callable[[float, float], None]
+"""Told how much is done, and of what total (0 when unknown). It may raise to cancel the work."""
+
+_channel: IO[str] | None = None
+
+
+def no_progress(done: float, total: float) -> None:
+    """The `Progress` for callers with nothing to show."""
+
+
+def python_command(module: str, *arguments: str) -> list[str]:
+    # -P keeps the working directory off the path, so a user's own engine.py cannot shadow ours.
+    return [sys.executable, "-P", "-X", "utf8", "-m", module, *arguments]
+
+
+def python_environment() -> dict[str, str]:
+    environment = {**os.environ, "HF_HUB_DISABLE_TELEMETRY": "1", "TRANSFORMERS_NO_ADVISORY_WARNINGS": "1"}
+    root = Path(__file__).resolve().parents[1]
+    if (root / "pyproject.toml").exists():  # a checkout, which need not be installed
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(root), os.environ.get("PYTHONPATH")]))
+    return environment
+
+
+def run_task(task: str, on_progress: Progress = no_progress, /, **arguments: object) -> Any:
+    """Run a task and return its result. `on_progress` is called about twice a second."""
+    with tempfile.TemporaryFile() as log:
+        process = subprocess.Popen(
+            python_command("engine.tasks", task, str(os.getpid())),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=log,
+            env=python_environment(),
+        )
+        with process:
+            try:
+                outcome = _converse(process, arguments, on_progress)
+            except BaseException:
+                process.kill()
+                raise
+        if "result" in outcome:
+            return outcome["result"]
+        if "error" in outcome:
+            raise UserError(outcome["error"])
+        log.seek(0)
+        raise RuntimeError(f"{task} ended with status {process.returncode}:\n{log.read().decode(errors='replace')}")
+
+
+def _converse(process: subprocess.Popen[bytes], arguments: dict[str, object], on_progress: Progress) -> dict[str, Any]:
+    stdin, stdout = process.stdin, process.stdout
+    assert stdin and stdout
+    with stdin:
+        stdin.write(json.dumps(arguments).encode())
+    messages: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
+
+    def listen() -> None:
+        with contextlib.suppress(ValueError):  # the pipe was closed, or cut mid-line
+            for line in stdout:
+                messages.put(json.loads(line))
+        messages.put({})
+
+    threading.Thread(target=listen, daemon=True).start()
+    latest = (0.0, 0.0)
+    while True:
+        with contextlib.suppress(queue.Empty):
+            message = messages.get(timeout=0.5)
+            if "progress" not in message:
+                return message
+            latest = message["progress"]
+        on_progress(*latest)
+
+
+def progress(done: float, total: float) -> None:
+    """Report from inside a task. Does nothing when the function is called directly."""
+    _send({"progress": [done, total]})
+
+
+def _send(message: dict[str, object]) -> None:
+    if _channel:
+        _channel.write(json.dumps(message) + "\n")
+        _channel.flush()
+
+
+def _end_with(caller: psutil.Process) -> None:
+    caller.wait()
+    os._exit(1)
+
+
+def serve(task: str, caller: int) -> None:
+    global _channel
+    _channel = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # a library's prints must not reach the channel
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the caller decides what Ctrl-C means
+    threading.Thread(target=_end_with, args=(psutil.Process(caller),), daemon=True).start()
+    arguments = json.load(sys.stdin)
+    module, function = task.split(":")
+    try:
+        _send({"result": getattr(importlib.import_module(module), function)(**arguments)})
+    except UserError as error:
+        _send({"error": str(error)})
+    except OSError as error:
+        _send({"error": explain_os_error(error)})
+
+
+if __name__ == "__main__":
+    # Tasks import this module by name, so serve from that copy and not from __main__.
+    importlib.import_module("engine.tasks").serve(sys.argv[1], int(sys.argv[2]))

@@ -1,0 +1,81 @@
+"""AdamW with its schedule and clipping, its state on the device or on the host; and the fp16 loss scale."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from bitsandbytes.optim import AdamW8bit
+from torch import nn
+
+from engine.planning.layout import Layout
+from engine.settings import Settings
+
+
+def learning_rate(settings: Settings, step: int, total: int) -> float:
+    """For update `step`, counted from 1. Neither the first nor the last is wasted on a rate of zero."""
+    assert settings.lr is not None
+    warmup = math.ceil(round(settings.warmup * total, 6))
+    if step <= warmup:
+        return settings.lr * step / warmup
+    done = (step - warmup - 1) / (total - warmup)
+    return settings.lr * ((1 + math.cos(math.pi * done)) / 2 if settings.schedule == "cosine" else 1 - done)
+
+
+class Optimizer:
+    def __init__(self, parameters: Sequence[nn.Parameter], settings: Settings, layout: Layout) -> None:
+        self._parameters, self._clip = parameters, settings.clip
+        # On the host, AdamW works on its own copy of the adapter: gradients go there and values come back.
+        self._on_host = layout.optimizer_on == "host"
+        self._own = [nn.Parameter(p.detach().to("cpu", copy=True)) for p in parameters] if self._on_host else parameters
+        for parameter in {*parameters, *self._own}:
+            parameter.grad = torch.zeros_like(parameter)
+        if layout.optimizer == "adamw8bit":
+            self._adam = AdamW8bit(self._own, weight_decay=settings.weight_decay)
+        else:  # fused, because the default on a GPU makes a temporary as large as the adapter
+            self._adam = torch.optim.AdamW(self._own, weight_decay=settings.weight_decay, fused=True)
+
+    def step(self, rate: float, loss_scale: float = 1.0) -> float:
+        """Apply and clear the gradients, and return their norm. If it is not finite, only clear them."""
+        gradients = [parameter.grad for parameter in self._parameters if parameter.grad is not None]
+        norm = float(torch.nn.utils.get_total_norm(gradients)) / loss_scale
+        if math.isfinite(norm):
+            factor = (min(1.0, self._clip / (norm + 1e-6)) if self._clip else 1.0) / loss_scale
+            for own, gradient in zip(self._own, gradients, strict=True):
+                assert own.grad is not None
+                own.grad.copy_(gradient.mul_(factor))
+            self._adam.param_groups[0]["lr"] = rate
+            self._adam.step()
+            if self._on_host:
+                for parameter, own in zip(self._parameters, self._own, strict=True):
+                    parameter.data.copy_(own.data)
+        for gradient in gradients:
+            gradient.zero_()
+        return norm
+
+
+@dataclass
+class LossScale:
+    """fp16 gradients underflow unless the loss is multiplied up, and overflow if it is multiplied too far."""
+
+    value: float
+    dynamic: bool
+    clean_updates: int = 0
+
+    GROW_AFTER = 200
+
+    @classmethod
+    def for_dtype(cls, dtype: str) -> "LossScale":
+        return cls(2.0**14, dynamic=True) if dtype == "fp16" else cls(1.0, dynamic=False)
+
+    def shrink(self) -> bool:
+        """After an overflow. False when a smaller scale cannot help."""
+        if not self.dynamic or self.value <= 1:
+            return False
+        self.value, self.clean_updates = max(1.0, self.value / 4), 0
+        return True
+
+    def succeeded(self) -> None:
+        self.clean_updates += 1
+        if self.dynamic and self.clean_updates % self.GROW_AFTER == 0:
+            self.value *= 2

@@ -1,0 +1,1 @@
+"""Finding, downloading, mapping and quantising a model's weights."""

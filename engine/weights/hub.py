@@ -1,0 +1,180 @@
+"""Finding a model's files, in a folder or on the Hub. Only JSON, tokenizer files and safetensors are ever fetched."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any
+
+import httpx2
+import huggingface_hub as hf
+from huggingface_hub import errors
+from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
+from tqdm import tqdm
+
+from engine.errors import UserError
+from engine.files import read_json_object, require_space
+from engine.tasks import Progress, no_progress, progress, run_task
+from engine.weights.checkpoint import weight_files
+
+TOKENIZER_FILES = ["tokenizer.json", "tokenizer.model", "vocab.json"]
+"""Any one of these holds the vocabulary."""
+SMALL_FILES = [
+    *TOKENIZER_FILES,
+    "config.json",
+    "generation_config.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "merges.txt",
+    "chat_template.jinja",
+    "chat_template.json",
+]
+_WEIGHT_FILES = ["model.safetensors", "model-*.safetensors", "model.safetensors.index.json"]
+
+
+def local_folder(model: str) -> Path | None:
+    """The folder that `model` names, or None if it is a Hub id."""
+    path = Path(model).expanduser()
+    try:
+        if path.is_dir():
+            return path.resolve()
+        validate_repo_id(model)
+    except (errors.HFValidationError, OSError, ValueError):
+        raise UserError(
+            f"{model!r} is neither a folder nor a Hugging Face model id. Give the folder that holds config.json, "
+            "or an id such as HuggingFaceTB/SmolLM2-135M-Instruct."
+        ) from None
+    return None
+
+
+def cached_config(model: str) -> Path | None:
+    """The model's config.json if it is on this computer."""
+    if folder := local_folder(model):
+        if not (folder / "config.json").is_file():
+            raise UserError(f"{folder} has no config.json. Choose the folder of a model in transformers' format.")
+        return folder / "config.json"
+    found = hf.try_to_load_from_cache(model, "config.json")
+    return Path(found) if isinstance(found, str) else None
+
+
+def fetch_config(model: str) -> dict[str, Any]:
+    path = cached_config(model)
+    if path is None:
+        with _explained(model):
+            _require_safetensors(model, hf.list_repo_files(model))
+            path = Path(hf.hf_hub_download(model, "config.json"))
+    return read_json_object(path)
+
+
+def fetch_tokenizer(model: str) -> Path:
+    """A folder with the model's config and tokenizer. The weights may not be there yet."""
+    if folder := local_folder(model) or _complete_snapshot(model):
+        return folder
+    with _explained(model):
+        return Path(hf.snapshot_download(model, allow_patterns=SMALL_FILES, tqdm_class=_SilentBar))
+
+
+def fetch_model(model: str, on_progress: Progress = no_progress) -> Path:
+    """A folder with the whole model. One already on disk is used without asking the network."""
+    folder = local_folder(model) or _complete_snapshot(model)
+    # The Hub's client cannot be cancelled and buffers freely, so it gets a process of its own.
+    return folder or Path(run_task("engine.weights.hub:download", on_progress, model=model))
+
+
+def has_tokenizer(model: str) -> bool:
+    """Whether the model's tokenizer is on this computer."""
+    config = cached_config(model)
+    return config is not None and any((config.parent / name).exists() for name in TOKENIZER_FILES)
+
+
+def _complete_snapshot(model: str) -> Path | None:
+    config = cached_config(model)
+    if config is None or not has_tokenizer(model):
+        return None
+    try:
+        weight_files(config.parent)
+    except UserError:
+        return None
+    return config.parent
+
+
+def download(model: str) -> str:
+    """The task behind `fetch_model`."""
+    patterns = SMALL_FILES + _WEIGHT_FILES
+    with _explained(model):
+        files = hf.snapshot_download(model, allow_patterns=patterns, dry_run=True, tqdm_class=_SilentBar)
+        _require_safetensors(model, [file.filename for file in files])
+        total = sum(file.file_size or 0 for file in files if file.will_download)
+        require_space(Path(hf.constants.HF_HUB_CACHE), total, f"Downloading {model}")
+
+        class Bar(_SilentBar):
+            def report(self) -> None:
+                # There are two byte counters, for bytes received and bytes written. The larger moves most evenly.
+                received[id(self)] = self.bytes
+                progress(min(total, max(received.values())), total)
+
+        received: dict[int, float] = {}
+        progress(0, total)
+        folder = hf.snapshot_download(model, allow_patterns=patterns, tqdm_class=Bar)
+        progress(total, total)
+        return folder
+
+
+class _SilentBar(tqdm):  # type: ignore[misc]
+    """Counts what the Hub's client reports, and draws nothing."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self.counts_bytes = kwargs.get("unit") == "B"
+        self.bytes = self.reported_at = 0.0
+        kwargs.pop("name", None)
+        super().__init__(*args, **{**kwargs, "disable": True})
+
+    def update(self, n: float | None = 1) -> None:
+        if self.counts_bytes:
+            self.bytes += n or 0
+            if time.monotonic() - self.reported_at > 0.5:
+                self.reported_at = time.monotonic()
+                self.report()
+
+    def report(self) -> None:
+        pass
+
+
+def _require_safetensors(model: str, names: list[str]) -> None:
+    if not any(fnmatch(name, pattern) for name in names for pattern in _WEIGHT_FILES):
+        raise UserError(
+            f"{model} has no model.safetensors. GGUF files cannot be trained, and pickled weights (.bin, .pt) can run "
+            "code, so they are never opened. Choose the model's original, safetensors version."
+        )
+
+
+@contextmanager
+def _explained(model: str) -> Iterator[None]:
+    try:
+        yield
+    except (errors.HfHubHTTPError, errors.EntryNotFoundError, errors.DryRunError, *_NETWORK_ERRORS) as error:
+        raise UserError(_explain(model, error)) from error
+
+
+_NETWORK_ERRORS = (httpx2.HTTPError, errors.OfflineModeIsEnabled)
+
+
+def _explain(model: str, error: BaseException) -> str:
+    cause = error.__cause__ if isinstance(error, errors.DryRunError | errors.LocalEntryNotFoundError) else error
+    if isinstance(cause, errors.GatedRepoError):  # a kind of RepositoryNotFoundError, so it comes first
+        return (
+            f"{model} is gated: its makers ask you to accept a licence first. Accept it at "
+            f"https://huggingface.co/{model} and sign in with `hf auth login`, or choose an open model."
+        )
+    if isinstance(cause, errors.RepositoryNotFoundError):
+        return f"There is no folder or public Hugging Face model called {model}. Check the spelling."
+    if isinstance(cause, errors.RemoteEntryNotFoundError):
+        return f"{model} has no config.json, so it is not in transformers' format. Choose the original model."
+    if isinstance(cause, errors.HfHubHTTPError):
+        return (
+            f"Hugging Face refused the request for {model} (HTTP {cause.response.status_code}). "
+            "Check the spelling, try again later, or choose another model."
+        )
+    return f"{model} is not on this computer, and Hugging Face could not be reached. Check the internet connection."

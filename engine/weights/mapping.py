@@ -1,0 +1,77 @@
+"""Spans of a checkpoint as tensors: mapped read-only, or read into memory."""
+
+import mmap
+import warnings
+from collections.abc import Sequence
+from io import FileIO
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from engine.errors import UserError
+from engine.weights.checkpoint import ITEM_BYTES, Span
+
+DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+}
+
+# The mappings are read-only on purpose, and nothing writes to them.
+warnings.filterwarnings("ignore", message="The given buffer is not writable")
+
+
+def map_span(span: Span) -> Tensor:
+    """A read-only tensor with its pages already in memory. Dropping it unmaps them, on every system."""
+    if span.start % ITEM_BYTES[span.dtype]:  # older writers did not align tensors, and kernels assume it
+        return read_span(span)
+    lead = span.start % mmap.ALLOCATIONGRANULARITY
+    with span.path.open("rb") as file:
+        try:
+            view = mmap.mmap(file.fileno(), lead + span.nbytes, access=mmap.ACCESS_READ, offset=span.start - lead)
+        except ValueError:
+            raise _cut_short(span) from None
+    np.frombuffer(view, np.uint8)[:: mmap.PAGESIZE].sum()  # touches each page, without holding the GIL
+    return torch.frombuffer(view, dtype=DTYPES[span.dtype], offset=lead).view(span.shape)
+
+
+def read_span(span: Span) -> Tensor:
+    raw = torch.empty(span.nbytes, dtype=torch.uint8)
+    read_into(span, raw)
+    return raw.view(DTYPES[span.dtype]).view(span.shape)
+
+
+def read_into(span: Span, raw: Tensor) -> None:
+    with FileIO(span.path) as file:
+        _fill(file, span, raw)
+
+
+def read_rows(span: Span, rows: Sequence[int]) -> Tensor:
+    """Scattered rows. A mapping would bring in, and be charged for, the pages around each one."""
+    raw = torch.empty(len(rows), span.rows(0, 1).nbytes, dtype=torch.uint8)
+    with FileIO(span.path) as file:
+        for into, row in zip(raw, rows, strict=True):
+            _fill(file, span.rows(row, row + 1), into)
+    return raw.view(DTYPES[span.dtype])
+
+
+def _fill(file: FileIO, span: Span, raw: Tensor) -> None:
+    file.seek(span.start)
+    rest = raw.numpy().data
+    while rest:
+        count = file.readinto(rest)
+        if not count:
+            raise _cut_short(span)
+        rest = rest[count:]
+
+
+def _cut_short(span: Span) -> UserError:
+    return UserError(f"{span.path} became shorter while it was in use. Download the model again.")

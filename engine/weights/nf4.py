@@ -1,0 +1,126 @@
+"""Convert a model to NF4 with double quantisation, once, into a folder that transformers can also load.
+
+bitsandbytes quantises each block of 64 weights on its own, so a matrix can go through it a few rows at a time and
+come out bit for bit as if it had gone through whole.
+"""
+
+import hashlib
+import json
+import math
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from bitsandbytes import functional as bnb
+from filelock import FileLock
+from torch import Tensor, nn
+from transformers import BitsAndBytesConfig
+from transformers.pytorch_utils import Conv1D
+
+from engine.files import MIB, home, read_json_object, require_space, whole_folder, write_json
+from engine.tasks import Progress, no_progress
+from engine.weights.checkpoint import Span, weight_files
+from engine.weights.hub import SMALL_FILES
+from engine.weights.mapping import DTYPES, read_span
+from engine.weights.skeleton import Skeleton, linears_in
+from engine.weights.writer import TensorWriter
+
+BLOCK = 64
+NESTED_BLOCK = 256
+PIECE_WEIGHTS = 2**19
+_COPY_BYTES = 8 * MIB
+_TENSORS_A_MATRIX = 6
+
+
+def cached_nf4(source: Path, head: bool, on_progress: Progress = no_progress) -> Path:
+    """The 4-bit form of the model in `source`. A model that is already in 4 bits is used as it is."""
+    config = read_json_object(source / "config.json")
+    if config.get("quantization_config"):
+        return source
+    files = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in weight_files(source)]
+    folder = home() / "nf4" / hashlib.sha256(json.dumps([files, config, head]).encode()).hexdigest()[:20]
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder.with_suffix(".lock")):
+        if not folder.exists():
+            with whole_folder(folder) as draft:
+                convert(source, draft, head, on_progress)
+    return folder
+
+
+def convert(source: Path, folder: Path, head: bool, on_progress: Progress = no_progress) -> None:
+    skeleton = Skeleton(source)
+    linears = [module for _, module in linears_in(skeleton.blocks, "")] + [skeleton.head] * head
+    chosen = {f"{skeleton.names[module]}.weight": module for module in linears}
+    for module in linears:
+        skeleton.matrix(module)  # refuses a missing or misshapen weight before any work
+    spans = skeleton.spans if head else skeleton.stored  # a quantised head can no longer share the embeddings
+    sizes = {name: math.prod(span.shape) * 0.52 if name in chosen else span.nbytes for name, span in spans.items()}
+    require_space(folder, int(sum(sizes.values())), "The 4-bit copy of the model")
+
+    with (folder / "model.safetensors").open("wb") as file:
+        writer = TensorWriter(file, len(spans) * _TENSORS_A_MATRIX)
+        done, total = 0.0, sum(sizes.values())
+        for name, span in spans.items():
+            on_progress(done, total)
+            if name in chosen:
+                _quantise(writer, name, span, flipped=isinstance(chosen[name], Conv1D))
+            else:
+                writer.add_pieces(name, DTYPES[span.dtype], span.shape, _pieces(span.as_bytes(), _COPY_BYTES))
+            done += sizes[name]
+        writer.finish()
+        file.flush()
+        os.fsync(file.fileno())
+
+    for name in SMALL_FILES:
+        if (source / name).exists():
+            shutil.copyfile(source / name, folder / name)
+    write_json(folder / "config.json", _config(skeleton, set(linears)))
+
+
+def _pieces(span: Span, rows: int) -> Iterator[Tensor]:
+    return (read_span(span.rows(first, first + rows)) for first in range(0, span.shape[0], rows))
+
+
+def _quantise(writer: TensorWriter, name: str, span: Span, flipped: bool) -> None:
+    shape = span.shape[::-1] if flipped else span.shape
+    weights = math.prod(shape)
+    rows = max(1, PIECE_WEIGHTS // shape[1] // BLOCK) * BLOCK
+    # Only GPT-2 is stored flipped, and its largest matrix is 40 MiB.
+    pieces = read_span(span).T.split(rows) if flipped else _pieces(span, rows)
+    scales = torch.empty(-(-weights // BLOCK))
+
+    def packed() -> Iterator[Tensor]:
+        for piece, into in zip(pieces, scales.split(rows * shape[1] // BLOCK), strict=True):
+            yield bnb.quantize_4bit(piece.contiguous(), absmax=into, blocksize=BLOCK, quant_type="nf4")[0]
+
+    writer.add_pieces(name, torch.uint8, ((weights + 1) // 2, 1), packed())
+    offset = scales.mean()
+    small_scales, nested = bnb.quantize_blockwise(scales.sub_(offset), blocksize=NESTED_BLOCK)
+    state = bnb.QuantState(
+        small_scales,
+        shape=shape,
+        code=bnb.get_4bit_type("nf4", device="cpu"),
+        blocksize=BLOCK,
+        quant_type="nf4",
+        dtype=DTYPES[span.dtype],
+        offset=offset,
+        state2=nested,
+    )
+    for part, tensor in state.as_dict(packed=True).items():
+        if part.startswith("quant_state"):  # JSON: pad it so that the tensors after it stay aligned
+            tensor = nn.functional.pad(tensor, (0, -len(tensor) % 8), value=ord(" "))
+        writer.add(f"{name}.{part}", tensor)
+
+
+def _config(skeleton: Skeleton, quantised: set[nn.Module]) -> dict[str, object]:
+    config = read_json_object(skeleton.folder / "config.json")
+    left = [name for name, module in linears_in(skeleton.model, "") if module not in quantised]
+    config["quantization_config"] = BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, llm_int8_skip_modules=left
+    ).to_dict()
+    if skeleton.head in quantised:
+        for part in (config, config.get("text_config", {})):
+            part["tie_word_embeddings"] = False
+    return config

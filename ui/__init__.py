@@ -1,0 +1,1 @@
+"""The Gradio app. Private: programs import `trickletune`."""
