@@ -22,3 +22,23 @@ def tiny(tmp_path_factory):
         return save_random_model(tmp_path_factory.mktemp(family), family, **options)
 
     return folder
+
+
+@pytest.fixture(scope="session")
+def chat_model(tmp_path_factory):
+    """A tiny Llama with a tokenizer and a chat template."""
+    from tests.support.models import save_random_model
+    from tests.support.tokenizers import make_tokenizer
+
+    folder = tmp_path_factory.mktemp("models") / "tiny instruct é"
+    save_random_model(folder, "llama", eos_token_id=None)
+    make_tokenizer("smollm2").save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def questions(tmp_path_factory):
+    from tests.support.commands import write_jsonl
+
+    rows = [{"question": f"What is number {number}?", "answer": "the sea"} for number in range(20)]
+    return write_jsonl(tmp_path_factory.mktemp("data") / "questions.jsonl", rows)

@@ -36,15 +36,17 @@ def exact_planner(settings: Settings, on_progress: Progress = no_progress) -> tu
     return replace(planner, lengths=prepared.store.lengths), prepared
 
 
-def estimate(settings: Settings) -> Plan:
-    """Downloads nothing but a config. Without the model's tokenizer at hand, lengths are guessed from characters."""
-    if settings.data and has_tokenizer(settings.model):
+def estimate(settings: Settings, tokenise: bool = True) -> Plan:
+    """Downloads nothing but a config. Lengths are guessed from characters unless asked to tokenise, and able to."""
+    if tokenise and settings.data and has_tokenizer(settings.model):
         return exact_planner(settings)[0].plan()
     planner = _planner(settings)
     if not settings.data:
         return planner.plan()
     plan = replace(planner, lengths=np.array(_guess_lengths(planner.settings))).plan()
-    return replace(plan, notes=[*plan.notes, "The examples' lengths are a guess until the model is downloaded."])
+    return replace(
+        plan, notes=[*plan.notes, "The examples' lengths are a guess; they are counted exactly before training."]
+    )
 
 
 def _guess_lengths(settings: Settings) -> list[int]:

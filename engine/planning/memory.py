@@ -125,9 +125,11 @@ def _activations(work: Workload, layout: Layout, target: Target) -> int:
 
     flowing = tokens * (shape.hidden + 4 * shape.head_dim) * item  # hidden states or their gradient; rotary tables
     kept = layout.kept * tokens * (saved + shape.hidden * item)
-    # Backward peaks in the MLP, where gradients as wide as it appear before the saved tensors go.
-    gradients = (3 + work.dropout + shape.family.fused_gate) * shape.intermediate * item + 4 * shape.hidden * _FP32
-    block = micro * (gradients + saved * (layout.kept < shape.layers)) + _written_out_attention(work, target)
+    # Backward peaks in the MLP, where gradients as wide as it appear before the saved tensors go; or in attention,
+    # by when the MLP's four saved tensors have gone.
+    wide = micro * shape.intermediate * item
+    peak = max((3 + work.dropout + shape.family.fused_gate) * wide, _written_out_attention(work, target) - 4 * wide)
+    block = micro * (4 * shape.hidden * _FP32 + saved * (layout.kept < shape.layers)) + peak
     # The loss holds normed states, the target rows of the head, the gradient, and a few tiles of logits.
     logits = min(LOSS_TOKENS, tokens) * (4 * min(shape.vocab, layout.head_tile_rows(shape.hidden)) + 2 * shape.hidden)
     loss = tokens * shape.hidden * (2 * item + _FP32) + _FP32 * max(logits, 6 * micro * shape.hidden)
@@ -137,8 +139,10 @@ def _activations(work: Workload, layout: Layout, target: Target) -> int:
 
 def _written_out_attention(work: Workload, target: Target) -> int:
     shape = work.shape
-    slides = shape.sliding_window is not None and work.longest > shape.sliding_window
-    if target.fused_attention and not shape.soft_capped and not slides:
-        return 0
-    scores = shape.heads * min(ATTENTION_CHUNK, work.longest) * work.longest
+    keys = work.longest
+    if target.fused_attention and not shape.soft_capped:
+        if shape.sliding_window is None or work.longest <= shape.sliding_window:
+            return 0
+        keys = min(keys, shape.sliding_window + ATTENTION_CHUNK)
+    scores = shape.heads * min(ATTENTION_CHUNK, work.longest) * keys
     return _FP32 * (5 * scores + 4 * work.longest * shape.q_width)

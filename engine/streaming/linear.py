@@ -93,13 +93,12 @@ class FrozenLinear:
 
     def __call__(self, x: Tensor) -> Tensor:
         flat, lora = x.reshape(-1, x.shape[-1]), self.lora
-        if lora is None:
-            y: Tensor = _Product.apply(flat, None, None, None, 0.0, self)
-        elif lora.dropout and self.keys.examples:
+        a, b, scale = (lora.a, lora.b, lora.scale) if lora else (None, None, 0.0)
+        mask = None
+        if lora and lora.dropout and self.keys.examples:
             mask = self.keys.mask(self.name, flat.shape[1], lora.dropout, x.device)
-            y = _Product.apply(flat, lora.a, lora.b, mask, lora.scale / (1 - lora.dropout), self)
-        else:
-            y = _Product.apply(flat, lora.a, lora.b, None, lora.scale, self)
+            scale /= 1 - lora.dropout
+        y: Tensor = _Product.apply(flat, a, b, mask, scale, self)  # type: ignore[no-untyped-call]
         return y.view(*x.shape[:-1], -1)
 
 

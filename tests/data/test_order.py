@@ -1,0 +1,54 @@
+import itertools
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from engine.data.order import split, total_updates, updates
+from engine.data.packing import Sample, pack
+from engine.errors import UserError
+
+seeded = settings(derandomize=True, max_examples=60, deadline=None, database=None)
+
+
+@seeded
+@given(
+    st.lists(st.integers(0, 20), min_size=2).filter(lambda g: len(set(g)) > 1), st.floats(0.01, 0.9), st.integers(0, 9)
+)
+def test_duplicates_never_straddle_the_split(groups, share, seed):
+    groups = np.array(groups, np.uint64)
+    training, held_out = split(groups, share, seed)
+    assert sorted([*training, *held_out]) == list(range(len(groups)))
+    assert len(training) and len(held_out)
+    assert not set(groups[training]) & set(groups[held_out])
+
+
+def test_a_sorted_file_is_shuffled_before_the_split():
+    held_out = [split(np.arange(1000, dtype=np.uint64), 0.1, seed)[1] for seed in (0, 0, 1)]
+    assert len(held_out[0]) == 100
+    assert 30 < (held_out[0] < 500).sum() < 70
+    assert held_out[0].tolist() == held_out[1].tolist() != held_out[2].tolist()
+
+
+def test_one_example_cannot_be_split():
+    with pytest.raises(UserError, match="set holdout to 0"):
+        split(np.zeros(5, np.uint64), 0.2, 0)
+
+
+def test_each_epoch_has_every_sample_once_in_a_new_order():
+    batches = list(itertools.islice(updates(np.arange(10), 4, 0), 6))
+    first, second = np.concatenate(batches[:3]).tolist(), np.concatenate(batches[3:]).tolist()
+    assert sorted(first) == sorted(second) == list(range(10))
+    assert first != second
+    assert [total_updates(10, 4, *limits) for limits in ((2, None), (2, 4), (None, 9), (0.5, None))] == [6, 4, 9, 2]
+
+
+@seeded
+@given(st.lists(st.integers(1, 50)), st.integers(1, 80))
+def test_packing_keeps_every_sample_within_the_limit_and_its_kind(lengths, limit):
+    samples = [Sample(np.zeros(n), np.zeros(n), key) for key, n in enumerate(lengths)]
+    groups = pack(samples, limit, lambda sample: len(sample) > 20)
+    assert sorted(sample.key for group in groups for sample in group) == list(range(len(lengths)))
+    assert all(len(group) == 1 or sum(map(len, group)) <= limit for group in groups)
+    assert all(len({len(sample) > 20 for sample in group}) == 1 for group in groups)

@@ -1,0 +1,119 @@
+import functools
+import itertools
+
+import pytest
+
+from engine.data.chat_format import choose_format
+from engine.data.encoder import Encoder
+from engine.data.tokenise import Tokeniser
+from tests.support.tokenizers import STYLES, make_tokenizer
+
+REPLIES = ["the sea, naïve 海", "It is 42.\n\nOr the other one", "Yes"]
+CHAT = [
+    {"role": role, "content": content}
+    for question, reply in zip(["Where?", "How many?", "Sure?"], REPLIES, strict=True)
+    for role, content in (("user", question), ("assistant", reply))
+]
+
+
+@functools.cache
+def chat_format(template):
+    return choose_format(Encoder(make_tokenizer(template)), "a/model-instruct")
+
+
+def learned_runs(template, samples):
+    """(the ids before, the decoded text) of each run of learned tokens."""
+    runs = []
+    for sample in samples:
+        for learned, places in itertools.groupby(range(len(sample)), sample.learned.__getitem__):
+            places = list(places)
+            if learned:
+                text = chat_format(template).encoder.decode(sample.ids[places].tolist())
+                runs.append((sample.ids[: places[0]].tolist(), text))
+    return runs
+
+
+def labels(template, example, limit=4096):
+    result = Tokeniser(chat_format(template), limit)(example)
+    # Mistral's templates put a space between the prompt and the reply, which the model has to write.
+    return [text.removeprefix(" " * ("mistral" in str(template))) for _, text in learned_runs(template, result.samples)]
+
+
+@pytest.mark.parametrize("template", STYLES)
+def test_labels_are_each_reply_and_its_stop_token(template):
+    assert labels(template, {"messages": CHAT}) == [reply + STYLES[template][3] for reply in REPLIES]
+
+
+@pytest.mark.parametrize("template", [name for name in STYLES if name])
+def test_each_reply_follows_the_prompt_that_transformers_would_give_it(template):
+    tokenizer = make_tokenizer(template)
+    runs = learned_runs(template, Tokeniser(chat_format(template), 4096)({"messages": CHAT}).samples)
+    for turn, (before, _) in enumerate(runs):
+        history = CHAT[: 2 * turn + 1]
+        expected = tokenizer.apply_chat_template(history, add_generation_prompt=True, enable_thinking=False)
+        assert before == expected["input_ids"] == chat_format(template).prompt_ids(history)
+        assert before.count(tokenizer.bos_token_id) <= 1
+
+
+def test_turns_share_a_sequence_unless_the_template_rewrites_history():
+    counts = [
+        len(Tokeniser(chat_format(name), 4096)({"messages": CHAT}).samples) for name in ("qwen2_5", None, "qwen3")
+    ]
+    assert counts == [1, 1, 3]
+
+
+def test_a_reply_that_thinks_keeps_its_thinking():
+    reply = "<think>\nhm\n</think>\n\nYes"
+    assert labels("qwen3", {"messages": [CHAT[0], {"role": "assistant", "content": reply}]}) == [reply + "<|im_end|>"]
+
+
+def test_a_reply_whose_first_character_would_merge_with_the_prompt():
+    reply = {"role": "assistant", "content": "\n\nthe sea"}
+    [(before, text)] = learned_runs(
+        "smollm2", Tokeniser(chat_format("smollm2"), 512)({"messages": [CHAT[0], reply]}).samples
+    )
+    assert (before, text) == (chat_format("smollm2").prompt_ids(CHAT[:1]), "\n\nthe sea<|im_end|>")
+
+
+@pytest.mark.parametrize("template", STYLES)
+def test_spelled_control_tokens_stay_text(template):
+    spelled, encoder = "a" + "".join(STYLES[template][0]) + "b", chat_format(template).encoder
+    forged, honest = ({"messages": [turn | {"content": text} for turn in CHAT[:2]]} for text in (spelled, "ab"))
+    assert labels(template, forged) == [spelled + STYLES[template][3]]
+
+    def controls(example):
+        [sample] = Tokeniser(chat_format(template), 4096)(example).samples
+        return [token for token in sample.ids if token in encoder.added.values()]
+
+    assert controls(forged) == controls(honest)
+    assert controls({"text": spelled}) == controls({"text": "ab"})
+
+
+def test_a_base_model_with_a_borrowed_template_gets_plain_text_and_its_own_eos():
+    tokenizer = make_tokenizer("qwen2_5")
+    tokenizer.eos_token = "<|endoftext|>"
+    chosen = choose_format(Encoder(tokenizer), "Qwen/Qwen2.5-0.5B")
+    assert (chosen.name, chosen.stop_id) == ("plain", tokenizer.eos_token_id)
+    stop = tokenizer.convert_tokens_to_ids("<|im_end|>")
+    assert choose_format(Encoder(tokenizer, (stop,)), "someone/tuned").name == "template"
+
+
+@pytest.mark.parametrize("template", ["smollm2", "llama3"])
+def test_windows_predict_every_token_of_a_text_once(template):
+    text, encoder = "the answer is 海. " * 20, chat_format(template).encoder
+    samples = Tokeniser(chat_format(template), 16)({"text": text}).samples
+    learned = [token for sample in samples for token in sample.ids[sample.learned]]
+    assert max(map(len, samples)) == 16
+    assert not any(sample.learned[0] for sample in samples)
+    unpredictable = [] if encoder.start_ids else [samples[0].ids[0]]
+    assert unpredictable + learned == [*encoder.encode(text), encoder.tokenizer.eos_token_id]
+
+
+def test_a_long_conversation_is_cut_at_a_turns_end():
+    whole = Tokeniser(chat_format("smollm2"), 4096)({"messages": CHAT})
+    assert labels("smollm2", {"messages": CHAT}, whole.full_length - 1) == [f"{r}<|im_end|>" for r in REPLIES[:2]]
+    prompt = len(chat_format("smollm2").prompt_ids(CHAT[:1]))
+    outcomes = [Tokeniser(chat_format("smollm2"), limit)({"messages": CHAT}) for limit in (prompt + 2, prompt)]
+    assert [[sample.supervised for sample in outcome.samples] for outcome in outcomes] == [[2], []]
+    assert "cut off" in outcomes[0].problem
+    assert "prompt alone" in outcomes[1].problem

@@ -1,0 +1,109 @@
+import json
+import re
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from assets import ASSETS
+from engine.data.order import total_updates
+from engine.errors import UserError
+from engine.files import GIB
+from engine.hardware.target import Target
+from engine.planning.planner import Planner
+from engine.planning.shapes import FAMILIES, shape_from_config
+from engine.settings import Settings
+
+ENTRIES = [
+    e for e in json.loads((ASSETS / "catalogue.json").read_text())["models"] if e["config"]["model_type"] in FAMILIES
+]
+CONFIGS = {entry["ids"][0]: {"dtype": "bfloat16", **entry["config"]} for entry in ENTRIES}
+CPU = Target("cpu", "CPU", 512 * GIB, 512 * GIB, "fp32", GIB // 2)
+CARD = Target("cuda:0", "card", 80 * GIB, 64 * GIB, "bf16", GIB)
+MAC = Target("mps", "Mac", 96 * GIB, 96 * GIB, "bf16", GIB // 2, fused_attention=False)
+SMOL = "HuggingFaceTB/SmolLM2-1.7B"
+
+
+def plan(model=SMOL, target=CPU, lengths=None, **values):
+    shape = shape_from_config(CONFIGS[model], model)
+    return Planner(Settings(model=model, **values), shape, target, lengths).plan()
+
+
+def test_catalogue_shapes_account_for_the_published_sizes():
+    for entry in ENTRIES:
+        assert shape_from_config(entry["config"], "").matrix_weights == pytest.approx(entry["parameters"], rel=1e-3)
+
+
+@settings(derandomize=True, max_examples=120, deadline=None, database=None)
+@given(
+    st.sampled_from(list(CONFIGS)),
+    st.sampled_from([CPU, CARD, MAC]),
+    st.floats(0.3, 12),
+    st.sampled_from(["lora", "qlora"]),
+    st.sampled_from([128, 512, 2048]),
+    st.integers(1, 64),
+)
+def test_a_plan_keeps_its_budget_or_names_changes_that_would(model, target, budget, method, length, batch):
+    values = {"memory_gib": budget, "method": method, "seq_len": length, "batch": batch}
+    result = plan(model, target, **values)
+    assert result.peak_gib == pytest.approx(sum(result.parts.values()))
+    assert result.fits == (result.peak_gib <= budget)
+    if not result.fits:
+        least = float(re.search(r"a memory limit of ([\d.]+) GiB", result.verdict)[1])
+        assert plan(model, target, **values | {"memory_gib": least}).fits
+        assert not plan(model, target, **values | {"memory_gib": least - 0.011}).fits
+        for name, value in re.findall(r"with (method|seq-len|targets|rank) (\w+)", result.verdict):
+            change = {name.replace("-", "_"): int(value) if value.isdigit() else value}
+            assert plan(model, target, **values | change).fits
+
+
+def test_a_roomy_budget_keeps_everything_and_a_tight_one_streams():
+    roomy, tight = (plan(memory_gib=gib, seq_len=512, batch=4).layout for gib in (64, 1.5))
+    assert (roomy.resident, roomy.kept, roomy.head_resident, roomy.pass_tokens) == (24, 24, True, 2048)
+    assert (tight.resident, tight.kept, tight.optimizer) == (0, 0, "adamw")
+
+
+def test_a_small_card_moves_state_to_the_host_before_it_changes_the_optimizer():
+    layout = plan("Qwen/Qwen2.5-32B", CARD, method="qlora", memory_gib=3.5, seq_len=1024, batch=8).layout
+    assert (layout.optimizer, layout.optimizer_on, layout.stash) == ("adamw", "host", "host")
+
+
+def test_no_budget_passes_the_free_memory():
+    result = plan(target=replace(CPU, free_bytes=2 * GIB), memory_gib=100)
+    assert result.peak_gib <= 2
+    assert any("Less memory is free" in note for note in result.notes)
+
+
+@pytest.mark.parametrize(("model", "dtype"), [(SMOL, "fp16"), ("google/gemma-3-1b-it", "fp32")])
+def test_gemma_avoids_fp16(model, dtype):
+    assert plan(model, replace(CARD, fast_dtype="fp16")).layout.dtype == dtype
+
+
+@pytest.mark.parametrize("rows", [20, 80, 1000, 100_000])
+def test_defaults_make_enough_updates_and_a_modest_test_set(rows):
+    chosen = plan(lengths=np.full(rows, 50)).settings
+    held_out = round(rows * chosen.holdout)
+    assert 2 <= held_out <= 100
+    assert total_updates(rows - held_out, chosen.batch, chosen.epochs, None) >= 60
+    assert rows < 1000 or chosen.epochs == 1
+
+
+def test_a_limit_past_the_models_context_is_refused():
+    with pytest.raises(UserError, match="reads at most 8,192 tokens"):
+        plan(seq_len=9000)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"num_local_experts": 8}, "mixture of experts"),
+        ({"quantization_config": {"quant_method": "gptq"}}, "quantised with gptq"),
+        ({"quantization_config": {"load_in_8bit": True}}, "8-bit bitsandbytes"),
+        ({"hidden_size": "wide"}, "no usable hidden_size"),
+    ],
+)
+def test_configs_that_cannot_be_trained_say_why(change, message):
+    with pytest.raises(UserError, match=message):
+        shape_from_config(CONFIGS[SMOL] | change, "model")

@@ -1,0 +1,132 @@
+"""The window and the staged copies that a GPU uses, on a device built to expose every race."""
+
+import mmap
+import time
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+import torch
+
+from engine.errors import Stopped
+from engine.streaming import loaders
+from engine.streaming.devices import StreamDevice
+from engine.streaming.passes import Runner
+from engine.streaming.window import spread
+from engine.weights.nf4 import cached_nf4
+from tests.support.models import LAYERS, gradients, samples, streamed, worst_error
+
+COUNT = 2 * LAYERS * 7
+
+
+class HostileDevice(StreamDevice):
+    """Copies land late, and a released buffer is filled with NaN some time after its release."""
+
+    def __init__(self, vacate_s=0.01):
+        super().__init__()
+        self.copies, self.computation = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
+        self.vacate_s, self.copied = vacate_s, 0
+
+    def staging(self, size):
+        return torch.empty(min(size, 50_000), dtype=torch.uint8)  # smaller than a matrix
+
+    def copy(self, into, source, after):
+        def late():
+            self.hold_copy(after)
+            time.sleep(0.001)
+            into.copy_(source)
+            self.copied += 1
+
+        return self.copies.submit(late)
+
+    def vacate(self, buffer):
+        def poison():
+            time.sleep(self.vacate_s)
+            buffer.fill_(0xFF)  # NaN in every float format
+
+        return self.computation.submit(poison)
+
+    def hold_copy(self, fence):
+        fence.result()
+
+    compute_after = wait = hold_copy
+
+
+def run(folder, device=None, **layout):
+    model = streamed(folder, device, **layout)
+    Runner(model).accumulate(samples())
+    return gradients(model)
+
+
+@pytest.mark.parametrize(
+    "layout", [{"ahead": 0}, {"ahead": 1}, {"ahead": 3, "resident": 1, "kept": 2, "stash": "host"}]
+)
+@pytest.mark.parametrize("kind", ["fp32", "bf16", "nf4"])
+def test_late_copies_and_poisoned_buffers_change_no_gradient(tiny, kind, layout):
+    folder = tiny("llama") if kind == "fp32" else tiny("llama", dtype=torch.bfloat16)
+    folder = cached_nf4(folder, head=True) if kind == "nf4" else folder
+    device = HostileDevice()
+    assert worst_error(run(folder, device, **layout), run(folder, **layout), COUNT) <= 1e-6
+    assert device.copied > 2 * LAYERS
+
+
+@pytest.mark.parametrize("ordering", ["wait", "compute_after", "hold_copy"])
+def test_the_hostile_device_exposes_each_missing_ordering(tiny, ordering):
+    device = HostileDevice(vacate_s=0.05)
+    setattr(device, ordering, lambda fence: None)
+    if ordering == "hold_copy":  # a busy GPU would finish with the old weights, and spoil them, before computing on
+        device.compute_after = lambda fence: (fence.result(), device.computation.submit(int).result())
+    if ordering == "compute_after":  # with a staging buffer for every copy, nothing else holds the computation back
+        device.wait = lambda fence: None
+        copy = device.copy
+        device.copy = lambda into, source, after: copy(into, source.clone(), after)
+    assert not worst_error(run(tiny("llama"), device, ahead=0), run(tiny("llama")), COUNT) <= 1e-2
+
+
+@pytest.mark.parametrize("micro_tokens", [1, 1000])
+def test_a_weight_is_read_twice_however_many_micro_batches(tiny, monkeypatch, micro_tokens):
+    model, reads = streamed(tiny("qwen3"), micro_tokens=micro_tokens, resident=1), []
+    map_span = loaders.map_span
+    monkeypatch.setattr(loaders, "map_span", lambda span: reads.append(span) or map_span(span))
+    Runner(model).accumulate(samples())
+    counts = sorted(reads.count(span) for span in set(reads))
+    assert counts == [1] * len(model.head.pieces) + [2] * 7 * (LAYERS - 1)
+
+
+@pytest.mark.parametrize(("ahead", "most_blocks"), [(0, 1), (1, 2)])
+def test_no_more_is_mapped_than_the_window_allows_and_only_for_reading(tiny, monkeypatch, ahead, most_blocks):
+    live, counts, original = weakref.WeakSet(), [], mmap.mmap
+
+    def tracked(*args, access, **kwargs):
+        assert access == mmap.ACCESS_READ
+        live.add(view := original(*args, access=access, **kwargs))
+        counts.append(len(live))
+        return view
+
+    model = streamed(tiny("llama"), ahead=ahead, kept=LAYERS)
+    monkeypatch.setattr(mmap, "mmap", tracked)
+    Runner(model).accumulate(samples())
+    assert 7 <= max(counts) <= 7 * most_blocks
+    assert len(live) == 0
+    assert not [file for file in psutil.Process().open_files() if file.path.startswith(str(tiny("llama")))]
+
+
+@pytest.mark.parametrize("calls", [1, 6, 14])
+def test_an_abandoned_pass_leaves_the_window_usable(tiny, calls):
+    model, left = streamed(tiny("llama"), HostileDevice()), iter(range(calls))
+
+    def stop_soon(block):
+        if next(left, None) is None:
+            raise Stopped
+
+    with pytest.raises(Stopped):
+        Runner(model, on_block=stop_soon).accumulate(samples())
+    for parameter in model.adapter.parameters.values():
+        parameter.grad = None
+    Runner(model).accumulate(samples())
+    assert worst_error(gradients(model), run(tiny("llama")), COUNT) <= 1e-6
+
+
+def test_resident_blocks_are_spread_evenly():
+    assert [spread(count, 6) for count in (0, 2, 3, 6)] == [set(), {0, 3}, {0, 2, 4}, set(range(6))]

@@ -1,0 +1,73 @@
+"""The real app in its own process, and Chromium pointed at it."""
+
+import contextlib
+import os
+import shutil
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+from playwright.sync_api import sync_playwright
+
+from tests.support.commands import COMMAND
+
+
+@contextlib.contextmanager
+def running_app(command=(*COMMAND, "--no-browser")):
+    """Yields the address and the process."""
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            line = process.stdout.readline()
+            assert line.startswith("Trickletune is open at http://127.0.0.1:"), line
+            yield line.split()[-1], process
+        finally:
+            for run in Path(os.environ["TRICKLETUNE_HOME"]).glob("runs/*"):  # a worker would outlive the app
+                (run / "stop").touch()
+            process.send_signal(signal.SIGTERM)
+
+
+@contextlib.contextmanager
+def open_page(address, **context):
+    """Fails if the page logs an error or asks another host for anything."""
+    chromium = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    if chromium is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("Chromium is not installed")
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium, args=["--disable-background-networking"])
+        page = browser.new_page(viewport={"width": 1280, "height": 720}, **context)
+        faults = page.faults = []
+
+        def refuse(route):
+            faults.append(f"request to {route.request.url}")
+            route.abort()
+
+        page.route(lambda url: not url.startswith((address, "blob:", "data:")), refuse)
+        page.on("pageerror", lambda error: faults.append(str(error)))
+        page.on("console", lambda note: note.type == "error" and faults.append(f"{note.text} {note.location}"))
+        page.goto(address)
+        yield page
+        browser.close()
+    assert not faults, faults
+
+
+def reload(page, address=None):
+    """Gradio logs the requests that leaving a page cuts off. Those of the old page are not faults."""
+    assert not page.faults, page.faults
+    page.goto(address or page.url, wait_until="commit")
+    page.faults.clear()
+
+
+def chart_points(page, chart="loss-chart", trace=0):
+    return page.evaluate(f"document.querySelector('#{chart} .plot')?.data?.[{trace}]?.y ?? []")
+
+
+def wait_for_points(page, count, timeout=120_000):
+    page.wait_for_function(
+        f"document.querySelector('#loss-chart .plot')?.data?.[0].y.length >= {count}", timeout=timeout
+    )
+
+
+def choose_model(page, model):
+    page.get_by_label("Model", exact=True).fill(str(model))
+    page.get_by_label("Model", exact=True).press("Enter")

@@ -1,0 +1,27 @@
+"""Run the real command, and read what it leaves behind."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+COMMAND = [sys.executable, "-P", "-m", "trickletune"]
+
+
+def trickletune(*arguments, status=0, prefix=(), **options):
+    command = [*prefix, *COMMAND, *map(str, arguments)]
+    result = subprocess.run(command, capture_output=True, encoding="utf-8", check=False, **options)
+    assert result.returncode == status, result.stderr
+    assert "Traceback" not in result.stderr
+    return result
+
+
+def events(run, kind):
+    lines = (run / "events.jsonl").read_text().splitlines()
+    return [event for event in map(json.loads, lines) if event["kind"] == kind]
+
+
+def write_jsonl(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+    return path

@@ -1,0 +1,160 @@
+"""The real command and the public Python interface, on a tiny model."""
+
+import json
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+from peft import PeftModel
+from transformers import AutoTokenizer
+
+from tests.support.commands import COMMAND, events, trickletune, write_jsonl
+from tests.support.models import stock_base
+
+QUICK = ("--rank", 8, "--lr", 0.01, "--batch", 4)
+
+
+def test_train_then_chat(chat_model, questions, tmp_path):
+    (tmp_path / "engine.py").write_text("raise SystemExit('a file of the user was imported')")
+    trickletune(
+        "train", "--model", chat_model, "--data", questions, "--out", "my run", "--steps", 40, *QUICK, cwd=tmp_path
+    )
+    run = tmp_path / "my run"
+    steps, (before, after) = events(run, "step"), events(run, "eval")
+    assert [step["step"] for step in steps] == list(range(1, 41))
+    assert all(step["tokens"] > 0 and step["seconds"] > 0 and 0 < step["peak_gib"] < 2 for step in steps)
+    assert (before["step"], after["step"]) == (0, 40)
+    assert after["loss"] < before["loss"] / 2
+    assert json.loads((run / "run.json").read_text())["format_version"] == 1
+
+    prompt = "What is number 99?"
+    assert trickletune("chat", run, "--prompt", prompt).stdout == "the sea\n"
+    tokenizer, tuned = (
+        AutoTokenizer.from_pretrained(chat_model),
+        PeftModel.from_pretrained(stock_base(chat_model), run / "adapter"),
+    )
+    ids = tokenizer.apply_chat_template([{"role": "user", "content": prompt}], add_generation_prompt=True)["input_ids"]
+    with tuned.disable_adapter():
+        expected = tokenizer.decode(tuned.generate(input_ids=torch.tensor([ids]), max_new_tokens=5)[0, len(ids) :])
+    assert trickletune("chat", run, "--prompt", prompt, "--base", "--max-new-tokens", 5).stdout == expected + "\n"
+
+    saved = (run / "adapter" / "adapter_model.safetensors").read_bytes()
+    again = trickletune("train", "--model", chat_model, "--data", questions, "--out", run, status=2)
+    assert "nothing is ever overwritten" in again.stderr
+    assert (run / "adapter" / "adapter_model.safetensors").read_bytes() == saved
+
+    more = tmp_path / "more"
+    trickletune(
+        "train",
+        "--model",
+        chat_model,
+        "--data",
+        questions,
+        "--out",
+        more,
+        "--steps",
+        1,
+        "--from-adapter",
+        run / "adapter",
+    )
+    assert events(more, "eval")[0]["loss"] == pytest.approx(after["loss"], rel=1e-4)
+    assert json.loads((more / "adapter" / "adapter_config.json").read_text())["r"] == 8
+
+
+def test_a_job_plans_and_trains_qlora_without_importing_torch(chat_model, questions):
+    script = f"""
+import json, sys
+from trickletune import Settings, TrainingJob
+job = TrainingJob(Settings(model={str(chat_model)!r}, data={str(questions)!r}, method="qlora", steps=2, holdout=0))
+plan, run = job.plan(), job.train()
+kinds = [event["kind"] for event in run.events]
+print(json.dumps([plan.to_json(), kinds, run.adapter.is_dir(), "torch" in sys.modules]))
+"""
+    output = subprocess.run([sys.executable, "-P", "-X", "utf8", "-c", script], capture_output=True, check=True).stdout
+    plan, kinds, has_adapter, has_torch = json.loads(output)
+    assert (kinds.count("step"), kinds.count("eval"), kinds[-1], has_adapter, has_torch) == (
+        2,
+        0,
+        "finished",
+        True,
+        False,
+    )
+    flags = ("--model", chat_model, "--data", questions, "--method", "qlora", "--steps", 2, "--holdout", 0, "--json")
+    printed = json.loads(trickletune("estimate", *flags).stdout)
+    assert [printed[key] for key in ("fits", "peak_gib", "parts", "tokens_per_s")] == [
+        True,
+        plan["peak_gib"],
+        plan["parts"],
+        None,
+    ]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
+def test_ctrl_c_keeps_the_adapter(chat_model, questions, tmp_path):
+    command = [
+        *COMMAND,
+        "train",
+        "--model",
+        chat_model,
+        "--data",
+        questions,
+        "--out",
+        tmp_path / "run",
+        "--steps",
+        "100000",
+    ]
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
+        log = tmp_path / "run" / "events.jsonl"
+        while process.poll() is None and not (log.exists() and '"kind": "step"' in log.read_text()):
+            time.sleep(0.1)
+        process.send_signal(signal.SIGINT)
+    assert process.returncode == 130
+    assert events(tmp_path / "run", "stopped")
+    assert (tmp_path / "run" / "adapter" / "adapter_model.safetensors").exists()
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--memory-gib", 0.1], "It would fit with a memory limit of"),
+        (["--data", "absent.jsonl"], "There is no file at absent.jsonl"),
+        (["--model", "/no/such/folder"], "neither a folder nor a Hugging Face model id"),
+        (["--seq-len", 8], "prompt alone is longer than the length limit"),
+        (["--rank", -1], "rank must be"),
+        (["--from-adapter", "absent"], "does not hold adapter_config.json"),
+        (["--settings", "absent.json"], "could not be opened"),
+    ],
+)
+def test_a_mistake_is_refused_before_any_work(chat_model, questions, tmp_path, flags, message):
+    result = trickletune(
+        "train", "--model", chat_model, "--data", questions, "--out", tmp_path / "run", *flags, status=2
+    )
+    assert message in result.stderr
+    assert not (tmp_path / "run").exists()
+
+
+def test_flags_override_a_settings_file(chat_model, tmp_path):
+    path = write_jsonl(tmp_path / "s.json", [{"format_version": 1, "model": str(chat_model), "rank": 4, "batch": 2}])
+    chosen = json.loads(trickletune("estimate", "--settings", path, "--rank", 32, "--json").stdout)["settings"]
+    assert (chosen["rank"], chosen["batch"]) == (32, 2)
+
+
+def test_data_prints_examples_and_reports_the_rest(tmp_path):
+    rows = [
+        {"instruction": "Add", "input": "1 + 1", "output": "2"},
+        {"instruction": "Empty", "input": "", "output": ""},
+    ]
+    result = trickletune("data", write_jsonl(tmp_path / "rows.jsonl", rows))
+    turns = [{"role": "user", "content": "Add\n\n1 + 1"}, {"role": "assistant", "content": "2"}]
+    assert json.loads(result.stdout) == {"messages": turns}
+    assert "1 of 2 rows are used" in result.stderr
+    assert "(row 2)" in result.stderr
+
+
+def test_hardware_and_chat_on_a_folder_that_is_no_run(tmp_path):
+    computer = json.loads(trickletune("hardware", "--json").stdout)
+    assert 0 < computer["free_ram_gib"] <= computer["ram_gib"]
+    assert "is not a run" in trickletune("chat", tmp_path, "--prompt", "Hi", status=2).stderr

@@ -1,0 +1,108 @@
+"""The slow tier: real models, downloaded if need be."""
+
+import json
+import re
+import sys
+
+import pytest
+import torch
+from peft import PeftModel
+from playwright.sync_api import expect
+
+from assets import ASSETS
+from engine.data.order import split
+from engine.data.store import TokenStore
+from tests.support.browser import chart_points, open_page, running_app, wait_for_points
+from tests.support.commands import events, trickletune, write_jsonl
+from tests.support.models import stock_base, stock_loss
+
+pytestmark = pytest.mark.slow
+
+SMALL, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "1.7B"))
+
+
+def peak_gib(*arguments):
+    report = trickletune(*arguments, prefix=["/usr/bin/time", "-v"]).stderr
+    return int(re.search(r"Maximum resident set size \(kbytes\): (\d+)", report)[1]) / 2**20
+
+
+def prose(path, rows, characters):
+    text = (ASSETS / "samples" / "lighthouse.txt").read_text()
+    return write_jsonl(path, [{"question": "Go on.", "answer": text[n * 500 :][:characters]} for n in range(rows)])
+
+
+def test_the_browser_journey_lowers_the_held_out_loss(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))  # so that the model is downloaded
+    with running_app() as (address, _), open_page(address) as page:
+        expect(page.locator("#hardware")).to_contain_text("Ready to train on", timeout=60_000)
+        page.get_by_role("button", name="Next: choose a model").click()
+        expect(page.locator("#estimate")).to_contain_text("Fits.")
+        page.get_by_role("button", name="Next: choose the data").click()
+        page.locator("#upload input[type=file]").set_input_files(ASSETS / "samples" / "notes_to_json.jsonl")
+        expect(page.locator("#data")).to_contain_text("120 of 120 rows are used")
+        page.get_by_role("button", name="Next: train").click()
+        page.get_by_role("button", name="Advanced").click()
+        page.get_by_role("textbox", name="Updates Stop after").fill("12")
+        page.get_by_role("button", name="Start training").click()
+        wait_for_points(page, 1, timeout=600_000)
+        assert len(chart_points(page)) < 12
+        expect(page.locator("#status")).to_contain_text(
+            "Finished. On examples it never saw, the loss fell", timeout=600_000
+        )
+        wait_for_points(page, 12)
+        expect(page.get_by_role("button", name="Download the adapter")).to_be_visible()
+        shown = chart_points(page, trace=1)
+
+    [run] = (tmp_path / "home" / "runs").iterdir()
+    assert max(event["done"] for event in events(run, "progress")) > 250e6
+    store, settings = TokenStore(run / "data"), json.loads((run / "run.json").read_text())["settings"]
+    held_out = store.read(split(store.groups, settings["holdout"], settings["seed"])[1])
+    [snapshot] = (tmp_path / "hub").glob("*/snapshots/*")
+    tuned = PeftModel.from_pretrained(stock_base(snapshot), run / "adapter")
+    with torch.no_grad():
+        after = stock_loss(tuned, held_out).item()
+        with tuned.disable_adapter():
+            before = stock_loss(tuned, held_out).item()
+    assert after < before
+    assert shown == pytest.approx([before, after], rel=0.03)  # a GPU, or a CPU that is fast in it, computes in bf16
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs GNU time")
+class TestTheMemoryPromise:
+    @pytest.mark.parametrize("method", ["lora", "qlora"])
+    def test_a_model_twice_the_size_of_the_budget(self, tmp_path, method):
+        flags = (
+            "--model",
+            LARGE,
+            "--data",
+            prose(tmp_path / "rows.jsonl", 3, 900),
+            "--method",
+            method,
+            "--device",
+            "cpu",
+        )
+        more = ("--memory-gib", 1.5, "--batch", 2, "--steps", 1, "--holdout", 0.3, "--save-every", 1)
+        assert peak_gib("train", *flags, *more, "--out", tmp_path / "run") <= 1.5
+        before, after = events(tmp_path / "run", "eval")
+        assert after["loss"] < before["loss"] < 5
+        assert peak_gib("chat", tmp_path / "run", "--prompt", "Hello", "--max-new-tokens", 2) <= 1.5
+
+    @pytest.mark.parametrize(
+        ("model", "method"), [(SMALL, "lora"), (SMALL, "qlora"), ("distilbert/distilgpt2", "lora")]
+    )
+    @pytest.mark.parametrize("spare_gib", [0, 0.6])
+    def test_the_smallest_budget_said_to_fit_and_a_roomier_one(self, tmp_path, model, method, spare_gib):
+        flags = (
+            "--model",
+            model,
+            "--data",
+            prose(tmp_path / "rows.jsonl", 4, 1500),
+            "--method",
+            method,
+            "--device",
+            "cpu",
+        )
+        flags += ("--batch", 3, "--steps", 2, "--holdout", 0.25, "--seq-len", 512, "--out", tmp_path / "run")
+        refusal = trickletune("train", *flags, "--memory-gib", 0.1, status=2).stderr
+        budget = float(re.search(r"a memory limit of ([\d.]+) GiB", refusal)[1]) + spare_gib
+        assert peak_gib("train", *flags, "--memory-gib", budget) <= budget

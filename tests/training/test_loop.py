@@ -1,0 +1,109 @@
+import itertools
+import math
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from engine.data.order import split, updates
+from engine.data.store import TokenStore, write_store
+from engine.errors import Stopped, UserError
+from engine.settings import Settings
+from engine.streaming.attention import KeyValueCache
+from engine.streaming.passes import Runner
+from engine.training.generation import generate
+from engine.training.loop import Trainer
+from engine.training.optimizer import learning_rate
+from tests.support.models import samples, stock_base, stock_loss, stock_twin, streamed, worst_error
+
+
+class Recorder:
+    def __init__(self, stop_after=math.inf):
+        self.events, self.stop_after = [], stop_after
+
+    def emit(self, kind, **fields):
+        self.events.append({"kind": kind, **fields})
+
+    def check(self):
+        if len(self.of("step")) >= self.stop_after:
+            raise Stopped
+
+    def of(self, kind, field=None):
+        return [event[field] if field else event for event in self.events if event["kind"] == kind]
+
+
+def trainer(model, folder, recorder, **values):
+    values = {"model": "m", "batch": 3, "holdout": 0.2, "steps": 5, "lr": 3e-3, "weight_decay": 0.1} | values
+    write_store(folder, ((sample, sample.key) for sample in samples()))
+    return Trainer(model, Settings(**values), TokenStore(folder), folder, recorder), Settings(**values)
+
+
+def test_a_run_equals_a_stock_training_loop(tiny, tmp_path):
+    model, recorder = streamed(tiny("llama"), pass_tokens=45), Recorder()
+    twin = stock_twin(model, stock_base(tiny("llama")), tmp_path)
+    run, settings = trainer(model, tmp_path, recorder, clip=0.5, save_every=2)
+    run.train()
+
+    named = {name.replace(".default.", "."): p for name, p in twin.named_parameters() if p.requires_grad}
+    adam, store = torch.optim.AdamW(named.values(), weight_decay=0.1), TokenStore(tmp_path)
+    training, held_out = split(store.groups, 0.2, 0)
+    losses, tokens, evals = [], [], [stock_loss(twin, store.read(held_out)).item()]
+    for step, indices in enumerate(itertools.islice(updates(training, 3, 0), 5), 1):
+        loss = stock_loss(twin, store.read(indices))
+        loss.backward()
+        assert torch.nn.utils.clip_grad_norm_(named.values(), 0.5) > 0.5
+        adam.param_groups[0]["lr"] = learning_rate(settings, step, 5)
+        adam.step()
+        adam.zero_grad()
+        losses.append(loss.item())
+        tokens.append(store.lengths[indices].sum())
+    evals.append(stock_loss(twin, store.read(held_out)).item())
+
+    assert recorder.of("step", "loss") == pytest.approx(losses, rel=1e-4)
+    assert recorder.of("step", "tokens") == tokens
+    assert recorder.of("eval", "loss") == pytest.approx(evals, rel=1e-4)
+    assert recorder.of("eval", "perplexity") == pytest.approx([math.exp(loss) for loss in evals], rel=1e-3)
+    saved = load_file(tmp_path / "adapter" / "adapter_model.safetensors")
+    assert worst_error(saved, {name: p.detach() for name, p in named.items()}, 42) <= 1e-4
+    assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == ["step-00000002", "step-00000004"]
+
+
+def test_fp16_repeats_an_overflowing_update_at_a_smaller_scale(tiny, tmp_path):
+    norms = {}
+    for dtype in ("fp32", "fp16"):
+        (tmp_path / dtype).mkdir()
+        recorder = Recorder()
+        run, _ = trainer(streamed(tiny("llama"), dtype=dtype), tmp_path / dtype, recorder, steps=2)
+        if dtype == "fp16":
+            run._scale.value = 2.0**26
+        run.train()
+        norms[dtype] = recorder.of("step", "grad_norm")
+    assert 1 < run._scale.value < 2.0**26
+    assert norms["fp16"] == pytest.approx(norms["fp32"], rel=0.02)
+
+
+def test_persistent_nan_ends_the_run_with_advice(tiny, tmp_path):
+    model, recorder = streamed(tiny("llama")), Recorder()
+    model.blocks[0].input_layernorm.weight[0] = math.nan
+    with pytest.raises(UserError, match=r"broke down at update 3.*Lower the learning rate"):
+        trainer(model, tmp_path, recorder)[0].train()
+    assert not (tmp_path / "adapter").exists()
+
+
+def test_stopping_keeps_the_adapter_of_the_last_whole_update(tiny, tmp_path):
+    with pytest.raises(Stopped):
+        trainer(streamed(tiny("llama")), tmp_path, Recorder(stop_after=2), save_every=2)[0].train()
+    files = [tmp_path / folder / "adapter_model.safetensors" for folder in ("adapter", "checkpoints/step-00000002")]
+    assert files[0].read_bytes() == files[1].read_bytes()
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "phi3", "gpt2"])
+def test_generation_is_the_stock_models_greedy_reply(tiny, tmp_path, family):
+    model, ids = streamed(tiny(family)), samples()[1].ids.tolist()
+    twin = stock_twin(model, stock_base(tiny(family)), tmp_path)
+    reply = list(generate(Runner(model), ids, set(), 14))  # passes the sliding window, and longrope's switch
+    logits = [twin(input_ids=torch.tensor([ids + reply[:n]]), use_cache=False).logits[0, -1] for n in range(14)]
+    assert reply == [int(row.argmax()) for row in logits]
+    assert list(generate(Runner(model), ids, {reply[5]}, 14)) == reply[: reply.index(reply[5])]
+    both = Runner(model).next_logits([ids, ids + reply[:2]], [KeyValueCache(), KeyValueCache()])
+    torch.testing.assert_close(both, torch.stack([logits[0], logits[2]]), atol=1e-4, rtol=1e-4)

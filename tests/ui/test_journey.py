@@ -1,0 +1,78 @@
+"""The app in Chromium."""
+
+import http.client
+import io
+import zipfile
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import psutil
+from playwright.sync_api import expect
+
+from tests.support.browser import chart_points, choose_model, open_page, reload, running_app, wait_for_points
+from tests.support.commands import write_jsonl
+
+SCRIPT = '<img src=x onerror="window.ran=1"><script>window.ran=1</script> ${window.ran=1} {{value}} `x`'
+
+
+def test_train_stop_and_download(chat_model, tmp_path):
+    data = write_jsonl(tmp_path / "mine.jsonl", [{"question": f"{SCRIPT} {n}", "answer": "the sea"} for n in range(20)])
+    with running_app() as (address, app), open_page(address) as page:
+        expect(page.locator("#hardware")).to_contain_text("Ready to train on", timeout=60_000)
+        page.get_by_role("button", name="Next: choose a model").click()
+        choose_model(page, chat_model)
+        page.get_by_label("Memory limit").fill("0.1")
+        expect(page.locator("#estimate")).to_contain_text("Does not fit")
+        page.get_by_label("Memory limit").fill("")
+        expect(page.locator("#estimate")).to_contain_text("All 3 of the model's blocks stay in memory")
+        expect(page.locator("#memory-chart .bars .point").first).to_be_visible()
+
+        page.get_by_role("button", name="Next: choose the data").click()
+        page.locator("#upload input[type=file]").set_input_files(data)
+        expect(page.locator("#data")).to_contain_text("20 of 20 rows are used")
+        expect(page.locator("#data")).to_contain_text(SCRIPT)
+        assert page.evaluate("window.ran") is None
+
+        page.get_by_role("button", name="Next: train").click()
+        page.get_by_role("button", name="Advanced").click()
+        page.get_by_role("textbox", name="Updates Stop after").fill("100000")
+        page.get_by_role("button", name="Start training").dblclick()
+        wait_for_points(page, 3)
+        reload(page)
+        page.get_by_role("tab", name="Train").click()
+        wait_for_points(page, len(chart_points(page)) + 10)
+        page.get_by_role("button", name="Stop and keep").click()
+        expect(page.locator("#status")).to_contain_text("Stopped after", timeout=60_000)
+        with page.expect_download() as download:
+            page.get_by_role("button", name="Download the adapter").click()
+        archive = zipfile.ZipFile(io.BytesIO(Path(download.value.path()).read_bytes()))
+        assert sorted(archive.namelist()) == ["adapter_config.json", "adapter_model.safetensors"]
+
+        assert len(list((tmp_path / "home" / "runs").iterdir())) == 1
+        process = psutil.Process(app.pid)
+        assert process.children() == []
+        if hasattr(process, "memory_maps"):
+            assert not [mapping.path for mapping in process.memory_maps() if "libtorch" in mapping.path]
+
+
+def test_only_its_own_page_is_served(tmp_path):
+    (tmp_path / "home").mkdir()
+    (tmp_path / "home" / "private.txt").write_text("private")
+    with running_app() as (address, app):
+        own = urlsplit(address).netloc
+
+        def status(path="/config", method="GET", **headers):
+            connection = http.client.HTTPConnection(own)
+            connection.request(method, path, headers=headers)
+            return connection.getresponse().status
+
+        assert [status(), status(Origin=f"http://{own}"), status(Host=own.replace("127.0.0.1", "localhost"))] == [
+            200
+        ] * 3
+        for foreign in ("evil.example", "127.0.0.1.evil.example", "localhost@evil.example"):
+            assert status(Host=foreign) == 403
+        for foreign in ("http://evil.example", "null", "http://127.0.0.1:1"):
+            assert status("/gradio_api/queue/join", "POST", Origin=foreign) == 403
+        assert status(f"/gradio_api/file={tmp_path / 'home' / 'private.txt'}") == 403
+        sockets = psutil.Process(app.pid).net_connections()
+        assert {socket.laddr.ip for socket in sockets} == {"127.0.0.1"}

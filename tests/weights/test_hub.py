@@ -1,0 +1,60 @@
+from pathlib import Path
+
+import pytest
+
+from engine.errors import UserError
+from engine.tasks import run_task
+from tests.support.commands import trickletune
+from tests.support.hub import stand_in_hub
+
+
+@pytest.fixture
+def hub(chat_model, tmp_path, monkeypatch):
+    files = {path.name: path.read_bytes() for path in chat_model.iterdir()}
+    repositories = {
+        "org/open": files | {"pytorch_model.bin": b"pickle", "modeling.py": b"code"},
+        "org/gated": files,
+        "org/pickled": {"config.json": files["config.json"], "pytorch_model.bin": b"pickle"},
+        "org/gguf": {"model-q4.gguf": b"GGUF"},
+    }
+    with stand_in_hub(repositories, monkeypatch, tmp_path / "cache") as server:
+        yield server
+
+
+def test_a_download_reports_bytes_and_takes_no_pickle_or_code(hub, chat_model):
+    reports = []
+    folder = Path(run_task("engine.weights.hub:download", lambda *report: reports.append(report), model="org/open"))
+    assert {path.name for path in folder.iterdir()} == {path.name for path in chat_model.iterdir()}
+    total = sum(path.stat().st_size for path in chat_model.iterdir())
+    assert reports[-1] == (total, total)
+    assert any(0 < done < total for done, _ in reports)
+    assert reports == sorted(reports)
+
+
+def test_an_estimate_fetches_the_config_alone(hub):
+    assert trickletune("estimate", "--model", "org/open").stdout.startswith("Fits.")
+    assert [path.rpartition("/")[2] for verb, path in hub.requests if verb == "GET" and "/resolve/" in path] == [
+        "config.json"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        ("org/gated", "is gated: its makers ask you to accept a licence"),
+        ("org/absent", "no folder or public Hugging Face model called org/absent"),
+        ("org/pickled", "has no model.safetensors"),
+        ("org/gguf", "GGUF files cannot be trained"),
+    ],
+)
+def test_each_refusal_is_explained_at_selection_and_at_download(hub, model, message):
+    assert message in trickletune("estimate", "--model", model, status=2).stderr
+    with pytest.raises(UserError, match=message):
+        run_task("engine.weights.hub:download", model=model)
+
+
+def test_offline_is_explained_and_the_catalogue_still_works(hub, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    assert "could not be reached" in trickletune("estimate", "--model", "org/open", status=2).stderr
+    assert "GiB" in trickletune("estimate", "--model", "Qwen/Qwen3-8B").stdout
+    assert hub.requests == []

@@ -1,0 +1,101 @@
+import pytest
+import torch
+from bitsandbytes import functional as bnb
+from bitsandbytes.nn import Linear4bit
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+from transformers.pytorch_utils import Conv1D
+
+from engine.errors import Stopped
+from engine.streaming.passes import Runner
+from engine.weights import nf4
+from tests.support.models import (
+    FAMILIES,
+    LAYERS,
+    LINEARS,
+    gradients,
+    samples,
+    save_random_model,
+    stock_base,
+    stock_gradients,
+    stock_twin,
+    streamed,
+    worst_error,
+)
+
+
+def dequantised(source, folder):
+    """The stock model of `source`, with the 4-bit weights that transformers itself loads from `folder`."""
+    loaded, report = AutoModelForCausalLM.from_pretrained(folder, device_map="cpu", output_loading_info=True)
+    assert not any(report.values())
+    base, count = stock_base(source), 0
+    for name, module in loaded.named_modules():
+        if isinstance(module, Linear4bit) and module.weight.quant_state:
+            weight = bnb.dequantize_4bit(module.weight.data, module.weight.quant_state).float()
+            layer = base.get_submodule(name)
+            layer.weight = torch.nn.Parameter(weight.T if isinstance(layer, Conv1D) else weight)
+            count += 1
+    return base, count
+
+
+def check_parity(source, folder, scratch, adapted, quantised):
+    model = streamed(folder)
+    loss = Runner(model).accumulate(samples())
+    base, count = dequantised(source, folder)
+    expected_loss, expected = stock_gradients(stock_twin(model, base, scratch), samples())
+    assert count == quantised
+    assert loss == pytest.approx(expected_loss, rel=1e-5)
+    assert worst_error(gradients(model), expected, 2 * adapted) <= 1e-4
+
+
+@pytest.mark.parametrize(
+    ("family", "head"), [(f, False) for f in FAMILIES] + [(f, True) for f in ("llama", "qwen3", "gpt2", "gemma3")]
+)
+def test_qlora_matches_peft_on_the_dequantised_weights(tiny, tmp_path, family, head):
+    source, linears = tiny(family, dtype=torch.bfloat16), LAYERS * LINEARS[family]
+    check_parity(source, nf4.cached_nf4(source, head), tmp_path, linears, linears + head)
+
+
+@pytest.mark.parametrize(
+    ("options", "quantised"),
+    [
+        ({"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}, 21),
+        ({"bnb_4bit_quant_type": "fp4", "llm_int8_skip_modules": ["lm_head", "model.layers.1.mlp"]}, 18),
+    ],
+)
+def test_ready_made_checkpoints_train_as_they_are(tiny, tmp_path, options, quantised):
+    config = BitsAndBytesConfig(load_in_4bit=True, **options)
+    ready = AutoModelForCausalLM.from_pretrained(tiny("qwen2"), quantization_config=config, device_map="cpu")
+    ready.save_pretrained(tmp_path / "ready")
+    assert nf4.cached_nf4(tmp_path / "ready", head=False) == tmp_path / "ready"
+    check_parity(tiny("qwen2"), tmp_path / "ready", tmp_path, 21, quantised)
+
+
+def test_converting_in_pieces_equals_converting_whole(tmp_path, monkeypatch):
+    source = save_random_model(tmp_path / "odd", "llama", hidden_size=72, intermediate_size=1000)
+    monkeypatch.setattr(nf4, "PIECE_WEIGHTS", 5000)
+    folder = nf4.cached_nf4(source, head=False)
+    converted, name = load_file(folder / "model.safetensors"), "model.layers.0.mlp.up_proj.weight"
+    packed, state = bnb.quantize_4bit(
+        load_file(source / "model.safetensors")[name], quant_type="nf4", compress_statistics=True
+    )
+    assert torch.equal(converted[name], packed)
+    assert torch.equal(converted[f"{name}.absmax"], state.absmax)
+    assert torch.equal(converted[f"{name}.nested_absmax"], state.state2.absmax)
+    check_parity(source, folder, tmp_path, 21, 21)
+
+
+def test_it_converts_once_and_again_if_stopped_or_changed(tmp_path):
+    source, reports = save_random_model(tmp_path / "model", "llama"), []
+
+    def stop(done, total):
+        if done:
+            raise Stopped
+
+    with pytest.raises(Stopped):
+        nf4.cached_nf4(source, False, stop)
+    first = nf4.cached_nf4(source, False, lambda *report: reports.append(report))
+    assert reports
+    assert nf4.cached_nf4(source, False, stop) == first
+    save_random_model(source, "llama", dtype=torch.bfloat16)
+    assert nf4.cached_nf4(source, False) != first

@@ -1,0 +1,108 @@
+"""Plotly charts that are updated in place. `gr.Plot` draws afresh at each update, which loses the user's zoom."""
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import gradio as gr
+import plotly
+import plotly.graph_objects as go
+
+from assets import ASSETS
+
+PLOTLY_JS = Path(plotly.__file__).resolve().parent / "package_data" / "plotly.min.js"
+
+Figure = dict[str, Any]
+Points = Sequence[tuple[int, float | None]]
+
+_TEAL, _ORANGE = "#0d9488", "#ea580c"
+_PART_COLOURS = ("#94a3b8", "#0d9488", "#2563eb", "#7c3aed", "#db2777", "#ca8a04", "#ea580c", "#cbd5e1")
+
+
+def plotly_head() -> str:
+    return f'<script src="/gradio_api/file={quote(PLOTLY_JS.as_posix())}"></script>'
+
+
+def chart(elem_id: str) -> gr.HTML:
+    """Its value is a figure from this module, or None to take up no room."""
+    return gr.HTML(
+        None,
+        html_template='<div class="chart"></div>',
+        js_on_load=(ASSETS / "chart.js").read_text(encoding="utf-8"),
+        elem_id=elem_id,
+    )
+
+
+def _figure(traces: Sequence[Any], revision: str, **layout: Any) -> Figure:
+    """Zoom survives for as long as `revision` stays the same."""
+    figure = go.Figure(list(traces))
+    figure.update_layout(
+        template="none",
+        uirevision=revision,
+        paper_bgcolor="rgba(0,0,0,0)",
+        plot_bgcolor="rgba(0,0,0,0)",
+        margin={"l": 55, "r": 20, "t": 30, "b": 45},
+        legend={"orientation": "h", "y": 1.02, "yanchor": "bottom", "traceorder": "normal"},
+        **layout,
+    )
+    for update in (figure.update_xaxes, figure.update_yaxes):
+        update(gridcolor="rgba(128,128,128,0.2)", zeroline=False)
+    result: Figure = json.loads(figure.to_json())
+    return result
+
+
+def memory_figure(parts: Mapping[str, float], budget_gib: float) -> Figure:
+    bars = [
+        go.Bar(
+            x=[size],
+            y=[""],
+            name=f"{name} {size:.2f}",
+            orientation="h",
+            marker_color=colour,
+            hovertemplate=f"{name}: %{{x:.2f}} GiB<extra></extra>",
+        )
+        for (name, size), colour in zip(parts.items(), _PART_COLOURS, strict=False)
+    ]
+    limit = go.Scatter(
+        x=[budget_gib] * 2,
+        y=[0, 1],
+        yaxis="y2",
+        mode="lines",
+        name=f"allowed {budget_gib:.2f}",
+        line={"dash": "dash", "color": "#dc2626"},
+    )
+    return _figure(
+        [*bars, limit],
+        str(parts),
+        barmode="stack",
+        height=190,
+        xaxis={"title": "Memory, GiB", "range": [0, 1.03 * max(budget_gib, sum(parts.values()))]},
+        yaxis2={"overlaying": "y", "visible": False, "range": [0, 1]},
+    )
+
+
+def loss_figure(training: Points, held_out: Points, total: int, run: str) -> Figure:
+    def series(points: Points, name: str, **style: Any) -> Any:
+        return go.Scatter(x=[step for step, _ in points], y=[loss for _, loss in points], name=name, **style)
+
+    traces = [
+        series(training, "Training", mode="lines+markers" if len(training) < 30 else "lines", line_color=_TEAL),
+        series(
+            held_out, "Held-out examples", mode="markers", marker={"color": _ORANGE, "size": 11, "symbol": "diamond"}
+        ),
+    ]
+    return _figure(
+        traces,
+        run,
+        height=300,
+        showlegend=True,
+        xaxis={
+            "title": "Update",
+            "range": [-0.02 * total, 1.02 * total],
+            "tickformat": ",d",
+            "dtick": 1 if total < 8 else None,
+        },
+        yaxis={"title": "Loss (lower is better)"},
+    )

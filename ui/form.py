@@ -1,0 +1,62 @@
+"""The choices spread over the tabs, gathered into `Settings`. Nothing is asked twice."""
+
+from collections.abc import Mapping
+from dataclasses import MISSING, fields
+from typing import Any
+
+import gradio as gr
+from gradio.components import Component
+
+from engine.errors import UserError
+from engine.settings import RULES, Settings
+
+Values = Mapping[Any, Any]
+"""What Gradio passes to a handler whose inputs are a set: each component's value."""
+
+_DEFAULTS = {item.name: item.default for item in fields(Settings) if item.default is not MISSING}
+
+
+class Form:
+    def __init__(self) -> None:
+        self._widgets: dict[str, Component] = {}
+
+    @property
+    def inputs(self) -> set[Any]:
+        return set(self._widgets.values())
+
+    def bind(self, name: str, widget: Component) -> None:
+        """Let a widget's value be the setting of that name."""
+        self._widgets[name] = widget
+
+    def knob(self, name: str, label: str) -> Component:
+        """A widget made from the setting's own rule, default and line of help."""
+        rule, default = RULES[name], _DEFAULTS[name]
+        widget: Component
+        if rule.kind is bool:
+            widget = gr.Checkbox(default, label=label, info=rule.help)
+        elif rule.choices:
+            widget = gr.Dropdown(list(rule.choices), value=default, label=label, info=rule.help, filterable=False)
+        else:  # text even for numbers, so that empty can mean automatic and 2e-4 can be typed
+            widget = gr.Textbox("" if default is None else str(default), label=label, info=rule.help, max_lines=1)
+            widget.placeholder = "automatic"
+        self.bind(name, widget)
+        return widget
+
+    def settings(self, values: Values) -> Settings:
+        chosen = {name: _parse(name, values[widget]) for name, widget in self._widgets.items()}
+        return Settings(**{name: value for name, value in chosen.items() if value is not None})
+
+
+def _parse(name: str, value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    if not value.strip():
+        return None
+    if RULES[name].kind is str:
+        return value.strip()
+    try:
+        return float(value)
+    except ValueError:
+        raise UserError(
+            f"The setting {name.replace('_', '-')} must be a number, such as 2 or 0.5, not {value!r}."
+        ) from None

@@ -1,0 +1,39 @@
+"""HTML for the page. Everything passed in is text, and is escaped here and nowhere else."""
+
+from collections.abc import Iterable
+from html import escape
+from typing import Literal
+
+Tone = Literal["good", "bad", "info"]
+_SIGNS = {"good": "\u2713", "bad": "\u2715", "info": "i"}  # so that colour carries no meaning alone
+
+
+def text(value: object) -> str:
+    # Gradio treats ${...} and {{...}} in an HTML component as template syntax.
+    return escape(str(value)).replace("{", "&#123;").replace("`", "&#96;").replace("$", "&#36;")
+
+
+def verdict(tone: Tone, headline: str, details: Iterable[str] = ()) -> str:
+    lines = "".join(f"<p>{text(line)}</p>" for line in details)
+    return (
+        f'<div class="verdict {tone}" role="{"alert" if tone == "bad" else "status"}">'
+        f'<span class="sign" aria-hidden="true">{_SIGNS[tone]}</span>'
+        f"<div><strong>{text(headline)}</strong>{lines}</div></div>"
+    )
+
+
+def facts(rows: Iterable[tuple[str, object]]) -> str:
+    cells = "".join(f"<dt>{text(label)}</dt><dd>{text(value)}</dd>" for label, value in rows)
+    return f'<dl class="facts">{cells}</dl>'
+
+
+def progress_bar(done: float, total: float) -> str:
+    """Without a total, the bar just shows that something is happening."""
+    return f'<progress value="{done:f}" max="{total:f}"></progress>' if total else "<progress></progress>"
+
+
+def duration(seconds: float) -> str:
+    minutes = round(seconds / 60)
+    if seconds < 60:
+        return f"{max(1, round(seconds))} s"
+    return f"{minutes} min" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"

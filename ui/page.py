@@ -1,0 +1,40 @@
+"""The page: four tabs, each leading to the next."""
+
+import gradio as gr
+
+from ui.data_tab import build_data_tab
+from ui.estimate_tab import EstimateTab
+from ui.follower import Follower
+from ui.form import Form
+from ui.hardware_tab import build_hardware_tab
+from ui.train_tab import TrainTab
+
+_DAY_S = 24 * 3600
+
+
+def build_page() -> gr.Blocks:
+    form = Form()
+    page = gr.Blocks(title="Trickletune", analytics_enabled=False, delete_cache=(_DAY_S, 7 * _DAY_S))
+    with page:
+        gr.HTML("<h1>Trickletune</h1><span>Teach a language model on your own computer.</span>", elem_id="masthead")
+        with gr.Tabs():
+            with gr.Tab("Hardware", id="hardware"):
+                build_hardware_tab(page)
+                _next_step("choose a model", "estimate")
+            with gr.Tab("Estimate", id="estimate") as estimate_tab:
+                estimate = EstimateTab(form)
+                _next_step("choose the data", "data")
+            with gr.Tab("Data", id="data"):
+                build_data_tab(form, page)
+                _next_step("train", "train")
+            with gr.Tab("Train", id="train") as train_tab:
+                train = TrainTab(form, Follower())
+        estimate.connect(estimate_tab)
+        train.connect(train_tab)
+    return page
+
+
+def _next_step(label: str, tab: str) -> None:
+    """Clicks the tab in the browser, which is instant however busy the computer is."""
+    click = f"() => document.querySelector('[role=tab][data-tab-id={tab}]').click()"
+    gr.Button(f"Next: {label}", variant="primary").click(None, js=click)
