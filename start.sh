@@ -4,19 +4,20 @@
 set -eu
 here=$(CDPATH='' cd -- "$(dirname -- "$0")" && pwd)
 
+# The pinned packages have no builds for Python 3.15.
 for python in "$here/.venv/bin/python" python3 python3.13 python3.12 python3.11 python3.14 python; do
-    if "$python" -c 'import sys, ensurepip; sys.exit(sys.version_info < (3, 11))' >/dev/null 2>&1 </dev/null; then
+    if "$python" -c 'import sys, ensurepip; sys.exit(not (3, 11) <= sys.version_info < (3, 15))' >/dev/null 2>&1 </dev/null; then
         exec "$python" "$here/scripts/bootstrap.py" "$@"
     fi
 done
 
-echo "Trickletune needs Python 3.11 or newer, and this computer has none." >&2
+echo "Trickletune needs Python 3.11 to 3.14, and this computer has none." >&2
 printf 'Download one into the Trickletune folder now, with uv (about 60 MB)? [Y/n] ' >&2
 read -r answer || answer=n
 case $answer in
     '' | [Yy]*) ;;
     *)
-        echo "Nothing was downloaded. Install Python from https://www.python.org/downloads/ and start again." >&2
+        echo "Nothing was downloaded. Install Python 3.13 from https://www.python.org/downloads/ and start again." >&2
         exit 2
         ;;
 esac

@@ -8,9 +8,9 @@ import sys
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from engine.console import RunPrinter, print_computer, print_plan
-from engine.data.examples import read_rows
 from engine.data.report import Report
 from engine.errors import UserError, explain_os_error
 from engine.hardware.computer import describe_computer
@@ -18,12 +18,14 @@ from engine.job import TrainingJob, create_run, raise_if_failed
 from engine.runs.chat import reply
 from engine.runs.folder import Run
 from engine.runs.worker import work
-from engine.settings import RULES, Settings, read_settings_file
+from engine.settings import RULES, SOURCE_RULES, Rule, Settings, Source, read_settings_file
 
 OpenApp = Callable[[int | None, bool], None]
 """Serves the app on a port, perhaps opening a browser. Passed in, since the engine never imports the interface."""
 
 _INTERRUPTED = 130
+_LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}  # which JSON leaves raw in a string
+_READING = {name: rule for name, rule in SOURCE_RULES.items() if name not in ("path", "share")}
 
 
 def main(open_app: OpenApp, argv: Sequence[str] | None = None) -> int:
@@ -70,29 +72,34 @@ def _parser() -> argparse.ArgumentParser:
         sub.add_argument("--json", action="store_true", help="print JSON")
     for sub in (estimate, train):
         sub.add_argument("--settings", type=Path, metavar="FILE", help="a JSON file of settings; flags override it")
-        _add_settings(sub, list(RULES))
-    data.add_argument("file", type=Path)
-    _add_settings(data, ["prompt_column", "response_column"])
+        _add_flags(sub, RULES)
+    data.add_argument("path", nargs="*", metavar="FILE", help="files, or folders of files")
+    _add_flags(data, _READING | {"system_prompt": RULES["system_prompt"]})
     chat.add_argument("run", type=Path, help="the run's folder")
     chat.add_argument("--prompt", required=True)
     chat.add_argument("--base", action="store_true", help="reply without the adapter")
     chat.add_argument("--max-new-tokens", type=int, default=256, metavar="N")
+    _add_flags(chat, {name: RULES[name] for name in ("device", "memory_gib")})
     return parser
 
 
-def _add_settings(parser: argparse.ArgumentParser, names: list[str]) -> None:
-    for name in names:
-        rule, flag = RULES[name], f"--{name.replace('_', '-')}"
+def _add_flags(parser: argparse.ArgumentParser, rules: dict[str, Rule]) -> None:
+    for name, rule in rules.items():
+        flag = f"--{name.replace('_', '-')}"
         if rule.kind is bool:
             parser.add_argument(flag, action=argparse.BooleanOptionalAction, help=rule.help)
         else:
             parser.add_argument(flag, type=rule.kind, metavar="|".join(rule.choices) or None, help=rule.help)
 
 
+def _given(arguments: argparse.Namespace) -> dict[str, Any]:
+    return {name: value for name, value in vars(arguments).items() if name in RULES and value is not None}
+
+
 def _settings(arguments: argparse.Namespace) -> Settings:
     stored = read_settings_file(arguments.settings) if arguments.settings else {}
-    flags = {name: value for name, value in vars(arguments).items() if name in RULES and value is not None}
-    return Settings.from_json(stored | flags)
+    flags = _given(arguments)
+    return Settings.from_json(stored | flags | ({"sources": []} if "data" in flags else {}))
 
 
 def _hardware(arguments: argparse.Namespace) -> None:
@@ -115,13 +122,11 @@ def _estimate(arguments: argparse.Namespace) -> None:
 
 def _data(arguments: argparse.Namespace) -> None:
     """Print a file's examples as they are understood, one JSON object a line."""
+    how = {name: getattr(arguments, name) for name in _READING}
     report = Report()
-    for row in read_rows(arguments.file, arguments.prompt_column, arguments.response_column):
-        report.rows += 1
-        if row.example:
-            print(json.dumps(row.example, ensure_ascii=False))
-        else:
-            report.add("skipped", row.problem, row.number)
+    sources = [Source(path=path, **how) for path in arguments.path or [None]]
+    for _, row in report.read(sources, arguments.system_prompt):
+        print(row.identity.decode().translate(_LINE_BREAKS))
     print(*report.lines(), sep="\n", file=sys.stderr)
 
 
@@ -142,4 +147,4 @@ def _chat(arguments: argparse.Namespace) -> None:
     """Print the tuned model's most likely reply."""
     if arguments.max_new_tokens < 1:
         raise UserError("--max-new-tokens must be 1 or more.")
-    print(reply(Run(arguments.run), arguments.prompt, arguments.base, arguments.max_new_tokens))
+    print(reply(Run(arguments.run), arguments.prompt, arguments.base, arguments.max_new_tokens, **_given(arguments)))

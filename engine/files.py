@@ -3,9 +3,10 @@
 import json
 import os
 import shutil
+import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from engine.errors import UserError
 
 GIB = 2**30
 MIB = 2**20
+_RENAME_TRIES = 40
 
 
 def home() -> Path:
@@ -70,6 +72,12 @@ def whole_folder(final: Path) -> Iterator[Path]:
     draft.mkdir(parents=True)
     try:
         yield draft
-        draft.rename(final)
-    finally:
+    except BaseException:
         shutil.rmtree(draft, ignore_errors=True)
+        raise
+    for _ in range(_RENAME_TRIES):  # on Windows, a virus scanner may still have the new files open
+        with suppress(PermissionError):
+            draft.rename(final)
+            return
+        time.sleep(0.25)
+    draft.rename(final)  # if this fails too, the draft stays, and the error names it

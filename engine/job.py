@@ -3,7 +3,8 @@
 from pathlib import Path
 
 from engine.errors import UserError
-from engine.planning.estimate import estimate, exact_planner
+from engine.files import home
+from engine.planning.estimate import estimate, exact_planner, preflight
 from engine.planning.planner import Plan
 from engine.runs.events import Event
 from engine.runs.folder import Run
@@ -37,8 +38,9 @@ class TrainingJob:
 def create_run(settings: Settings) -> Run:
     """Whatever can be refused before the work starts is refused here, and leaves no folder behind."""
     if settings.out:
-        Run(Path(settings.out).expanduser()).require_unused()
-    exact_planner(settings)[0].require_fit()
+        Run(Path(settings.out)).require_unused()
+    planner, store, _ = exact_planner(settings)
+    preflight(planner, store, Path(settings.out or home()))
     return Run.create(settings)
 
 

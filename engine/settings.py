@@ -7,7 +7,7 @@ planner picks.
 import difflib
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any, Self
@@ -16,6 +16,8 @@ from engine.errors import UserError
 from engine.files import read_json_object
 
 SETTINGS_VERSION = 1
+HUB_ROWS = 5000
+_PATHS = ("data", "out", "from_adapter", "path")
 
 
 @dataclass(frozen=True)
@@ -53,12 +55,78 @@ def _setting(default: Any, kind: type, help: str, *choices: str, low: float = 0,
     return field(default=default, metadata={"rule": Rule(kind, help, choices, low, high)})
 
 
+def _validate(instance: Any) -> None:
+    for item in fields(instance):
+        value = getattr(instance, item.name)
+        if "rule" in item.metadata and (value is not None or item.default is not None):
+            value = item.metadata["rule"].check(item.name, value)
+            if item.name in _PATHS:
+                value = os.path.expanduser(value)  # noqa: PTH111 (pathlib would also rewrite the rest)
+            object.__setattr__(instance, item.name, value)
+
+
+def _require_known(values: Mapping[str, Any], kind: Any) -> None:
+    known = [item.name for item in fields(kind)]
+    for name in values.keys() - known:
+        close = difflib.get_close_matches(name, known, 1)
+        remedy = f"Did you mean {close[0]!r}?" if close else "Remove it."
+        raise UserError(f"There is no setting called {name!r}. {remedy}")
+
+
+_PROMPT_COLUMN = "The column that holds the questions."
+_RESPONSE_COLUMN = "The column that holds the answers."
+
+
+@dataclass(frozen=True, kw_only=True)
+class Source:
+    """Where some examples come from, and how to read them. Exactly one of `path` and `hub` is required."""
+
+    path: str | None = _setting(None, str, "A file, or a folder of files.")
+    hub: str | None = _setting(None, str, "A Hugging Face data set's id.")
+    config: str | None = _setting(None, str, "Which part of the data set.")
+    split: str | None = _setting(None, str, "Which split of the data set; train unless set.")
+    max_rows: int | None = _setting(None, int, f"Read no more rows; {HUB_ROWS:,} for a data set unless set.", low=1)
+    share: float | None = _setting(None, float, "Its share of the examples seen, from 0 to 1.", low=0.001, high=1)
+
+    prompt_column: str | None = _setting(None, str, _PROMPT_COLUMN)
+    context_column: str | None = _setting(None, str, "A column whose text is added below each question.")
+    response_column: str | None = _setting(None, str, _RESPONSE_COLUMN)
+    text_column: str | None = _setting(None, str, "The column that holds plain text, or whole conversations.")
+    header: bool | None = _setting(None, bool, "Whether a table starts with its columns' names.")
+    sheet: str | None = _setting(None, str, "Which sheet of a workbook.")
+    encoding: str | None = _setting(None, str, "A text file's encoding, such as cp1250.")
+
+    def __post_init__(self) -> None:
+        _validate(self)
+        if bool(self.path) == bool(self.hub):
+            raise UserError("A source needs either a path or a hub id, and not both.")
+        if self.hub and self.max_rows is None:
+            object.__setattr__(self, "max_rows", HUB_ROWS)
+
+    @property
+    def name(self) -> str:
+        return self.hub or Path(self.path or "").name or str(self.path)
+
+    @property
+    def has_columns(self) -> bool:
+        return bool(self.prompt_column or self.response_column or self.text_column)
+
+
+def _as_source(value: Any) -> Source:
+    if isinstance(value, Mapping):
+        _require_known(value, Source)
+        return Source(**value)
+    return value if isinstance(value, Source) else Source(path=value)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     """What to train, on what, and how. Only `model` is required."""
 
     model: str = _setting("", str, "A Hugging Face model id, or a folder that holds a model.")
-    data: str | None = _setting(None, str, "The file of examples to learn from.")
+    data: str | None = _setting(None, str, "The file, or folder of files, to learn from.")
+    sources: Sequence[Any] = ()
+    """More data: each a path, or a mapping of `Source`'s fields. They become `Source`s."""
     out: str | None = _setting(None, str, "A new folder for the run.")
 
     method: str = _setting("lora", str, "qlora first shrinks the frozen model to 4 bits a weight.", "lora", "qlora")
@@ -90,34 +158,48 @@ class Settings:
     optimizer_on: str = _setting("auto", str, "Where a GPU run keeps the optimizer.", "auto", "device", "host")
     dtype: str = _setting("auto", str, "The number format for arithmetic.", "auto", "fp32", "bf16", "fp16")
 
-    prompt_column: str | None = _setting(None, str, "The column that holds the questions.")
-    response_column: str | None = _setting(None, str, "The column that holds the answers.")
+    prompt_column: str | None = _setting(None, str, _PROMPT_COLUMN)
+    response_column: str | None = _setting(None, str, _RESPONSE_COLUMN)
+    system_prompt: str | None = _setting(None, str, "Standing instructions, for conversations that have none.")
     chat_format: str = _setting("auto", str, "The model's own template, or plain text.", "auto", "template", "plain")
 
     def __post_init__(self) -> None:
-        for item in fields(self):
-            value = getattr(self, item.name)
-            if value is not None or item.default is not None:
-                object.__setattr__(self, item.name, RULES[item.name].check(item.name, value))
+        _validate(self)
+        if not isinstance(self.sources, list | tuple):
+            raise UserError("The setting sources must be a list.")
+        object.__setattr__(self, "sources", tuple(map(_as_source, self.sources)))
+        given = [share for share in self.shares if share is not None]
+        if len(given) < len(self.shares) and sum(given) > 0.999:
+            raise UserError("The shares add up to 100%, which leaves nothing for the sources without one. Lower them.")
         if not self.model.strip():
             raise UserError("No model was chosen. Give a Hugging Face model id, or a folder that holds a model.")
         kind, colon, index = self.device.partition(":")
         if kind not in ("auto", "cpu", "cuda", "mps") or (colon and not (kind == "cuda" and index.isdecimal())):
             raise UserError(f"The setting device must be auto, cpu, cuda, cuda:N or mps, not {self.device!r}.")
 
+    @property
+    def all_sources(self) -> list[Source]:
+        """`data`, with its columns, and then `sources`."""
+        if not self.data:
+            return list(self.sources)
+        own = Source(path=self.data, prompt_column=self.prompt_column, response_column=self.response_column)
+        return [own, *self.sources]
+
+    @property
+    def shares(self) -> list[float | None]:
+        return [source.share for source in self.all_sources]
+
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
 
     @classmethod
     def from_json(cls, values: Mapping[str, Any]) -> Self:
-        for name in values.keys() - RULES.keys():
-            close = difflib.get_close_matches(name, RULES, 1)
-            remedy = f"Did you mean {close[0]!r}?" if close else "Remove it."
-            raise UserError(f"There is no setting called {name!r}. {remedy}")
+        _require_known(values, cls)
         return cls(**values)
 
 
-RULES: dict[str, Rule] = {item.name: item.metadata["rule"] for item in fields(Settings)}
+RULES: dict[str, Rule] = {item.name: item.metadata["rule"] for item in fields(Settings) if item.metadata}
+SOURCE_RULES: dict[str, Rule] = {item.name: item.metadata["rule"] for item in fields(Source)}
 
 
 def read_settings_file(path: Path) -> dict[str, Any]:

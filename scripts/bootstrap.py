@@ -36,7 +36,8 @@ def torch_variant(platform: str, nvidia: str | None, amd: bool) -> str | None:
     if nvidia is not None:
         # CUDA 13, which the default Linux build uses, needs driver 580 and a card of the Turing generation (7.5).
         numbers = [float(number) for number in re.findall(r"\d+\.\d+", nvidia)]
-        if len(numbers) < 2 or numbers[0] < 580 or numbers[-1] < 7.5:
+        # CUDA 12.6 has no kernels for Blackwell (10 and up), so there the driver has to be updated.
+        if len(numbers) < 2 or numbers[-1] < 7.5 or (numbers[0] < 580 and numbers[-1] < 10):
             return "cu126"
         return "cu130" if platform == "win32" else None
     return "rocm7.2" if amd and platform == "linux" else None

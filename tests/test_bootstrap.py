@@ -23,6 +23,7 @@ posix = pytest.mark.skipif(sys.platform == "win32", reason="needs a POSIX shell"
         ("win32", "581.15, 8.9", False, "cu130"),
         ("win32", "560.94, 8.6", False, "cu126"),
         ("win32", "581.15, 6.1", False, "cu126"),
+        ("win32", "576.52, 12.0", False, "cu130"),
         ("win32", None, False, None),
         ("linux", "580.65.06, 8.9", True, None),
         ("linux", "550.54.14, 7.5", False, "cu126"),
@@ -70,7 +71,7 @@ def test_without_python_it_offers_to_fetch_one(tmp_path, answer):
         capture_output=True,
         text=True,
     )
-    assert "needs Python 3.11 or newer" in result.stderr
+    assert "needs Python 3.11 to 3.14" in result.stderr
     fetched = (0, f"ran {tmp_path}/scripts/bootstrap.py hardware\n")
     assert (result.returncode, result.stdout) == (fetched if answer == "y\n" else (2, ""))
     assert ("installing" in result.stderr) == (answer == "y\n")

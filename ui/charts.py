@@ -1,6 +1,8 @@
 """Plotly charts that are updated in place. `gr.Plot` draws afresh at each update, which loses the user's zoom."""
 
 import json
+import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,6 +19,8 @@ PLOTLY_JS = Path(plotly.__file__).resolve().parent / "package_data" / "plotly.mi
 Figure = dict[str, Any]
 Points = Sequence[tuple[int, float | None]]
 
+_BINS_A_DOUBLING = 8
+_LIMIT_LINE = {"dash": "dash", "color": "#dc2626"}
 _TEAL, _ORANGE = "#0d9488", "#ea580c"
 _PART_COLOURS = ("#94a3b8", "#0d9488", "#2563eb", "#7c3aed", "#db2777", "#ca8a04", "#ea580c", "#cbd5e1")
 
@@ -71,7 +75,7 @@ def memory_figure(parts: Mapping[str, float], budget_gib: float) -> Figure:
         yaxis="y2",
         mode="lines",
         name=f"allowed {budget_gib:.2f}",
-        line={"dash": "dash", "color": "#dc2626"},
+        line=_LIMIT_LINE,
     )
     return _figure(
         [*bars, limit],
@@ -80,6 +84,43 @@ def memory_figure(parts: Mapping[str, float], budget_gib: float) -> Figure:
         height=190,
         xaxis={"title": "Memory, GiB", "range": [0, 1.03 * max(budget_gib, sum(parts.values()))]},
         yaxis2={"overlaying": "y", "visible": False, "range": [0, 1]},
+    )
+
+
+def lengths_figure(lengths: Sequence[tuple[int, int]], limit: int) -> Figure:
+    """`lengths` pairs a length with its count, and is binned here, as there may be a million examples.
+
+    The axis doubles at each tick, so that short examples and a distant limit both show.
+    """
+    bins: Counter[int] = Counter()
+    for length, count in lengths:
+        bins[math.ceil(math.log2(length) * _BINS_A_DOUBLING)] += count
+    bars = go.Bar(
+        x=[(index - 0.5) / _BINS_A_DOUBLING for index in bins],
+        y=list(bins.values()),
+        width=1 / _BINS_A_DOUBLING,
+        customdata=[int(2 ** (index / _BINS_A_DOUBLING)) for index in bins],
+        marker_color=_TEAL,
+        hovertemplate="%{y} of about %{customdata} tokens<extra></extra>",
+    )
+    at = math.log2(limit)
+    low, high = min(at, min(bins) / _BINS_A_DOUBLING) - 0.7, max(at, max(bins) / _BINS_A_DOUBLING) + 0.7
+    ticks = list(range(max(0, math.ceil(low)), math.ceil(high)))
+    return _figure(
+        [bars],
+        f"{low}/{high}",
+        height=200,
+        xaxis={
+            "title": "Length in tokens (word pieces)",
+            "range": [low, high],
+            "tickvals": ticks,
+            "ticktext": [f"{2**tick:,}" for tick in ticks],
+        },
+        yaxis={"title": "Examples"},
+        shapes=[{"type": "line", "x0": at, "x1": at, "y0": 0, "y1": 1, "yref": "paper", "line": _LIMIT_LINE}],
+        annotations=[
+            {"x": at, "y": 1, "yref": "paper", "yanchor": "bottom", "text": f"limit {limit:,}", "showarrow": False}
+        ],
     )
 
 

@@ -55,7 +55,7 @@ class EstimateTab:
     def _estimate(self, values: Values) -> tuple[str, Figure | None]:
         try:
             plan = estimate(self._form.settings(values), tokenise=False)
-        except UserError as error:
-            return markup.verdict("bad", str(error)), None
+        except (UserError, OSError) as error:
+            return markup.failure(error), None
         verdict = markup.verdict("good" if plan.fits else "bad", plan.verdict, plan.notes)
         return verdict, memory_figure(plan.parts, plan.budget_gib)

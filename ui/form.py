@@ -24,11 +24,14 @@ class Form:
     def inputs(self) -> set[Any]:
         return set(self._widgets.values())
 
+    def __getitem__(self, name: str) -> Component:
+        return self._widgets[name]
+
     def bind(self, name: str, widget: Component) -> None:
         """Let a widget's value be the setting of that name."""
         self._widgets[name] = widget
 
-    def knob(self, name: str, label: str) -> Component:
+    def knob(self, name: str, label: str, placeholder: str = "automatic") -> Component:
         """A widget made from the setting's own rule, default and line of help."""
         rule, default = RULES[name], _DEFAULTS[name]
         widget: Component
@@ -37,8 +40,10 @@ class Form:
         elif rule.choices:
             widget = gr.Dropdown(list(rule.choices), value=default, label=label, info=rule.help, filterable=False)
         else:  # text even for numbers, so that empty can mean automatic and 2e-4 can be typed
-            widget = gr.Textbox("" if default is None else str(default), label=label, info=rule.help, max_lines=1)
-            widget.placeholder = "automatic"
+            shown = "" if default is None else str(default)
+            widget = gr.Textbox(
+                shown, label=label, info=rule.help, placeholder=placeholder, max_lines=6 if rule.kind is str else 1
+            )
         self.bind(name, widget)
         return widget
 

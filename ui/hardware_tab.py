@@ -18,14 +18,14 @@ def _describe() -> str:
     computer = describe_computer()
     try:
         target = find_target()
-    except UserError as error:
-        return markup.verdict("bad", str(error)) + markup.facts(computer.facts())
+    except (UserError, OSError) as error:
+        return markup.failure(error) + markup.facts(computer.facts())
     where = "the processor" if target.kind == "cpu" else target.name
     details = ["A model does not have to fit in that: Trickletune reads it from disk a piece at a time."]
     if computer.cards and target.kind == "cpu":
         details.append(
-            "There is an NVIDIA card, but PyTorch cannot use it. Update the card's driver, delete the .venv folder, "
-            "and start Trickletune again."
+            "There is an NVIDIA card, but PyTorch cannot use it. Close programs that fill it. If that does not "
+            "help, update its driver, delete the .venv folder, and start Trickletune again."
         )
     headline = f"Ready to train on {where}, with {target.free_bytes / GIB:.1f} GiB of memory free."
     return markup.verdict("good", headline, details) + "<br>" + markup.facts(computer.facts())

@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from html import escape
 from typing import Literal
 
+from engine.errors import UserError, explain_os_error
+
 Tone = Literal["good", "bad", "info"]
 _SIGNS = {"good": "\u2713", "bad": "\u2715", "info": "i"}  # so that colour carries no meaning alone
 
@@ -20,6 +22,14 @@ def verdict(tone: Tone, headline: str, details: Iterable[str] = ()) -> str:
         f'<span class="sign" aria-hidden="true">{_SIGNS[tone]}</span>'
         f"<div><strong>{text(headline)}</strong>{lines}</div></div>"
     )
+
+
+def failure(error: UserError | OSError) -> str:
+    return verdict("bad", explain_os_error(error) if isinstance(error, OSError) else str(error))
+
+
+def hint(line: str) -> str:
+    return f'<p class="hint">{text(line)}</p>' if line else ""
 
 
 def facts(rows: Iterable[tuple[str, object]]) -> str:

@@ -2,7 +2,7 @@
 
 import gradio as gr
 
-from ui.data_tab import build_data_tab
+from ui.data.tab import DataTab
 from ui.estimate_tab import EstimateTab
 from ui.follower import Follower
 from ui.form import Form
@@ -24,12 +24,13 @@ def build_page() -> gr.Blocks:
             with gr.Tab("Estimate", id="estimate") as estimate_tab:
                 estimate = EstimateTab(form)
                 _next_step("choose the data", "data")
-            with gr.Tab("Data", id="data"):
-                build_data_tab(form, page)
+            with gr.Tab("Data", id="data") as data_tab:
+                data = DataTab(form)
                 _next_step("train", "train")
             with gr.Tab("Train", id="train") as train_tab:
                 train = TrainTab(form, Follower())
         estimate.connect(estimate_tab)
+        data.connect(data_tab)
         train.connect(train_tab)
     return page
 
@@ -37,4 +38,4 @@ def build_page() -> gr.Blocks:
 def _next_step(label: str, tab: str) -> None:
     """Clicks the tab in the browser, which is instant however busy the computer is."""
     click = f"() => document.querySelector('[role=tab][data-tab-id={tab}]').click()"
-    gr.Button(f"Next: {label}", variant="primary").click(None, js=click)
+    gr.Button(f"Next: {label}", variant="primary", elem_classes="next-step").click(None, js=click)

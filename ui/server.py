@@ -7,12 +7,11 @@ import gradio as gr
 from starlette.middleware import Middleware
 
 from assets import ASSETS
+from engine.data.formats.records import MAX_FILE_BYTES
 from engine.errors import UserError
 from ui.charts import PLOTLY_JS, plotly_head
 from ui.guard import LocalOnly
 from ui.page import build_page
-
-MAX_UPLOAD = "2gb"
 
 _FONTS = ("system-ui", "-apple-system", "Segoe UI", "sans-serif")  # Gradio's default fonts come from another host
 
@@ -35,7 +34,7 @@ def serve(port: int | None, browser: bool) -> None:
             prevent_thread_lock=True,
             quiet=True,
             app_kwargs={"middleware": [Middleware(LocalOnly)]},
-            max_file_size=MAX_UPLOAD,
+            max_file_size=MAX_FILE_BYTES,
             theme=gr.themes.Soft(primary_hue="teal", font=_FONTS, font_mono=("ui-monospace", "monospace")),
             css_paths=ASSETS / "app.css",
             head=plotly_head(),

@@ -8,7 +8,7 @@ from typing import Any
 
 import gradio as gr
 
-from engine.errors import UserError, explain_os_error
+from engine.errors import UserError
 from engine.planning.estimate import estimate
 from ui import markup
 from ui.charts import chart, loss_figure
@@ -62,20 +62,18 @@ class TrainTab:
             return ""
         try:
             plan = estimate(self._form.settings(values), tokenise=False)
-        except UserError as error:
-            return markup.verdict("bad", str(error))
+        except (UserError, OSError) as error:
+            return markup.failure(error)
         if not plan.fits:
             return markup.verdict("bad", plan.verdict, ["Change it on the Estimate tab."])
-        chosen = f"{plan.settings.model} on {Path(plan.settings.data or '').name}"
+        chosen = f"{plan.settings.model} on {', '.join(source.name for source in plan.settings.all_sources)}"
         return markup.verdict("info", f"{'Next run' if view else 'Ready to train'}: {chosen}.", [plan.verdict])
 
     def _begin(self, values: Values) -> str:
         try:
             self._follower.start(self._form.settings(values))
-        except UserError as error:
-            return markup.verdict("bad", str(error))
-        except OSError as error:
-            return markup.verdict("bad", explain_os_error(error))
+        except (UserError, OSError) as error:
+            return markup.failure(error)
         return ""
 
     def _refresh(self, shown: str) -> Any:
@@ -94,7 +92,7 @@ class TrainTab:
             self._chart: loss_figure(training, held_out, view.planned_steps, view.run.folder.name)
             if training or held_out
             else None,
-            self._notes: "".join(f"<p>{markup.text(note)}</p>" for note in view.notes),
+            self._notes: "".join(map(markup.hint, view.notes)),
         } | ({} if ended else {self._plan: ""})
 
 

@@ -1,7 +1,6 @@
 """The worker's half of `prepare`: rows in, a token store and its summary out."""
 
-import hashlib
-import json
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
@@ -10,44 +9,48 @@ from typing import Any
 from engine.data.chat_format import choose_format
 from engine.data.encoder import load_encoder
 from engine.data.packing import Sample
-from engine.data.prepare import rows_of
-from engine.data.report import Report
+from engine.data.prepare import Limits, Summary
+from engine.data.report import Report, fingerprint
 from engine.data.store import write_store
 from engine.data.tokenise import Tokeniser
-from engine.errors import UserError
 from engine.files import write_json
 from engine.hardware.process import hide_package
 from engine.settings import Settings
 from engine.tasks import progress
 
 
-def build(settings: dict[str, Any], tokenizer: str, folder: str) -> None:
+def build(settings: dict[str, Any], tokenizer: str, limits: dict[str, int], folder: str) -> None:
     hide_package("torch")  # transformers would import it, which takes seconds and is not needed here
     chosen = Settings.from_json(settings)
-    assert chosen.seq_len
+    limit = Limits(**limits)
     chat_format = choose_format(load_encoder(Path(tokenizer)), chosen.model, chosen.chat_format)
-    tokenise, report = Tokeniser(chat_format, chosen.seq_len), Report()
-    summary: dict[str, object] = {"chat_format": chat_format.name, "has_conversations": False}
+    tokenise, report = Tokeniser(chat_format, limit.chat, limit.text), Report()
+    lengths: Counter[int] = Counter()
+    shared: dict[str, Any] | None = None
 
-    def samples() -> Iterator[tuple[Sample, int]]:
-        for row in rows_of(chosen):
-            report.rows += 1
+    def samples() -> Iterator[tuple[Sample, int, int]]:
+        nonlocal shared
+        for source, row in report.read(chosen.all_sources, chosen.system_prompt):
+            assert row.example
             if report.rows % 500 == 0:
                 progress(report.rows, 0)
-            if row.example is None:
-                report.add("skipped", row.problem, row.number)
-                continue
             result = tokenise(row.example)
             if result.problem:
                 report.add("shortened" if result.samples else "skipped", result.problem, row.number)
-            conversation = "messages" in row.example
-            summary["has_conversations"] = summary["has_conversations"] or conversation
-            for sample in result.samples:
-                identity = json.dumps(row.example).encode() if conversation else sample.ids.tobytes()
-                yield sample, int.from_bytes(hashlib.sha256(identity).digest()[:8])
+            for change in result.changes:
+                report.add("adjusted", change, row.number)
+            if "text" in row.example:  # a document's windows are independent, so one document can be split
+                lengths.update(map(len, result.samples))
+                yield from ((sample, fingerprint(sample.ids.tobytes()), source) for sample in result.samples)
+                continue
+            lengths[result.full_length] += result.full_length > 0
+            first = row.example["messages"][0]
+            own = {"system": first["content"] if first["role"] == "system" else None, "tools": row.example.get("tools")}
+            shared = own if shared is None else {key: value for key, value in shared.items() if own[key] == value}
+            yield from ((sample, fingerprint(row.identity), source) for sample in result.samples)
 
     write_store(Path(folder), samples())
-    if not report.used:
-        reasons = " ".join(report.lines()[1:])
-        raise UserError(f"No example is left to learn from. {reasons} Raise seq-len, or use shorter examples.")
-    write_json(Path(folder) / "summary.json", {**summary, "report": asdict(report)})
+    chats = shared is not None
+    longest = limit.chat if chats else limit.text
+    summary = Summary(report, longest, sorted((+lengths).items()), chat_format.name, chats, shared)
+    write_json(Path(folder) / "summary.json", asdict(summary))

@@ -6,27 +6,47 @@ will precede it in use.
 
 import re
 from abc import ABC, abstractmethod
-from typing import Any
+from dataclasses import dataclass
 
 from jinja2 import TemplateError
 
+from engine.data.adapting import Tools, fold_system, merge_repeats, native_calls, tools_as_text
 from engine.data.encoder import Encoder, Guard
+from engine.data.examples import Message
 from engine.errors import UserError
-
-Message = dict[str, Any]
 
 _INSTRUCT_NAME = re.compile(r"instruct|chat|[-_]it\b", re.IGNORECASE)
 _QUESTION = {"role": "user", "content": "Qq1"}
 _ANSWER = {"role": "assistant", "content": "Aa2"}
+_SYSTEM = {"role": "system", "content": "Ss3"}
+_PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
+_TOOLS = [{"type": "function", "function": {"name": "look", "description": "Tt4", "parameters": _PARAMETERS}}]
+_CALL = {
+    "role": "assistant",
+    "content": "",
+    "tool_calls": [{"function": {"name": "look", "arguments": {"key": "Cc5"}}}],
+}
+_RESULT = {"role": "tool", "content": "Rr6"}
 
 
 class CannotFormat(Exception):
     """The template refuses this conversation."""
 
 
+@dataclass(frozen=True)
+class Chat:
+    """A conversation that a format can write out, with any control tokens in its text disarmed."""
+
+    messages: list[Message]
+    tools: Tools | None
+    changes: list[str]
+
+
 class ChatFormat(ABC):
     name: str
     stop_id: int
+    takes_tools = False
+    takes_system = takes_later_system = takes_repeats = True
 
     def __init__(self, encoder: Encoder, markers: set[str]) -> None:
         self.encoder = encoder
@@ -37,15 +57,35 @@ class ChatFormat(ABC):
     def stop_ids(self) -> set[int]:
         return {self.stop_id, *self.encoder.eos_ids}
 
-    def guarded(self, messages: list[Message]) -> list[Message]:
-        return [(self._guard_reply if message["role"] == "assistant" else self._guard)(message) for message in messages]
+    def adapt(self, messages: list[Message], tools: Tools | None = None) -> Chat:
+        changes = []
+
+        def change(adapted: list[Message], description: str) -> list[Message]:
+            if adapted != messages:
+                changes.append(description)
+            return adapted
+
+        if self.takes_tools:
+            messages = native_calls(messages)
+        else:
+            messages = change(
+                tools_as_text(messages, tools), "the model has no format for tools, so they are plain text"
+            )
+            tools = None
+        if not (self.takes_system and self.takes_later_system):
+            folded = fold_system(messages, keep_first=self.takes_system)
+            messages = change(folded, "the model takes no system turn there, so it is joined to the user's")
+        if not self.takes_repeats:
+            messages = change(merge_repeats(messages), "the model takes turns strictly, so repeated turns are joined")
+        guarded = [(self._guard_reply if turn["role"] == "assistant" else self._guard)(turn) for turn in messages]
+        return Chat(guarded, self._guard(tools), changes)
 
     @abstractmethod
-    def prompt_ids(self, messages: list[Message]) -> list[int]:
-        """Guarded messages, up to the point where the model starts its reply."""
+    def prompt_ids(self, messages: list[Message], tools: Tools | None = None) -> list[int]:
+        """Adapted messages, up to the point where the model starts its reply."""
 
     @abstractmethod
-    def exchange_ids(self, history: list[Message], reply: Message) -> tuple[list[int], list[int]]:
+    def exchange_ids(self, history: list[Message], reply: Message, tools: Tools | None) -> tuple[list[int], list[int]]:
         """The prompt, and the reply with its stop token."""
 
 
@@ -61,7 +101,7 @@ class PlainFormat(ChatFormat):
         eos = encoder.tokenizer.eos_token_id
         self.stop_id = min(encoder.eos_ids) if eos is None else eos
 
-    def prompt_ids(self, messages: list[Message]) -> list[int]:
+    def prompt_ids(self, messages: list[Message], tools: Tools | None = None) -> list[int]:
         ids, text = list(self.encoder.start_ids), ""
         encode = self.encoder.encode
         for message in [*messages, None]:
@@ -77,7 +117,7 @@ class PlainFormat(ChatFormat):
     def _reply_ids(self, reply: Message) -> list[int]:
         return [*self.encoder.encode_more(reply["content"]), self.stop_id]
 
-    def exchange_ids(self, history: list[Message], reply: Message) -> tuple[list[int], list[int]]:
+    def exchange_ids(self, history: list[Message], reply: Message, tools: Tools | None) -> tuple[list[int], list[int]]:
         return self.prompt_ids(history), self._reply_ids(reply)
 
 
@@ -93,27 +133,43 @@ class TemplateFormat(ChatFormat):
         if self._stop not in encoder.added:
             raise CannotFormat("it ends a reply with no stop token")
         self.stop_id = encoder.added[self._stop]
+        # A template may raise on what it does not take, or leave it out without a word.
+        self.takes_system = self._shows([_SYSTEM, _QUESTION], "Ss3")
+        self.takes_later_system = self._shows([_QUESTION, _ANSWER, _SYSTEM, _QUESTION], "Ss3")
+        self.takes_repeats = self._shows([_QUESTION, _QUESTION, _ANSWER, _ANSWER, _QUESTION])
+        self.takes_tools = self._shows(native_calls([_QUESTION, _CALL, _RESULT]), "Tt4", "Cc5", "Rr6", tools=_TOOLS)
 
-    def _render(self, messages: list[Message], prompt: bool = False, thinking: bool = False) -> str:
+    def _shows(self, messages: list[Message], *marks: str, tools: Tools | None = None) -> bool:
+        try:
+            text = self._render(messages, tools, prompt=True)
+        except CannotFormat:
+            return False
+        return all(mark in text for mark in marks)
+
+    def _render(
+        self, messages: list[Message], tools: Tools | None = None, prompt: bool = False, thinking: bool = False
+    ) -> str:
         try:
             text: str = self.encoder.tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=prompt, enable_thinking=thinking
+                messages, tools=tools, tokenize=False, add_generation_prompt=prompt, enable_thinking=thinking
             )
         except (TemplateError, TypeError, ValueError) as error:
-            raise CannotFormat(str(error)) from error
+            raise CannotFormat(str(error)[:200]) from error
         return text
 
-    def prompt_ids(self, messages: list[Message]) -> list[int]:
-        return self.encoder.encode(self._render(messages, prompt=True))
+    def prompt_ids(self, messages: list[Message], tools: Tools | None = None) -> list[int]:
+        return self.encoder.encode(self._render(messages, tools, prompt=True))
 
-    def exchange_ids(self, history: list[Message], reply: Message) -> tuple[list[int], list[int]]:
-        thinking = "</think>" in reply["content"]  # such a reply must not follow a prompt that has closed the thinking
-        prompt = self._render(history, prompt=True, thinking=thinking)
-        whole = self._render([*history, reply], thinking=thinking)
-        before = prompt
+    def exchange_ids(self, history: list[Message], reply: Message, tools: Tools | None) -> tuple[list[int], list[int]]:
+        # A reply that thinks must not follow a prompt that has already closed the thinking.
+        thinking = "</think>" in reply["content"] or bool(reply.get("reasoning_content"))
+        prompt = before = self._render(history, tools, prompt=True, thinking=thinking)
+        whole = self._render([*history, reply], tools, thinking=thinking)
         if not whole.startswith(prompt):  # Mistral, for one, moves the system prompt once a reply follows
             before = self._render([_QUESTION], prompt=True, thinking=thinking)
             whole = self._render([_QUESTION, reply], thinking=thinking)
+        if not whole.startswith(before) and reply.get("tool_calls"):
+            raise CannotFormat("it writes tool calls differently in a prompt and in a reply")
         text = whole[len(before) :] if whole.startswith(before) else reply["content"]
         text = text.rpartition(self._stop)[0] if self._stop in text else text
         return self.encoder.encode(prompt), [*self.encoder.encode_more(text), self.stop_id]

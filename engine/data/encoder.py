@@ -29,7 +29,7 @@ class Encoder:
         self._anchors = [(anchor, self._encode(anchor)) for anchor in _ANCHORS]
 
     def _encode(self, text: str) -> list[int]:
-        ids: list[int] = self._backend.encode(text, add_special_tokens=False).ids
+        ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
         return ids
 
     def encode(self, text: str) -> list[int]:

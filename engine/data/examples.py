@@ -1,79 +1,148 @@
-"""Read a file into examples: `{"messages": [...]}` or `{"text": ...}`."""
+"""A record to an example: `{"messages": [...]}`, perhaps with `tools`, or `{"text": ...}`."""
 
-import csv
-import io
 import json
-from collections.abc import Iterator
-from dataclasses import dataclass
-from pathlib import Path
+import re
 from typing import Any
 
-from charset_normalizer import from_bytes
-
-from engine.errors import UserError
+from engine.data.columns import Mapping, is_filled
+from engine.data.formats.json_files import TypedNumber
+from engine.data.names import CONVERSATIONS, ROLES, SYSTEMS, is_turn, plain_name
 
 Example = dict[str, Any]
-SUFFIXES = (".jsonl", ".json", ".csv", ".txt", ".md")
+Message = dict[str, Any]
 
-_PAIRS = (("instruction", "output"), ("question", "answer"), ("prompt", "completion"), ("prompt", "response"))
-
-
-@dataclass(frozen=True)
-class Row:
-    """One record of the file: an example, or the reason why it is not one."""
-
-    number: int
-    example: Example | None
-    problem: str = ""
+_TRANSCRIPT = re.compile(r"\n\n(Human|Assistant): ?")
 
 
-def read_rows(path: Path, prompt_column: str | None = None, response_column: str | None = None) -> Iterator[Row]:
-    if bool(prompt_column) != bool(response_column):
-        raise UserError("Name both the prompt column and the response column, or neither.")
-    pairs = ((prompt_column, response_column),) if prompt_column and response_column else _PAIRS
-    found = False
-    for number, record in enumerate(_records(path), 1):
-        example = _example(record, pairs) if isinstance(record, dict) else None
-        found = found or example is not None
-        yield Row(number, example, "" if example else "no question and answer, conversation or text")
-    if not found:
-        raise UserError(
-            f"{path.name} holds no examples. Each row needs 'messages', 'instruction' and 'output', "
-            "'question' and 'answer', or 'text'."
-        )
+class Unusable(Exception):
+    """The row cannot be an example. The message completes "skipped: ..."."""
 
 
-def _records(path: Path) -> list[Any]:
-    if not path.is_file():
-        raise UserError(f"There is no file at {path}. Check the path.")
-    if path.suffix.lower() not in SUFFIXES:
-        raise UserError(f"{path.name} is not a kind of file that can be read. Save it as {', '.join(SUFFIXES)}.")
-    raw = path.read_bytes()
-    try:
-        text = raw.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        text = str(from_bytes(raw).best() or "")
-    try:
-        match path.suffix.lower():
-            case ".csv":
-                return list(csv.DictReader(io.StringIO(text, newline="")))
-            case ".json" if text.lstrip().startswith("["):
-                return list(json.loads(text))
-            case ".json" | ".jsonl":
-                return [json.loads(line) for line in text.split("\n") if line.strip()]
-    except (ValueError, csv.Error, RecursionError) as error:
-        raise UserError(f"{path.name} is not valid {path.suffix[1:].upper()} ({error}). Save it again.") from error
-    return [{"text": text}]
+def to_example(fields: dict[str, Any], mapping: Mapping, system_prompt: str | None = None) -> Example:
+    """`fields` are under their plain names."""
+    if mapping.whole:
+        value = fields.get(mapping.whole)
+        if not is_filled(value):
+            raise Unusable("it is empty")
+        messages = _turns(value)
+        if messages is None:
+            if mapping.whole in CONVERSATIONS:
+                raise Unusable("its conversation is not a list of turns")
+            return {"text": cell_text(value)}
+    else:
+        messages = _exchange(fields, mapping)
+
+    system = next((fields[name] for name in SYSTEMS if is_filled(fields.get(name))), system_prompt)
+    if system and messages[0]["role"] != "system":
+        messages.insert(0, {"role": "system", "content": cell_text(system)})
+    if not any(turn["role"] == "assistant" and turn.get("weight") != 0 for turn in messages[1:]):
+        raise Unusable("it has no reply to learn")
+    tools = _parsed(fields.get("tools") or fields.get("functions"))
+    if isinstance(tools, list) and tools and all(isinstance(tool, dict) for tool in tools):
+        wrapped = [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
+        return {"messages": messages, "tools": wrapped}
+    return {"messages": messages}
 
 
-def _example(record: dict[str, Any], pairs: tuple[tuple[str, str], ...]) -> Example | None:
-    for prompt, response in pairs:
-        if record.get(prompt) not in (None, "") and record.get(response) not in (None, ""):
-            extra = f"\n\n{record['input']}" if prompt == "instruction" and record.get("input") else ""
-            turns = (("user", f"{record[prompt]}{extra}"), ("assistant", str(record[response])))
-            return {"messages": [{"role": role, "content": content} for role, content in turns]}
-    messages = record.get("messages")
-    if isinstance(messages, list) and all(isinstance(m, dict) and isinstance(m.get("content"), str) for m in messages):
-        turns_by_role = [{"role": message.get("role"), "content": message["content"]} for message in messages]
-        return {"messages": turns_by_role} if any(turn["role"] == "assistant" for turn in turns_by_role) else None
-    return {"text": record["text"]} if isinstance(record.get("text"), str) and record["text"].strip() else None
+def cell_text(value: Any) -> str:
+    if isinstance(value, str):
+        return value
+    if isinstance(value, TypedNumber):
+        return value.text
+    if isinstance(value, bytes):
+        raise Unusable("it holds binary data, not text")
+    if isinstance(value, dict | list | bool):
+        return json.dumps(value, ensure_ascii=False, default=str)
+    return str(value)
+
+
+def _exchange(fields: dict[str, Any], mapping: Mapping) -> list[Message]:
+    prompt, context, response = (fields.get(name or "") for name in (mapping.prompt, mapping.context, mapping.response))
+    if not is_filled(response):
+        raise Unusable("its answer is empty")
+    # In preference data either side may be a conversation, and the chosen one may repeat the prompt.
+    answer = _turns(response) if isinstance(response, list) or is_turn(response) else None
+    if answer and answer[0]["role"] != "assistant":
+        return answer
+    asked = _turns(prompt) if isinstance(prompt, list) else None
+    if asked is None:
+        parts = [cell_text(part) for part in (prompt, context) if is_filled(part)]
+        if not parts:
+            raise Unusable("its question is empty")
+        asked = [*_history(fields.get("history")), {"role": "user", "content": "\n\n".join(parts)}]
+    return asked + (answer or [{"role": "assistant", "content": cell_text(response)}])
+
+
+def _history(pairs: Any) -> list[Message]:
+    """Alpaca's earlier exchanges, as [question, answer] pairs."""
+    if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+        return []
+    roles = ("user", "assistant")
+    return [
+        {"role": role, "content": cell_text(text)} for pair in pairs for role, text in zip(roles, pair, strict=True)
+    ]
+
+
+def _parsed(value: Any) -> Any:
+    """A spreadsheet's cell may hold JSON."""
+    if isinstance(value, str) and value.lstrip()[:1] in ("[", "{"):
+        try:
+            return json.loads(value)
+        except (ValueError, RecursionError):
+            return value
+    return value
+
+
+def _turns(value: Any) -> list[Message] | None:
+    if isinstance(value, str) and value.startswith("\n\nHuman:"):
+        pieces = _TRANSCRIPT.split(value)[1:]
+        value = [{"role": role, "content": text} for role, text in zip(pieces[::2], pieces[1::2], strict=True)]
+    value = _parsed(value)
+    value = [value] if is_turn(value) else value
+    return [_message(turn) for turn in value] if isinstance(value, list) and any(map(is_turn, value)) else None
+
+
+def _message(written: Any) -> Message:
+    if not isinstance(written, dict):
+        raise Unusable("one of its turns is not an object with a role")
+    turn = {plain_name(key): value for key, value in written.items() if value is not None}
+    speaker = plain_name(str(turn.get("role", turn.get("from"))))
+    if speaker not in ROLES:
+        raise Unusable("one of its speakers is not system, user, assistant or tool")
+    content = _content(next((turn[key] for key in ("content", "value", "parts") if key in turn), ""))
+    calls = _parsed(turn.get("tool_calls") or turn.get("function_call"))
+    if speaker == "function_call":  # ShareGPT
+        calls, content = _parsed(content), ""
+    message: Message = {"role": ROLES[speaker], "content": content}
+    if calls:
+        message["tool_calls"] = [_tool_call(call) for call in (calls if isinstance(calls, list) else [calls])]
+    elif message["role"] in ("user", "assistant") and not content.strip():
+        raise Unusable(f"one of its {'questions' if message['role'] == 'user' else 'replies'} is empty")
+    message |= {key: cell_text(turn[key]) for key in ("name", "tool_call_id", "reasoning_content") if key in turn}
+    if "weight" in turn:
+        if turn["weight"] not in (0, 1, "0", "1"):
+            raise Unusable("one of its weights is neither 0 nor 1")
+        message["weight"] = int(turn["weight"])
+    return message
+
+
+def _content(value: Any) -> str:
+    """Text, or a list of parts."""
+    if not isinstance(value, list) or not all(isinstance(p, str) or _is_part(p) for p in value):
+        return cell_text(value)
+    texts = [part if isinstance(part, str) else part.get("text") for part in value]
+    if not all(isinstance(text, str) for text in texts):
+        raise Unusable("it holds a picture, a sound or another part that is not text")
+    return "\n".join(texts)
+
+
+def _is_part(value: Any) -> bool:
+    return isinstance(value, dict) and ("type" in value or "text" in value)
+
+
+def _tool_call(call: Any) -> dict[str, Any]:
+    if isinstance(call, dict) and "function" not in call:
+        call = {"type": "function", "function": call}
+    if not isinstance(call, dict) or not isinstance(call["function"], dict) or not call["function"].get("name"):
+        raise Unusable("one of its tool calls names no function")
+    return call

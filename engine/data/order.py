@@ -1,7 +1,7 @@
 """Which samples are held out, and which make up each update. All of it follows from the seed."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import count
 
 import numpy as np
@@ -31,8 +31,34 @@ def total_updates(samples: int, batch: int, epochs: float | None, steps: int | N
     return max(1, min(limit for limit in (by_epochs, steps) if limit is not None))
 
 
-def updates(training: Indices, batch: int, seed: int) -> Iterator[Indices]:
-    """Epoch after epoch, each in its own order. An epoch's last update may be smaller."""
-    for epoch in count(1):
-        order = np.random.default_rng([seed, epoch]).permutation(training)
-        yield from (order[first : first + batch] for first in range(0, len(order), batch))
+def repeats(sources: NDArray[np.int32], shares: Sequence[float | None]) -> NDArray[np.float64]:
+    """How often each source's samples come up in an epoch, such that the shares hold and every sample is seen.
+
+    Sources without a share divide what is left by their sizes.
+    """
+    sizes = np.bincount(sources, minlength=len(shares)).astype(float)
+    wanted = np.array([share or 0.0 for share in shares])
+    unset = sizes * (wanted == 0)
+    wanted += (1 - wanted.sum()) * unset / max(1, unset.sum())
+    times: NDArray[np.float64] = np.divide(wanted, sizes, out=np.zeros_like(sizes), where=sizes > 0)
+    return times / times[sizes > 0].min() if sizes.any() else times
+
+
+class Order:
+    """The training samples, epoch after epoch, each in its own order. An epoch's last update may be smaller."""
+
+    def __init__(
+        self, training: Indices, sources: NDArray[np.int32], shares: Sequence[float | None], seed: int
+    ) -> None:
+        self._seed = seed
+        self._members = [training[sources[training] == source] for source in range(len(shares))]
+        times = repeats(sources[training], shares)
+        self._counts = [round(len(members) * each) for members, each in zip(self._members, times, strict=True)]
+        self.epoch_samples = sum(self._counts)
+
+    def updates(self, batch: int) -> Iterator[Indices]:
+        for epoch in count(1):
+            random = np.random.default_rng([self._seed, epoch])
+            drawn = [np.resize(random.permutation(m), n) for m, n in zip(self._members, self._counts, strict=True)]
+            order = random.permutation(np.concatenate(drawn))
+            yield from (order[first : first + batch] for first in range(0, len(order), batch))

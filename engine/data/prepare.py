@@ -2,15 +2,15 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
+import shutil
 from dataclasses import asdict, dataclass
-from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock
 
-from engine.data.examples import Row, read_rows
-from engine.data.report import Finding, Report
+from engine.data.report import Report
+from engine.data.sources import files_of
 from engine.data.store import TokenStore
 from engine.files import home, read_json_object, whole_folder
 from engine.settings import Settings
@@ -18,44 +18,66 @@ from engine.tasks import Progress, no_progress, run_task
 from engine.weights.hub import SMALL_FILES
 
 _CACHE_VERSION = 1
-_DATA_SETTINGS = ("model", "prompt_column", "response_column", "chat_format", "seq_len")
+_CACHES_KEPT = 8
 
 
 @dataclass(frozen=True)
-class Prepared:
-    store: TokenStore
+class Limits:
+    """The length limit for a conversation, and for a window of plain text."""
+
+    chat: int
+    text: int
+
+
+@dataclass(frozen=True)
+class Summary:
+    """What is known of the data once it has been tokenised."""
+
     report: Report
-    chat_format: str
-    has_conversations: bool
+    limit: int
+    full_lengths: list[tuple[int, int]]
+    """A length in tokens, before any shortening, and how many examples have it."""
+    chat_format: str = "auto"
+    has_conversations: bool = False
+    shared: dict[str, Any] | None = None
+    """The `system` prompt and the `tools` that every conversation has, which chat should then have too."""
 
     @classmethod
-    def open(cls, folder: Path) -> "Prepared":
-        summary = read_json_object(folder / "summary.json")
-        report = Report(summary["report"]["rows"], [Finding(**item) for item in summary["report"]["findings"]])
-        return cls(TokenStore(folder), report, summary["chat_format"], summary["has_conversations"])
+    def open(cls, folder: Path) -> "Summary":
+        values = read_json_object(folder / "summary.json")
+        return cls(Report.from_json(values.pop("report")), **values)
+
+    def suggested_limit(self, context: int) -> int:
+        """The smallest power of two that holds 99% of the examples whole."""
+        left = sum(count for _, count in self.full_lengths) * 0.99
+        for length, count in sorted(self.full_lengths):
+            left -= count
+            if left <= 0:
+                return min(context, max(64, 1 << (length - 1).bit_length()))
+        return self.limit
 
 
-def rows_of(settings: Settings) -> Iterator[Row]:
-    assert settings.data
-    return read_rows(Path(settings.data), settings.prompt_column, settings.response_column)
-
-
-def is_plain_text(settings: Settings) -> bool:
-    return all("text" in row.example for row in islice(rows_of(settings), 200) if row.example)
-
-
-def prepare(settings: Settings, tokenizer: Path, on_progress: Progress = no_progress) -> Prepared:
-    assert settings.data and settings.seq_len
-    digest = hashlib.sha256(json.dumps([_CACHE_VERSION, [asdict(settings)[key] for key in _DATA_SETTINGS]]).encode())
-    for path in (Path(settings.data), *(tokenizer / name for name in SMALL_FILES)):
-        if path.exists():
+def prepare(
+    settings: Settings, tokenizer: Path, limits: Limits, on_progress: Progress = no_progress
+) -> tuple[TokenStore, Summary]:
+    sources = [asdict(source) | {"share": None} for source in settings.all_sources]
+    choices = [_CACHE_VERSION, settings.model, settings.chat_format, settings.system_prompt, asdict(limits), sources]
+    digest = hashlib.sha256(json.dumps(choices).encode())
+    data = [file.path for source in settings.all_sources for file in files_of(source, on_progress)]
+    for path in (*data, *(tokenizer / name for name in SMALL_FILES)):
+        if path.is_file():
             with path.open("rb") as file:
                 digest.update(hashlib.file_digest(file, "sha256").digest())
+
     folder = home() / "tokens" / digest.hexdigest()[:20]
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.with_suffix(".lock")):
         if not folder.exists():
             with whole_folder(folder) as draft:
-                arguments = {"settings": settings.to_json(), "tokenizer": str(tokenizer), "folder": str(draft)}
-                run_task("engine.data.build:build", on_progress, **arguments)
-    return Prepared.open(folder)
+                arguments = {"settings": settings.to_json(), "tokenizer": str(tokenizer), "limits": asdict(limits)}
+                run_task("engine.data.build:build", on_progress, folder=str(draft), **arguments)
+        (folder / "summary.json").touch()
+    summaries = sorted(folder.parent.glob("[!.]*/summary.json"), key=lambda path: path.stat().st_mtime)
+    for unused in summaries[:-_CACHES_KEPT]:  # runs have their own copies
+        shutil.rmtree(unused.parent, ignore_errors=True)
+    return TokenStore(folder), Summary.open(folder)

@@ -1,35 +1,82 @@
 """What became of each row. None is dropped in silence."""
 
+import hashlib
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
+from typing import Any, Self
 
-_ROWS_LISTED = 20
+from engine.data.sources import Row, files_of
+from engine.settings import Source
+
+FEW_ROWS = 50
+FEW_CHARACTERS_OF_TEXT = 20_000
+_LISTED = 20
+_ROWS_REMEMBERED = 1000
 
 
 @dataclass
 class Finding:
     outcome: str
-    """skipped, shortened or duplicate."""
+    """skipped, shortened, duplicate or adjusted."""
     reason: str
+    file: str
+    """Empty when there is only one."""
     count: int = 0
     rows: list[int] = field(default_factory=list)
-    """The first few."""
+    """The first thousand."""
 
     def __str__(self) -> str:
-        rows = ", ".join(map(str, self.rows)) + (", ..." if self.count > len(self.rows) else "")
-        return f"{self.count:,} {self.outcome}: {self.reason} ({'row' if self.count == 1 else 'rows'} {rows})."
+        runs = [[row for _, row in run] for _, run in groupby(enumerate(self.rows), lambda pair: pair[1] - pair[0])]
+        listed = [f"{run[0]} to {run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs[:_LISTED]]
+        rows = ", ".join(listed) + (", and more" if self.count > sum(map(len, runs[:_LISTED])) else "")
+        place = f"{'row' if self.count == 1 else 'rows'} {rows}{self.file and f' of {self.file}'}"
+        return f"{self.count:,} {self.outcome}: {self.reason} ({place})."
 
 
 @dataclass
 class Report:
     rows: int = 0
+    text_characters: int = 0
     findings: list[Finding] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    file: str = ""
+    """The file being read, when there are several."""
+
+    @classmethod
+    def from_json(cls, values: dict[str, Any]) -> Self:
+        values = values | {"findings": [Finding(**finding) for finding in values["findings"]]}
+        return cls(**values)
+
+    def read(self, sources: Sequence[Source], system_prompt: str | None) -> Iterator[tuple[int, Row]]:
+        """Yield each usable row with its source's index, and account for all of them."""
+        files = [(index, file) for index, source in enumerate(sources) for file in files_of(source)]
+        seen: set[int] = set()
+        for index, file in files:
+            self.file = file.name if len(files) > 1 else ""
+            for row in file.rows(system_prompt):
+                self.rows += 1
+                if row.example is None:
+                    self.add("skipped", row.problem, row.number)
+                    continue
+                if (key := fingerprint(row.identity)) in seen:
+                    self.add(
+                        "duplicate", "the same as an earlier row; kept, and never held out apart from it", row.number
+                    )
+                seen.add(key)
+                self.text_characters += len(row.example.get("text", ""))
+                yield index, row
+            self.notes += [f"{file.name}: {note}" for note in file.notes]
+            if file.passed_over:
+                self.notes.append(f"Files of other kinds are not read: {', '.join(file.passed_over[:_LISTED])}.")
 
     def add(self, outcome: str, reason: str, row: int) -> None:
-        finding = next((old for old in self.findings if (old.outcome, old.reason) == (outcome, reason)), None)
+        key = (outcome, reason, self.file)
+        finding = next((old for old in reversed(self.findings) if (old.outcome, old.reason, old.file) == key), None)
         if finding is None:
-            self.findings.append(finding := Finding(outcome, reason))
+            self.findings.append(finding := Finding(*key))
         finding.count += 1
-        if len(finding.rows) < _ROWS_LISTED:
+        if len(finding.rows) < _ROWS_REMEMBERED:
             finding.rows.append(row)
 
     def count(self, outcome: str) -> int:
@@ -39,5 +86,19 @@ class Report:
     def used(self) -> int:
         return self.rows - self.count("skipped")
 
+    @property
+    def warning(self) -> str:
+        if self.used - self.count("duplicate") >= FEW_ROWS or self.text_characters >= FEW_CHARACTERS_OF_TEXT:
+            return ""
+        return (
+            "This is very little data, so the model may memorise it rather than learn from it. "
+            f"Aim for {FEW_ROWS} different examples or more, or about ten pages of text."
+        )
+
     def lines(self) -> list[str]:
-        return [f"{self.used:,} of {self.rows:,} rows are used.", *map(str, self.findings)]
+        headline = f"{self.used:,} of {self.rows:,} {'row is' if self.rows == 1 else 'rows are'} used."
+        return [headline, *map(str, self.findings), *self.notes, *filter(None, [self.warning])]
+
+
+def fingerprint(identity: bytes) -> int:
+    return int.from_bytes(hashlib.blake2b(identity, digest_size=8).digest())

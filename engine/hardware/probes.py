@@ -1,6 +1,7 @@
 """Questions about the hardware that only torch can answer. Run as tasks, never in the app's process."""
 
 import time
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -11,7 +12,10 @@ BF16_MUST_WIN_BY = 1.5
 
 
 def probe_gpus() -> dict[str, Any]:
-    gpus = [_cuda_card(index) for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0)]
+    gpus = []
+    for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
+        with suppress(RuntimeError):  # a card that is full, or that this build has no kernels for
+            gpus.append(_cuda_card(index))
     if torch.backends.mps.is_available():
         gpus.append(
             {
@@ -26,6 +30,8 @@ def probe_gpus() -> dict[str, Any]:
 
 
 def _cuda_card(index: int) -> dict[str, Any]:
+    ones = torch.ones(8, 8, device=f"cuda:{index}")
+    (ones @ ones).sum().item()
     rocm = torch.version.hip is not None
     return {
         "device": f"cuda:{index}",

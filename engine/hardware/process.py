@@ -37,6 +37,9 @@ def prepare_for_torch() -> None:
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, _OWN_MAPPING_FROM_BYTES)
     if Path("/sys/kernel/mm/transparent_hugepage").exists():
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    # Below this share of its limit, MPS reserves memory a GiB at a time.
+    os.environ.setdefault("PYTORCH_MPS_LOW_WATERMARK_RATIO", "0.001")
+    os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")  # bitsandbytes' fallbacks would start a compiler
     refuse_hub_kernels()
 
 

@@ -16,7 +16,7 @@ PROBE_LIFETIME_S = 60
 
 # Resident size of a worker with torch, transformers, PEFT and bitsandbytes loaded and warmed up. The figure for
 # GPU builds is a guess; a worker measures itself, and plans again if it is larger than this.
-_LIBRARY_BYTES = {"cpu": 470 * MIB, "mps": 470 * MIB}
+_LIBRARY_BYTES = {"cpu": 490 * MIB, "mps": 490 * MIB}
 _GPU_BUILD_LIBRARY_BYTES = 900 * MIB
 
 _probed: dict[str, tuple[float, dict[str, Any]]] = {}

@@ -1,14 +1,18 @@
 """Gather what the planner needs for some settings: the model's shape, the device and the examples' lengths."""
 
-import json
-import math
+from collections import Counter
 from dataclasses import replace
 from itertools import islice
+from pathlib import Path
 
 import numpy as np
 
-from engine.data.prepare import Prepared, is_plain_text, prepare, rows_of
+from engine.data.order import repeats, split
+from engine.data.prepare import Limits, Summary, prepare
+from engine.data.report import Report
+from engine.data.store import TokenStore
 from engine.errors import UserError
+from engine.files import GIB, require_space
 from engine.hardware.target import find_target
 from engine.planning.catalogue import load_shape
 from engine.planning.planner import Plan, Planner
@@ -16,45 +20,80 @@ from engine.settings import Settings
 from engine.tasks import Progress, no_progress
 from engine.weights.hub import fetch_tokenizer, has_tokenizer
 
-_CHARACTERS_A_TOKEN = 3  # English averages about 4; code, numbers and other languages fewer
-_TEMPLATE_TOKENS = 40
-_ROWS_GUESSED_FROM = 100_000
+_BYTES_A_TOKEN = 3  # English averages about 4; code, numbers and other languages fewer
+_TEMPLATE_TOKENS = 16
+_ROWS_GUESSED_FROM = 20_000
 
 
-def _planner(settings: Settings) -> Planner:
+def _planner(settings: Settings) -> tuple[Planner, Limits]:
     planner = Planner(settings, load_shape(settings.model), find_target(settings.device))
-    limit = planner.length_limit(plain_text=bool(settings.data) and is_plain_text(settings))
-    return replace(planner, settings=replace(settings, seq_len=limit))
+    return planner, Limits(planner.length_limit(), planner.length_limit(plain_text=True))
 
 
-def exact_planner(settings: Settings, on_progress: Progress = no_progress) -> tuple[Planner, Prepared]:
-    """Tokenises the data, fetching the tokenizer if need be."""
-    if not settings.data:
+def count_tokens(settings: Settings, on_progress: Progress = no_progress) -> tuple[Planner, TokenStore, Summary]:
+    """Tokenises the data, fetching the model's tokenizer if need be."""
+    if not settings.all_sources:
         raise UserError("No data was chosen. Give a file of examples to learn from.")
-    planner = _planner(settings)
-    prepared = prepare(planner.settings, fetch_tokenizer(settings.model), on_progress)
-    return replace(planner, lengths=prepared.store.lengths), prepared
+    planner, limits = _planner(settings)
+    store, summary = prepare(settings, fetch_tokenizer(settings.model), limits, on_progress)
+    for source, times in zip(settings.all_sources, repeats(store.sources, settings.shares), strict=True):
+        if times > 1.05:
+            summary.report.notes.append(f"To make up its share, {source.name} is used {times:.1f} times an epoch.")
+    return replace(planner, settings=replace(settings, seq_len=summary.limit), lengths=store.lengths), store, summary
 
 
-def estimate(settings: Settings, tokenise: bool = True) -> Plan:
-    """Downloads nothing but a config. Lengths are guessed from characters unless asked to tokenise, and able to."""
-    if tokenise and settings.data and has_tokenizer(settings.model):
-        return exact_planner(settings)[0].plan()
-    planner = _planner(settings)
-    if not settings.data:
-        return planner.plan()
-    plan = replace(planner, lengths=np.array(_guess_lengths(planner.settings))).plan()
-    return replace(
-        plan, notes=[*plan.notes, "The examples' lengths are a guess; they are counted exactly before training."]
+def exact_planner(settings: Settings, on_progress: Progress = no_progress) -> tuple[Planner, TokenStore, Summary]:
+    """As `count_tokens`, but refuses data of which nothing is left."""
+    planner, store, summary = count_tokens(settings, on_progress)
+    if not len(store):
+        raise UserError(nothing_left(summary, planner.shape.context))
+    return planner, store, summary
+
+
+def preflight(planner: Planner, store: TokenStore, folder: Path) -> Plan:
+    """Refuse now whatever would otherwise be refused after a long download."""
+    plan = planner.require_fit()
+    split(store.groups, plan.settings.holdout or 0, plan.settings.seed)
+    tokens = sum(path.stat().st_size for path in store.folder.iterdir())
+    require_space(folder, tokens + int((plan.scratch_gib + plan.parts["adapter"]) * GIB), "This run")
+    return plan
+
+
+def nothing_left(summary: Summary, context: int) -> str:
+    reasons = " ".join(str(finding) for finding in summary.report.findings if finding.outcome == "skipped")
+    if not summary.full_lengths:
+        return f"No example is left to learn from. {reasons} Set chat-format to plain, or choose another model."
+    shortest, longest = summary.full_lengths[0][0], summary.full_lengths[-1][0]
+    return (
+        f"No example is left to learn from at a length limit of {summary.limit:,} tokens. {reasons} The examples have "
+        f"{shortest:,} to {longest:,} tokens. Raise the length limit (seq-len) to {summary.suggested_limit(context)}, "
+        "or shorten them."
     )
 
 
-def _guess_lengths(settings: Settings) -> list[int]:
-    assert settings.seq_len
-    lengths = []
-    for row in islice(rows_of(settings), _ROWS_GUESSED_FROM):
-        if row.example:
-            tokens = len(json.dumps(row.example, ensure_ascii=False).encode()) // _CHARACTERS_A_TOKEN + _TEMPLATE_TOKENS
-            windows = math.ceil(tokens / settings.seq_len) if "text" in row.example else 1
-            lengths += [min(tokens, settings.seq_len)] * windows
-    return lengths
+def guess_tokens(settings: Settings, most_rows: int | None = None) -> tuple[Planner, Summary]:
+    """Lengths from the size of the text, for when the tokenizer is not at hand or there is no time to run it."""
+    planner, limits = _planner(settings)
+    limit = limits.text
+    report = Report()
+    lengths: Counter[int] = Counter()
+    for _, row in islice(report.read(settings.all_sources, settings.system_prompt), most_rows):
+        tokens = len(row.identity) // _BYTES_A_TOKEN + _TEMPLATE_TOKENS
+        if row.example and "text" in row.example:
+            windows, tokens = divmod(tokens, limits.text)
+            lengths[limits.text] += windows
+        else:
+            limit = limits.chat
+        lengths[max(2, tokens)] += 1
+    planner = replace(planner, settings=replace(settings, seq_len=limit), lengths=np.array(list(lengths.elements())))
+    return planner, Summary(report, limit, sorted((+lengths).items()))
+
+
+def estimate(settings: Settings, tokenise: bool = True) -> Plan:
+    """Downloads nothing of the model but its config. Lengths are guessed unless asked to tokenise, and able to."""
+    if not settings.all_sources:
+        return _planner(settings)[0].plan()
+    if tokenise and has_tokenizer(settings.model):
+        return exact_planner(settings)[0].plan()
+    plan = guess_tokens(settings, _ROWS_GUESSED_FROM)[0].plan()
+    return replace(plan, notes=[*plan.notes, "The examples' lengths are a guess; they are counted before training."])

@@ -45,7 +45,7 @@ def fit_layout(settings: Settings, work: Workload, target: Target, budget: int) 
     layout = _grow(layout, "micro_tokens", min(_MICRO_TOKENS[target.kind], layout.pass_tokens), fits)
     # A CPU rereads a block from the page cache almost for free, but a GPU has to copy it.
     for name in ("kept", "resident") if target.kind == "cpu" else ("resident", "kept"):
-        layout = _grow(layout, name, 0 if name == "kept" and work.generating else layers, fits)
+        layout = _grow(layout, name, 0 if name == "kept" and work.reply_tokens else layers, fits)
     whole = replace(layout, head_resident=True)
     return (whole if layout.resident == layers and fits(whole) else layout), True
 

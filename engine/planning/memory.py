@@ -14,6 +14,7 @@ from engine.planning.shapes import DTYPE_BYTES, NF4_BYTES, ModelShape
 _FP32 = 4
 _GPU_WORKSPACE = 96 * MIB  # cuBLAS and the attention kernels
 _HEAP_PER_BLOCK = MIB  # modules, and autograd's nodes and small tensors
+_HEAP_PER_EXAMPLE = 128  # the token store's index, the split and an epoch's order
 # A share of the tensors' bytes: a caching allocator's rounding and splitting on a GPU, page rounding on a CPU.
 _MARGIN = {"cpu": 0.03, "cuda": 0.15, "mps": 0.15}
 
@@ -34,8 +35,9 @@ class Workload:
     """Tokens in the longest example."""
     update_tokens: int
     """Tokens in the largest update that the run can meet."""
-    generating: bool = False
-    """Replying rather than training: no gradients, but a cache of keys and values for `update_tokens`."""
+    examples: int = 0
+    reply_tokens: int = 0
+    """Above zero when generating rather than training: no gradients, but a cache of keys and values."""
 
 
 def stored_bytes(shape: ModelShape, quantised: bool, quantised_head: bool) -> tuple[int, int]:
@@ -48,9 +50,10 @@ def stored_bytes(shape: ModelShape, quantised: bool, quantised_head: bool) -> tu
 def device_parts(work: Workload, layout: Layout, target: Target) -> dict[str, int]:
     """Bytes by purpose, at the peak, in the memory that the budget bounds."""
     parts = {"weights": _weights(work, layout, target), "adapter": _FP32 * work.adapter_weights}
-    if work.generating:
+    if work.reply_tokens:
         shape = work.shape
-        parts["cache"] = (shape.layers + 1) * work.update_tokens * 2 * shape.kv_width * DTYPE_BYTES[layout.dtype]
+        cached = work.longest + work.reply_tokens
+        parts["cache"] = (shape.layers + 1) * cached * 2 * shape.kv_width * DTYPE_BYTES[layout.dtype]
     else:
         copies = 2 * _FP32 * work.adapter_weights * (layout.optimizer_on == "host")
         away = layout.optimizer_on == "host" and target.kind == "cuda"
@@ -61,7 +64,8 @@ def device_parts(work: Workload, layout: Layout, target: Target) -> dict[str, in
     parts["margin"] = int(sum(parts.values()) * _MARGIN[target.kind])
     if target.kind == "cuda":
         return {"libraries": _GPU_WORKSPACE, **parts}
-    return {"libraries": target.library_bytes + work.shape.layers * _HEAP_PER_BLOCK, **parts}
+    heap = work.shape.layers * _HEAP_PER_BLOCK + work.examples * _HEAP_PER_EXAMPLE
+    return {"libraries": target.library_bytes + heap, **parts}
 
 
 def host_bytes(work: Workload, layout: Layout, target: Target) -> int:
@@ -82,7 +86,9 @@ def _weights(work: Workload, layout: Layout, target: Target) -> int:
     streamed = max(work.block_bytes * (layout.resident < shape.layers), head_tile * (not layout.head_resident))
     slots = 1 + layout.ahead + (target.kind == "mps")  # on MPS a block is both mapped and copied for a moment
     largest = max(*(inputs * outputs for inputs, outputs in shape.linears()), shape.vocab * shape.hidden)
-    decoded = min(layout.tile_weights, largest) * (DTYPE_BYTES[layout.dtype] + shape.stored_bytes * work.quantised)
+    # bitsandbytes dequantises into a tensor of its own; on MPS it has no kernel, and goes through int32 and fp32.
+    dequantising = work.quantised * (shape.stored_bytes + 3 * _FP32 * (target.kind == "mps"))
+    decoded = min(layout.tile_weights, largest) * (DTYPE_BYTES[layout.dtype] + dequantising)
     norms_and_biases = shape.layers * shape.family.block_norms * shape.hidden * _FP32
     pinned = layout.resident * work.block_bytes + work.head_bytes * layout.head_resident
     return pinned + slots * streamed + decoded + norms_and_biases

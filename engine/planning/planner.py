@@ -57,7 +57,8 @@ class Planner:
     """Tokens in each example. Without them, every example is taken to be as long as it may be."""
     measured: tuple[int, int] | None = None
     """Bytes of the largest block and of the head, once the weights themselves have been seen."""
-    generating: bool = False
+    reply_tokens: int = 0
+    """Above zero to plan for generating that many tokens, with `lengths` the prompt's."""
 
     @property
     def budget(self) -> int:
@@ -132,7 +133,8 @@ class Planner:
             quantised=quantised,
             longest=int(largest[-1]),
             update_tokens=int(largest.sum()),
-            generating=self.generating,
+            examples=len(lengths),
+            reply_tokens=self.reply_tokens,
         )
 
     def _fits(self, base: Settings | None = None, /, **changes: Any) -> bool:
@@ -149,7 +151,7 @@ class Planner:
             )
         least_gib = math.ceil(least / GIB * 100) / 100
         remedies = [f"a memory limit of {least_gib:.2f} GiB"] if least <= self.target.free_bytes else []
-        remedies += self._smaller_settings(settings, work.longest)
+        remedies += [] if self.reply_tokens else self._smaller_settings(settings, work.longest)
         remedy = f"It would fit with {', or with '.join(remedies)}." if remedies else "Choose a smaller model."
         if least > self.target.free_bytes:
             remedy += f" Only {self.target.free_bytes / GIB:.2f} GiB is free now; closing other programs may help."

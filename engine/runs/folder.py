@@ -34,7 +34,7 @@ class Run:
 
     @classmethod
     def create(cls, settings: Settings) -> "Run":
-        run = cls(Path(settings.out).expanduser() if settings.out else _new_folder(settings.model))
+        run = cls(Path(settings.out) if settings.out else _new_folder(settings.model))
         run.require_unused()
         shutil.rmtree(run.data_folder, ignore_errors=True)
         for leftover in (run.events_file, run.folder / "stop"):
@@ -45,6 +45,7 @@ class Run:
                 settings,
                 model=str(local_folder(settings.model) or settings.model),
                 data=_absolute(settings.data),
+                sources=[replace(source, path=_absolute(source.path)) for source in settings.sources],
                 from_adapter=_absolute(settings.from_adapter),
                 out=str(run.folder),
             )
@@ -57,10 +58,17 @@ class Run:
             return
         if self.folder.is_dir():
             names = {path.name for path in self.folder.iterdir()}
-            false_start = "run.json" in names and names <= _OWN_FILES and not self.has_worker()
-            if not names or (false_start and not any(event["kind"] == "step" for event in self.events)):
+            if not names or (names <= _OWN_FILES and self._is_false_start()):
                 return
         raise UserError(f"{self.folder} is already in use, and nothing is ever overwritten. Choose a new folder.")
+
+    def _is_false_start(self) -> bool:
+        """The names alone prove nothing: a user's own folder may hold a run.json and a data folder."""
+        try:
+            ours = self.settings.out == str(self.folder)
+        except UserError:
+            return False
+        return ours and not self.has_worker() and not any(event["kind"] == "step" for event in self.events)
 
     @property
     def settings(self) -> Settings:
@@ -103,7 +111,7 @@ class Run:
 
 
 def _absolute(path: str | None) -> str | None:
-    return path and os.fspath(Path(path).expanduser().absolute())
+    return path and os.fspath(Path(path).absolute())
 
 
 def _new_folder(model: str) -> Path:

@@ -5,15 +5,15 @@ import signal
 import sys
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from engine.data.store import TokenStore
 from engine.errors import Stopped, UserError, explain_os_error
-from engine.files import GIB, require_space
 from engine.hardware.process import prepare_for_torch
-from engine.planning.estimate import exact_planner
+from engine.planning.estimate import exact_planner, preflight
 from engine.runs.events import Event, append_event
 from engine.runs.folder import Run
 from engine.training.observer import phase
@@ -25,7 +25,9 @@ class RunObserver:
         self._run, self._listener = run, listener
 
     def emit(self, kind: str, **fields: Any) -> None:
-        self._listener(append_event(self._run.events_file, kind, **fields))
+        event = append_event(self._run.events_file, kind, **fields)
+        with suppress(OSError):  # a closed terminal
+            self._listener(event)
 
     def check(self) -> None:
         if self._run.stop_requested():
@@ -39,8 +41,10 @@ def work(run: Run, listener: Callable[[Event], None] = lambda event: None) -> No
         signal.signal(number, signal.SIG_DFL)  # a second one ends the process at once
         run.request_stop()
 
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, stop)
+    for name in ("SIGINT", "SIGTERM", "SIGHUP"):
+        number = getattr(signal, name, None)
+        if number and (name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN):  # nohup means carry on
+            signal.signal(number, stop)
     observer = RunObserver(run, listener)
     with run.lock(timeout=5):
         try:
@@ -54,12 +58,12 @@ def work(run: Run, listener: Callable[[Event], None] = lambda event: None) -> No
 
 
 def _train(run: Run, observer: RunObserver) -> None:
-    planner, prepared = exact_planner(run.settings, phase(observer, "data", "Reading your examples"))
-    plan = planner.require_fit()
-    for line in prepared.report.lines():
+    planner, store, summary = exact_planner(run.settings, phase(observer, "data", "Reading your examples"))
+    plan = preflight(planner, store, run.folder)
+    for line in summary.report.lines():
         observer.emit("note", message=line)
-    shutil.copytree(prepared.store.folder, run.data_folder)
-    run.save_settings(replace(plan.settings, chat_format=prepared.chat_format))
+    shutil.copytree(store.folder, run.data_folder)
+    run.save_settings(replace(plan.settings, chat_format=summary.chat_format))
     folder = fetch_model(plan.settings.model, phase(observer, "download", "Getting the model"))
 
     phase(observer, "start", "Starting the engine")
@@ -68,7 +72,6 @@ def _train(run: Run, observer: RunObserver) -> None:
     from engine.training.setup import open_model
 
     model, plan = open_model(planner, folder, observer)
-    require_space(run.folder, int((plan.scratch_gib + plan.parts["adapter"]) * GIB), "This run")
     observer.emit("plan", **{key: value for key, value in plan.to_json().items() if key != "settings"})
     Trainer(model, plan.settings, TokenStore(run.data_folder), run.folder, observer).train()
 

@@ -44,16 +44,29 @@ _SMALL = {
 def self_check(folder: Path, device: Device) -> float:
     """Return the worst relative error, or refuse the model."""
     config = load_config(folder)
+    if device.torch.type == "cpu":
+        return _check(config, device)
+    try:
+        return _check(config, device)
+    except Unsupported as failure:
+        _check(config, Device())  # raises if the model is to blame
+        raise UserError(
+            f"The self-check passes on the processor but not on {device.torch} ({failure.reason}). Close other "
+            "programs that use the card and update its driver, or set the device to cpu."
+        ) from failure
+
+
+def _check(config: Any, device: Device) -> float:
     try:
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
             error = _compare(miniature(config), Path(scratch), device)
     except (UserError, OSError):
         raise
     except Exception as failure:  # an unknown family can fail in any way at all
-        reason = f"the self-check could not run it on {device.torch} ({type(failure).__name__}: {failure})"
+        reason = f"the self-check could not run it ({type(failure).__name__}: {failure})"
         raise Unsupported(config.model_type, reason) from failure
     if not error <= TOLERANCE:
-        reason = f"in the self-check on {device.torch}, its gradients were off by {error:.1%}"
+        reason = f"in the self-check, its gradients were off by {error:.1%}"
         raise Unsupported(config.model_type, reason)
     return error
 

@@ -3,12 +3,13 @@
 import math
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
-from engine.data.order import split, total_updates, updates
+from engine.data.order import Order, split, total_updates
 from engine.data.packing import Sample
 from engine.data.store import TokenStore
-from engine.errors import Stopped, UserError
+from engine.errors import UserError
 from engine.files import GIB, whole_folder
 from engine.settings import Settings
 from engine.streaming.model import StreamedModel
@@ -31,14 +32,16 @@ class Trainer:
         self._optimizer = Optimizer(list(model.adapter.parameters.values()), settings, model.layout)
         self._scale = LossScale.for_dtype(model.layout.dtype)
         training, self._held_out = split(store.groups, settings.holdout, settings.seed)
-        self._updates = updates(training, settings.batch, settings.seed)
-        self.total = total_updates(len(training), settings.batch, settings.epochs, settings.steps)
+        order = Order(training, store.sources, settings.shares or [None], settings.seed)
+        self._updates = order.updates(settings.batch)
+        self.total = total_updates(order.epoch_samples, settings.batch, settings.epochs, settings.steps)
         self.step = 0
         self._skipped = 0
+        self._learned = False
         observer.emit("start", steps=self.total, training=len(training), held_out=len(self._held_out))
 
     def train(self) -> None:
-        """Ends with the adapter saved, also when stopped early."""
+        """Ends with the adapter saved, also when it is stopped or fails."""
         self._evaluate("Testing the model before training")
         phase(self._observer, "train", "Training")
         try:
@@ -46,9 +49,10 @@ class Trainer:
                 self._update(self._store.read(next(self._updates)))
                 if self._settings.save_every and self.step % self._settings.save_every == 0:
                     self._save(self._folder / "checkpoints" / f"step-{self.step:08d}")
-        except Stopped:
-            if self.step:
-                self._save(self._folder / "adapter")
+        except Exception:
+            if self._learned:
+                with suppress(OSError):  # the first cause is the one to report
+                    self._save(self._folder / "adapter")
             raise
         self._save(self._folder / "adapter")  # first, so that nothing after it can lose the work
         self._evaluate("Testing the tuned model")
@@ -63,7 +67,7 @@ class Trainer:
                 break
         self.step = step
         if math.isfinite(norm):
-            self._skipped = 0
+            self._skipped, self._learned = 0, True
             self._scale.succeeded()
         else:
             self._skip()

@@ -21,8 +21,8 @@ def open_model(planner: Planner, folder: Path, observer: Observer) -> tuple[Stre
     """Plans once more, with the weights' real sizes and this process's real size."""
     settings, target = planner.require_fit().settings, planner.target
     device = open_device(target.device, target.fused_attention)
-    device.limit_memory(planner.budget)
-    if not planner.generating:
+    device.limit_memory(planner.budget - target.library_bytes * (target.kind == "mps"))  # there, they share it
+    if not planner.reply_tokens:
         phase(observer, "check", "Checking the engine against transformers")
         observer.emit("self_check", error=self_check(folder, device))
     if settings.method == "qlora":
@@ -44,5 +44,5 @@ def open_model(planner: Planner, folder: Path, observer: Observer) -> tuple[Stre
         seed=settings.seed,
         saved=Path(settings.from_adapter) if settings.from_adapter else None,
     )
-    bare = planner.generating and not adapter.saved
+    bare = planner.reply_tokens and not adapter.saved
     return StreamedModel(folder, plan.layout, device, None if bare else adapter), plan

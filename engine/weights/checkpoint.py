@@ -12,6 +12,8 @@ from pathlib import Path
 from engine.errors import UserError
 from engine.files import read_json_object
 
+SINGLE_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 
 ITEM_BYTES = {"F64": 8, "I64": 8, "F32": 4, "I32": 4, "F16": 2, "BF16": 2, "I16": 2, "U8": 1, "I8": 1, "BOOL": 1}
@@ -40,22 +42,27 @@ class Span:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    index = folder / "model.safetensors.index.json"
-    if (folder / "model.safetensors").is_file():
-        return [folder / "model.safetensors"]
+    index = folder / INDEX_FILE
+    if (folder / SINGLE_FILE).is_file():
+        return [folder / SINGLE_FILE]
     if not index.is_file():
         raise UserError(
             f"{folder} has no model.safetensors. GGUF files cannot be trained, and pickled weights (.bin, .pt) can "
             "run code, so they are never opened. Get the model's safetensors version."
         )
+    paths = [folder / name for name in shard_names(index)]
+    for path in paths:
+        if not path.is_file():
+            raise UserError(f"{folder} lacks the weights file {path.name}. Download the model again.")
+    return paths
+
+
+def shard_names(index: Path) -> list[str]:
     shards = read_json_object(index).get("weight_map")
-    if not isinstance(shards, dict) or not shards:
-        raise UserError(f"{index} lists no weights. Download the model again.")
-    names = sorted({str(name) for name in shards.values()})
-    for name in names:
-        if Path(name).name != name or not (folder / name).is_file():
-            raise UserError(f"{folder} lacks the weights file {name}. Download the model again.")
-    return [folder / name for name in names]
+    names = sorted({str(name) for name in shards.values()}) if isinstance(shards, dict) else []
+    if not names or any(Path(name).name != name or not name.endswith(".safetensors") for name in names):
+        raise UserError(f"{index} does not list safetensors files beside it. Choose another copy of the model.")
+    return names
 
 
 def read_checkpoint(folder: Path) -> dict[str, Span]:

@@ -1,9 +1,9 @@
 """Finding a model's files, in a folder or on the Hub. Only JSON, tokenizer files and safetensors are ever fetched."""
 
+import glob
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
-from fnmatch import fnmatch
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from tqdm import tqdm
 from engine.errors import UserError
 from engine.files import read_json_object, require_space
 from engine.tasks import Progress, no_progress, progress, run_task
-from engine.weights.checkpoint import weight_files
+from engine.weights.checkpoint import INDEX_FILE, SINGLE_FILE, shard_names, weight_files
 
 TOKENIZER_FILES = ["tokenizer.json", "tokenizer.model", "vocab.json"]
 """Any one of these holds the vocabulary."""
@@ -31,21 +31,26 @@ SMALL_FILES = [
     "chat_template.jinja",
     "chat_template.json",
 ]
-_WEIGHT_FILES = ["model.safetensors", "model-*.safetensors", "model.safetensors.index.json"]
+
+
+def is_hub_id(name: str) -> bool:
+    try:
+        validate_repo_id(name)
+    except errors.HFValidationError:
+        return False
+    return True
 
 
 def local_folder(model: str) -> Path | None:
     """The folder that `model` names, or None if it is a Hub id."""
-    path = Path(model).expanduser()
-    try:
-        if path.is_dir():
+    with suppress(OSError, RuntimeError):  # a name too long to be a path, or an unknown ~user
+        if (path := Path(model).expanduser()).is_dir():
             return path.resolve()
-        validate_repo_id(model)
-    except (errors.HFValidationError, OSError, ValueError):
+    if not is_hub_id(model):
         raise UserError(
             f"{model!r} is neither a folder nor a Hugging Face model id. Give the folder that holds config.json, "
             "or an id such as HuggingFaceTB/SmolLM2-135M-Instruct."
-        ) from None
+        )
     return None
 
 
@@ -102,10 +107,14 @@ def _complete_snapshot(model: str) -> Path | None:
 
 def download(model: str) -> str:
     """The task behind `fetch_model`."""
-    patterns = SMALL_FILES + _WEIGHT_FILES
     with _explained(model):
+        names = hf.list_repo_files(model)
+        _require_safetensors(model, names)
+        patterns = [*SMALL_FILES, SINGLE_FILE]
+        if SINGLE_FILE not in names:
+            shards = shard_names(Path(hf.hf_hub_download(model, INDEX_FILE)))
+            patterns += [INDEX_FILE, *map(glob.escape, shards)]
         files = hf.snapshot_download(model, allow_patterns=patterns, dry_run=True, tqdm_class=_SilentBar)
-        _require_safetensors(model, [file.filename for file in files])
         total = sum(file.file_size or 0 for file in files if file.will_download)
         require_space(Path(hf.constants.HF_HUB_CACHE), total, f"Downloading {model}")
 
@@ -143,7 +152,7 @@ class _SilentBar(tqdm):  # type: ignore[misc]
 
 
 def _require_safetensors(model: str, names: list[str]) -> None:
-    if not any(fnmatch(name, pattern) for name in names for pattern in _WEIGHT_FILES):
+    if SINGLE_FILE not in names and INDEX_FILE not in names:
         raise UserError(
             f"{model} has no model.safetensors. GGUF files cannot be trained, and pickled weights (.bin, .pt) can run "
             "code, so they are never opened. Choose the model's original, safetensors version."

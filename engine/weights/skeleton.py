@@ -22,6 +22,7 @@ class Unsupported(UserError):
     """The engine would train this model wrongly, or not at all."""
 
     def __init__(self, model_type: str, reason: str) -> None:
+        self.reason = reason
         super().__init__(
             f"Trickletune cannot train this {model_type} model: {reason}. Choose a model of a supported family, "
             "such as Llama, Qwen, Mistral, Phi, Gemma or SmolLM."
@@ -39,6 +40,7 @@ def load_config(folder: Path) -> Any:
         raise UserError(f"{folder / 'config.json'} is not a valid config ({error}). Download it again.") from error
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
         raise Unsupported(model_type, "it is not a model that continues text")
+    config.return_dict = config.get_text_config().return_dict = True
     return config
 
 

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from engine.data.order import split, total_updates, updates
+from engine.data.order import Order, split, total_updates
 from engine.data.packing import Sample, pack
 from engine.errors import UserError
 
@@ -37,7 +37,7 @@ def test_one_example_cannot_be_split():
 
 
 def test_each_epoch_has_every_sample_once_in_a_new_order():
-    batches = list(itertools.islice(updates(np.arange(10), 4, 0), 6))
+    batches = list(itertools.islice(Order(np.arange(10), np.zeros(10, int), [None], 0).updates(4), 6))
     first, second = np.concatenate(batches[:3]).tolist(), np.concatenate(batches[3:]).tolist()
     assert sorted(first) == sorted(second) == list(range(10))
     assert first != second
@@ -52,3 +52,15 @@ def test_packing_keeps_every_sample_within_the_limit_and_its_kind(lengths, limit
     assert sorted(sample.key for group in groups for sample in group) == list(range(len(lengths)))
     assert all(len(group) == 1 or sum(map(len, group)) <= limit for group in groups)
     assert all(len({len(sample) > 20 for sample in group}) == 1 for group in groups)
+
+
+@pytest.mark.parametrize(
+    ("shares", "seen"),
+    [([None, None], [10, 90]), ([0.75, 0.25], [270, 90]), ([0.5, None], [90, 90]), ([0.01, 0.19], [10, 190])],
+)
+def test_an_epoch_keeps_the_shares_and_holds_every_sample(shares, seen):
+    sources = np.repeat([0, 1], [10, 90])
+    order = Order(np.arange(100), sources, shares, 0)
+    epoch = next(order.updates(order.epoch_samples))
+    assert np.bincount(sources[epoch]).tolist() == seen
+    assert set(epoch) == set(range(100))

@@ -45,6 +45,10 @@ def test_real_configs_pass(tmp_path, family):
     assert self_check(config_folder(tmp_path, **LARGEST[family]), Device()) < 1e-4
 
 
+def test_a_config_that_asks_for_tuples_passes(tmp_path):
+    assert self_check(config_folder(tmp_path, "llama", return_dict=False), Device()) < 1e-4
+
+
 def test_longrope_passes(tiny):
     assert self_check(tiny("phi3"), Device()) < 1e-4
 

@@ -8,9 +8,11 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import expect, sync_playwright
 
 from tests.support.commands import COMMAND
+
+expect.set_options(timeout=60_000)  # generous, since nothing here tests speed
 
 
 @contextlib.contextmanager

@@ -6,10 +6,12 @@ import json
 import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qs, unquote, urlsplit
 
 COMMIT = "c" * 40
-_API = re.compile(r"/api/(?:models|datasets)/([^/]+/[^/]+)(?:/(revision|tree|paths-info)/([^/]+)(?:/(.*))?)?")
+_API = re.compile(
+    r"/api/(?:models|datasets)/([^/]+/[^/]+)(?:/(revision|tree|paths-info|auth-check)(?:/([^/]+)(?:/(.*))?)?)?"
+)
 _FILE = re.compile(r"(?:/datasets)?/([^/]+/[^/]+)/resolve/[^/]+/(.+)")
 
 
@@ -29,22 +31,48 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         path = unquote(urlsplit(self.path).path)
         self.server.requests.append((self.command, path))
+        if path == "/api/datasets":
+            words = parse_qs(urlsplit(self.path).query)["search"][0]
+            return self.answer(200, [{"id": name} for name in self.server.repositories if words in name])
         found = _API.fullmatch(path) or _FILE.fullmatch(path)
         files = self.server.repositories.get(found[1]) if found else None
         if files is None:
             return self.answer(401, X_Error_Code="RepoNotFound")
+        if "gated" in found[1] and (found.re is _FILE or found[2] == "auth-check"):  # its listing is public
+            return self.answer(401, X_Error_Code="GatedRepo")
         if found.re is _FILE:
-            if "gated" in found[1]:
-                return self.answer(401, X_Error_Code="GatedRepo")
-            if found[2] not in files:
-                return self.answer(404, X_Error_Code="EntryNotFound", X_Repo_Commit=COMMIT)
-            return self.answer(200, files[found[2]], X_Repo_Commit=COMMIT, ETag=f'"{_oid(files[found[2]])}"')
+            return self.send_file(files.get(found[2]))
+        if found[2] == "paths-info":
+            asked = parse_qs(self.rfile.read(int(self.headers["Content-Length"])).decode())["paths"]
+            return self.answer(200, [entry for entry in _entries(files) if entry["path"] in asked])
         if found[2] == "tree":
-            entries = [{"type": "file", "path": name, "size": len(b), "oid": _oid(b)} for name, b in files.items()]
-            return self.answer(200, entries)
+            inside = f"{found[4]}/" if found[4] else ""
+            deep = parse_qs(urlsplit(self.path).query).get("recursive", [""])[0].lower() == "true"
+            entries = [entry for entry in _entries(files) if entry["path"].startswith(inside)]
+            if not entries:
+                return self.answer(404, X_Error_Code="EntryNotFound")
+            return self.answer(200, [e for e in entries if deep or "/" not in e["path"].removeprefix(inside)])
         return self.answer(200, {"id": found[1], "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]})
 
-    do_HEAD = do_GET
+    do_HEAD = do_POST = do_GET
+
+    def send_file(self, content):
+        if content is None:
+            return self.answer(404, X_Error_Code="EntryNotFound", X_Repo_Commit=COMMIT)
+        headers = {"X_Repo_Commit": COMMIT, "ETag": f'"{_oid(content)}"'}
+        if wanted := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", "")):
+            first, last = int(wanted[1]), min(int(wanted[2] or len(content)), len(content) - 1)
+            return self.answer(
+                206, content[first : last + 1], Content_Range=f"bytes {first}-{last}/{len(content)}", **headers
+            )
+        return self.answer(200, content, **headers)
+
+
+def _entries(files):
+    folders = {name.rpartition("/")[0] for name in files} - {""}
+    return [{"type": "directory", "path": name, "oid": COMMIT} for name in sorted(folders)] + [
+        {"type": "file", "path": name, "size": len(content), "oid": _oid(content)} for name, content in files.items()
+    ]
 
 
 def _oid(content):

@@ -5,7 +5,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from engine.data.order import split, updates
+from engine.data.order import Order, split
 from engine.data.store import TokenStore, write_store
 from engine.errors import Stopped, UserError
 from engine.settings import Settings
@@ -18,15 +18,15 @@ from tests.support.models import samples, stock_base, stock_loss, stock_twin, st
 
 
 class Recorder:
-    def __init__(self, stop_after=math.inf):
-        self.events, self.stop_after = [], stop_after
+    def __init__(self, stop_after=math.inf, by=Stopped):
+        self.events, self.stop_after, self.by = [], stop_after, by
 
     def emit(self, kind, **fields):
         self.events.append({"kind": kind, **fields})
 
     def check(self):
         if len(self.of("step")) >= self.stop_after:
-            raise Stopped
+            raise self.by
 
     def of(self, kind, field=None):
         return [event[field] if field else event for event in self.events if event["kind"] == kind]
@@ -34,7 +34,7 @@ class Recorder:
 
 def trainer(model, folder, recorder, **values):
     values = {"model": "m", "batch": 3, "holdout": 0.2, "steps": 5, "lr": 3e-3, "weight_decay": 0.1} | values
-    write_store(folder, ((sample, sample.key) for sample in samples()))
+    write_store(folder, ((sample, sample.key, 0) for sample in samples()))
     return Trainer(model, Settings(**values), TokenStore(folder), folder, recorder), Settings(**values)
 
 
@@ -48,7 +48,7 @@ def test_a_run_equals_a_stock_training_loop(tiny, tmp_path):
     adam, store = torch.optim.AdamW(named.values(), weight_decay=0.1), TokenStore(tmp_path)
     training, held_out = split(store.groups, 0.2, 0)
     losses, tokens, evals = [], [], [stock_loss(twin, store.read(held_out)).item()]
-    for step, indices in enumerate(itertools.islice(updates(training, 3, 0), 5), 1):
+    for step, indices in enumerate(itertools.islice(Order(training, store.sources, [None], 0).updates(3), 5), 1):
         loss = stock_loss(twin, store.read(indices))
         loss.backward()
         assert torch.nn.utils.clip_grad_norm_(named.values(), 0.5) > 0.5
@@ -90,9 +90,10 @@ def test_persistent_nan_ends_the_run_with_advice(tiny, tmp_path):
     assert not (tmp_path / "adapter").exists()
 
 
-def test_stopping_keeps_the_adapter_of_the_last_whole_update(tiny, tmp_path):
-    with pytest.raises(Stopped):
-        trainer(streamed(tiny("llama")), tmp_path, Recorder(stop_after=2), save_every=2)[0].train()
+@pytest.mark.parametrize("cause", [Stopped, MemoryError])
+def test_a_stop_or_a_failure_keeps_the_adapter_of_the_last_whole_update(tiny, tmp_path, cause):
+    with pytest.raises(cause):
+        trainer(streamed(tiny("llama")), tmp_path, Recorder(2, cause), save_every=2)[0].train()
     files = [tmp_path / folder / "adapter_model.safetensors" for folder in ("adapter", "checkpoints/step-00000002")]
     assert files[0].read_bytes() == files[1].read_bytes()
 

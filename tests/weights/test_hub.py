@@ -14,6 +14,12 @@ def hub(chat_model, tmp_path, monkeypatch):
     repositories = {
         "org/open": files | {"pytorch_model.bin": b"pickle", "modeling.py": b"code"},
         "org/gated": files,
+        "org/sharded": {
+            "config.json": files["config.json"],
+            "model.safetensors.index.json": b'{"weight_map": {"a": "odd-1.safetensors"}}',
+            "odd-1.safetensors": b"listed",
+            "consolidated.safetensors": b"a second copy",
+        },
         "org/pickled": {"config.json": files["config.json"], "pytorch_model.bin": b"pickle"},
         "org/gguf": {"model-q4.gguf": b"GGUF"},
     }
@@ -29,6 +35,11 @@ def test_a_download_reports_bytes_and_takes_no_pickle_or_code(hub, chat_model):
     assert reports[-1] == (total, total)
     assert any(0 < done < total for done, _ in reports)
     assert reports == sorted(reports)
+
+
+def test_the_index_says_which_shards_to_fetch(hub):
+    folder = Path(run_task("engine.weights.hub:download", model="org/sharded"))
+    assert [path.name for path in folder.glob("*.safetensors")] == ["odd-1.safetensors"]
 
 
 def test_an_estimate_fetches_the_config_alone(hub):

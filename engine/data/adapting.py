@@ -1,0 +1,102 @@
+"""Reshape a conversation for a chat format that lacks something that it uses: tools, a system turn, repeated turns."""
+
+import json
+from typing import Any
+
+from engine.data.examples import Message
+
+Tools = list[dict[str, Any]]
+
+TOOLS_INTRODUCTION = (
+    'You can call the tools below. To call one, reply with <tool_call>{"name": ..., "arguments": {...}}</tool_call>\n'
+)
+
+
+def _compact(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=str)
+
+
+def native_calls(messages: list[Message]) -> list[Message]:
+    """As transformers' templates expect: arguments as an object, and ids of nine characters, on which Mistral insists.
+
+    The ids count up through the conversation, since random ones cannot be learned.
+    """
+    result: list[Message] = []
+    waiting: dict[object, tuple[str, str]] = {}
+    made = 0
+    for message in messages:
+        if message.get("tool_calls"):
+            calls = []
+            waiting = {}
+            for call in message["tool_calls"]:
+                made += 1
+                function = {"name": call["function"]["name"], "arguments": _arguments(call)}
+                calls.append({"id": f"call{made:05d}", "type": "function", "function": function})
+                waiting[str(call.get("id") or made)] = (f"call{made:05d}", function["name"])
+            message = message | {"tool_calls": calls}
+        elif message["role"] == "tool" and waiting:
+            key = message.get("tool_call_id") if message.get("tool_call_id") in waiting else next(iter(waiting))
+            message = message | dict(zip(("tool_call_id", "name"), waiting.pop(key), strict=True))
+        result.append(message)
+    return result
+
+
+def _arguments(call: dict[str, Any]) -> Any:
+    arguments = call["function"].get("arguments") or {}
+    try:
+        return json.loads(arguments) if isinstance(arguments, str) else arguments
+    except (ValueError, RecursionError):
+        return arguments
+
+
+def tools_as_text(messages: list[Message], tools: Tools | None) -> list[Message]:
+    """The plain fallback: tools listed in the system turn, calls written into replies, results sent by the user."""
+    result = []
+    for message in messages:
+        if message.get("tool_calls"):
+            calls = [
+                {"name": call["function"]["name"], "arguments": _arguments(call)} for call in message["tool_calls"]
+            ]
+            written = [f"<tool_call>{json.dumps(call, ensure_ascii=False, default=str)}</tool_call>" for call in calls]
+            rest = {key: value for key, value in message.items() if key != "tool_calls"}
+            message = rest | {"content": "\n".join(filter(None, [message["content"], *written]))}
+        elif message["role"] == "tool":
+            message = {"role": "user", "content": f"<tool_response>{message['content']}</tool_response>"}
+        result.append(message)
+    if tools:
+        listing = TOOLS_INTRODUCTION + "\n".join(_compact(tool["function"]) for tool in tools)
+        own = [result.pop(0)["content"]] if result[0]["role"] == "system" else []
+        result.insert(0, {"role": "system", "content": "\n\n".join([*own, listing])})
+    return result
+
+
+def fold_system(messages: list[Message], keep_first: bool) -> list[Message]:
+    """Put a system turn's text at the start of the user's next turn."""
+    result: list[Message] = []
+    folding = False
+    for index, message in enumerate(messages):
+        folded = message["role"] == "system" and not (keep_first and index == 0)
+        if folding and (folded or message["role"] == "user"):
+            result[-1] = _joined(result[-1], message)
+        else:
+            result.append(message | {"role": "user"} if folded else message)
+        folding = folded
+    return result
+
+
+def merge_repeats(messages: list[Message]) -> list[Message]:
+    """Join consecutive turns by one speaker."""
+    result: list[Message] = []
+    for message in messages:
+        repeats = result and result[-1]["role"] == message["role"] != "tool" and "tool_calls" not in result[-1]
+        if repeats:
+            result[-1] = _joined(result[-1], message)
+        else:
+            result.append(message)
+    return result
+
+
+def _joined(first: Message, second: Message) -> Message:
+    content = "\n\n".join(filter(None, [first["content"], second["content"]]))
+    unlearned = {"weight": 0} if 0 in (first.get("weight"), second.get("weight")) else {}
+    return second | {"role": first["role"], "content": content} | unlearned

@@ -1,0 +1,1 @@
+"""File formats to records. Nothing here knows what a record means."""

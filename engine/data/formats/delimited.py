@@ -1,0 +1,93 @@
+"""CSV and TSV, with any usual separator. Cells are never converted: `007` and `NA` are text."""
+
+import csv
+import io
+import re
+from collections import Counter, deque
+from collections.abc import Iterator
+from itertools import count, islice
+from pathlib import Path
+from typing import TextIO
+
+from engine.data.formats.encodings import open_text
+from engine.data.formats.records import MAX_ROW_CHARACTERS, Record, row_too_long
+from engine.data.formats.tables import Cells, table_records
+from engine.data.names import KNOWN_NAMES, plain_name
+from engine.errors import UserError
+from engine.settings import Source
+
+_SEPARATORS = "\t;,|"
+_NO_SEPARATOR = "\x1f"
+
+csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_ROW_CHARACTERS))
+
+
+def read_delimited(path: Path, source: Source, notes: list[str]) -> Iterator[Record]:
+    with open_text(path, source.encoding, notes) as file:
+        start = file.tell()
+        head = file.read(256 * 1024)
+        if re.match(r'\s*(\[\s*)?\{\s*"', head):
+            raise UserError(f"{path.name} holds JSON, not a table. Rename it to end in .json.")
+        file.seek(start)
+        if declared := re.match(r'"?sep=(.)"?\1*\n', head, re.IGNORECASE):  # Excel's own hint
+            file.readline()
+        separator = declared[1] if declared else _guess_separator(head, path.suffix.lower())
+        # Where every separator is followed by a space, the space belongs to the layout and not to the cell.
+        first = next((line for line in head.split("\n")[bool(declared) :] if separator in line), "")
+        padded = first.count(separator) == first.count(f"{separator} ") > 0
+        yield from table_records(_rows(file, path, separator, padded), source.header, notes)
+
+
+def _guess_separator(head: str, suffix: str) -> str:
+    """The one that reveals known column names or, failing that, splits most rows into the same number of cells."""
+
+    def merit(separator: str) -> tuple[bool, float, int, bool]:
+        rows = [row for row in islice(csv.reader(io.StringIO(head), delimiter=separator), 200) if "".join(row).strip()]
+        widths = Counter(len(row) for row in rows if len(row) > 1)
+        regular = max(widths.values(), default=0) / max(1, len(rows))
+        named = any(len({plain_name(cell) for cell in row if len(cell) < 60} & KNOWN_NAMES) > 1 for row in rows[:20])
+        stray_quotes = sum(cell.startswith('"') != cell.endswith('"') for row in rows for cell in row)
+        return named, round(regular, 1), -stray_quotes, separator == "\t" and suffix == ".tsv"
+
+    best = max(_SEPARATORS, key=merit)
+    named, regular, *_ = merit(best)
+    one_column = plain_name(head.partition("\n")[0][:60]) in KNOWN_NAMES
+    return best if named or (regular >= 0.5 and not one_column) else _NO_SEPARATOR
+
+
+def _rows(file: TextIO, path: Path, separator: str, padded: bool) -> Iterator[Cells]:
+    taken: list[str] = []  # the lines of the row being read
+    again: deque[str] = deque()
+    number = length = 0
+
+    def lines() -> Iterator[str]:
+        nonlocal length
+        while line := again.popleft() if again else file.readline(MAX_ROW_CHARACTERS + 1):
+            taken.append(line)
+            length += len(line)
+            if length > MAX_ROW_CHARACTERS:
+                raise row_too_long(path, number)
+            yield line
+
+    reader = csv.reader(lines(), delimiter=separator, skipinitialspace=padded, strict=True)
+    for number in count(1):
+        taken.clear()
+        length = 0
+        try:
+            yield Cells(number, next(reader))
+        except StopIteration:
+            return
+        except csv.Error as error:
+            if "end of data" in str(error):
+                raise UserError(
+                    f"In {path.name}, a quotation mark in row {number:,} is never closed. The file may be cut short. "
+                    "Mend that row, or save the file again."
+                ) from None
+            # Text that merely starts with a quotation mark. Take the line as typed, and read on from the next.
+            again.extendleft(reversed(taken[1:]))
+            yield Cells(number, [_unquoted(cell) for cell in taken[0].rstrip("\n").split(separator)])
+
+
+def _unquoted(cell: str) -> str:
+    whole = re.fullmatch(r'"((?:[^"]|"")*+)" *', cell)
+    return whole[1].replace('""', '"') if whole else cell

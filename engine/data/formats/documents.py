@@ -1,0 +1,83 @@
+"""Prose: plain text, Markdown, Word and PDF. A document is one record, or several if it is very long."""
+
+import logging
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import docx
+import pypdf
+from docx.table import Table
+
+from engine.data.formats.encodings import open_text
+from engine.data.formats.records import Record, check_unpacked_size, damaged
+from engine.errors import UserError
+from engine.settings import Source
+
+PART_CHARACTERS = 500_000
+
+logging.getLogger("pypdf").setLevel(logging.CRITICAL)  # it logs every small flaw that it mends
+
+
+def read_text(path: Path, source: Source, notes: list[str]) -> Iterator[Record]:
+    with open_text(path, source.encoding, notes) as file:
+        yield from _parts(iter(lambda: file.read(PART_CHARACTERS), ""), notes)
+
+
+def read_word(path: Path, source: Source, notes: list[str]) -> Iterator[Record]:
+    check_unpacked_size(path, "a Word document")
+    try:
+        with path.open("rb") as file:
+            paragraphs = list(_paragraphs(docx.Document(file)))
+    except Exception as error:  # from the archive, the XML or the document model
+        raise damaged(path, "a Word document", error) from error
+    yield from _parts(["\n\n".join(filter(str.strip, paragraphs))], notes)
+
+
+def _paragraphs(container: Any) -> Iterator[str]:
+    for item in container.iter_inner_content():
+        if isinstance(item, Table):
+            yield "\n".join("\t".join(" ".join(_paragraphs(cell)) for cell in row.cells) for row in item.rows)
+        else:
+            yield item.text
+
+
+def read_pdf(path: Path, source: Source, notes: list[str]) -> Iterator[Record]:
+    pages = _pdf_pages(path, path.stat().st_mtime_ns)
+    blank = [str(number) for number, page in enumerate(pages, 1) if not page]
+    if len(blank) == len(pages):
+        raise UserError(
+            f"{path.name} has no text: it is a scan, made of pictures of pages. Run it through text recognition "
+            "(OCR) first, or use the original document."
+        )
+    if blank:
+        listed = ", ".join(blank[:20]) + (", ..." if len(blank) > 20 else "")
+        notes.append(f"{len(blank)} of its {len(pages)} pages have no text, and may be scans: {listed}.")
+    yield from _parts(["\n\n".join(filter(None, pages))], notes)
+
+
+@lru_cache(maxsize=16)  # extraction takes seconds, and the app asks again at each change
+def _pdf_pages(path: Path, modified: int) -> list[str]:
+    try:
+        return [page.extract_text().strip() for page in pypdf.PdfReader(path).pages]
+    except (pypdf.errors.FileNotDecryptedError, pypdf.errors.DependencyError) as error:
+        raise UserError(f"{path.name} is locked with a password. Save a copy without one.") from error
+    except Exception as error:  # a damaged PDF can raise nearly anything
+        raise damaged(path, "a PDF", error) from error
+
+
+def _parts(pieces: Iterable[str], notes: list[str]) -> Iterator[Record]:
+    """Cut between paragraphs where possible. Joined, the parts give the text back."""
+    text, number, lines, characters = "", 1, 0, 0
+    for piece in pieces:
+        text += piece
+        lines, characters = lines + piece.count("\n"), characters + len(piece)
+        while len(text) > PART_CHARACTERS:
+            ends = (text.rfind(gap, PART_CHARACTERS // 2, PART_CHARACTERS) + len(gap) for gap in ("\n\n", "\n", " "))
+            end = next((end for end in ends if end > 2), PART_CHARACTERS)
+            yield Record(number, {"text": text[:end]})
+            text, number = text[end:], number + 1
+    if text:
+        yield Record(number, {"text": text})
+        notes.append(f"It is a document of {lines + (text[-1] != chr(10)):,} lines and {characters:,} characters.")

@@ -1,0 +1,246 @@
+"""JSON and JSON Lines, told apart by what they hold and read a record at a time."""
+
+import json
+import re
+from collections.abc import Iterator
+from itertools import count
+from pathlib import Path
+from typing import Any, TextIO
+
+from engine.data.formats.encodings import open_text
+from engine.data.formats.records import MAX_JSON_DEPTH, MAX_ROW_CHARACTERS, Record, row_too_long
+from engine.data.names import is_turn, plain_name
+from engine.errors import UserError
+from engine.settings import Source
+
+_CHUNK = 64 * 1024
+_SPACE = re.compile(r"[\s\ufeff]*")
+_ASIDE = re.compile(r"\s*(```\w*|(//|#).*)\s*")  # a comment, or the fence around JSON pasted from a chat
+_WRAPPERS = {"data", "dataset", "result", "results", "payload", "body"}
+_PART_OF_A_RECORD = {"tools", "functions", "answers", "choices", "content"}
+
+
+class TypedNumber(float):
+    """A number that remembers how it was written, since as an answer 1.50 is not 1.5."""
+
+    text: str
+
+    def __new__(cls, text: str) -> "TypedNumber":
+        number = super().__new__(cls, text)
+        number.text = text
+        return number
+
+
+# Python writes a missing value as NaN. A raw line break or tab in a string is accepted, as people paste them in.
+_DECODER = json.JSONDecoder(parse_float=TypedNumber, parse_constant=lambda name: None, strict=False)
+
+
+def read_json(path: Path, source: Source, notes: list[str]) -> Iterator[Record]:
+    with open_text(path, source.encoding, notes) as file:
+        start = file.tell()
+        by_line = _is_json_lines(file.read(4 * _CHUNK))
+        file.seek(start)
+        try:
+            if by_line:
+                yield from _lines(file, path)
+            else:
+                yield from map(_record, count(1), _Scanner(file, path, notes).values())
+        except RecursionError:
+            raise _too_deep(path) from None
+
+
+def _is_json_lines(head: str) -> bool:
+    """Yes if the first line is a whole record or, in case that one is damaged, if most of the others are."""
+    lines = [line.strip() for line in head.split("\n", 50)[:50] if line.strip() and not _ASIDE.fullmatch(line)]
+    if len(lines) < 2:
+        return False
+    if _is_whole(lines[0]):
+        return True
+    in_a_list = lines[0].startswith("[") or lines[0].endswith("[") or any(line.endswith("},") for line in lines)
+    return not in_a_list and sum(line[0] == "{" and _is_whole(line) for line in lines) >= len(lines) / 2
+
+
+def _is_whole(line: str) -> bool:
+    try:
+        return isinstance(_DECODER.decode(line.removesuffix(",")), dict | list | str)
+    except (ValueError, RecursionError):
+        return False
+
+
+def _lines(file: TextIO, path: Path) -> Iterator[Record]:
+    for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
+        if len(line) > MAX_ROW_CHARACTERS:
+            raise row_too_long(path, number)
+        text = line.strip().lstrip("\ufeff").removesuffix(",")
+        if not text or _ASIDE.fullmatch(text):
+            continue
+        try:
+            yield _record(number, _checked(_DECODER.decode(text), text, path))
+        except ValueError:
+            yield Record(
+                number, {}, "it is not valid JSON" + ("" if line.endswith("\n") else "; the file is cut short")
+            )
+
+
+def _record(number: int, value: Any) -> Record:
+    if isinstance(value, dict):
+        return Record(number, value)
+    if isinstance(value, str):
+        return Record(number, {"text": value})
+    if isinstance(value, list) and value and is_turn(value[0]):
+        return Record(number, {"messages": value})
+    if isinstance(value, list):
+        return Record(number, {f"column {index}": cell for index, cell in enumerate(value, 1)})
+    return Record(number, {}, "it is a bare value, not a record")
+
+
+def _checked(value: Any, text: str, path: Path) -> Any:
+    if text.count("[") + text.count("{") > MAX_JSON_DEPTH:
+        level = [value]
+        for _ in range(MAX_JSON_DEPTH):
+            inside = (item.values() if isinstance(item, dict) else item for item in level)
+            level = [child for children in inside for child in children if isinstance(child, dict | list)]
+        if level:
+            raise _too_deep(path)
+    return value
+
+
+def _too_deep(path: Path) -> UserError:
+    return UserError(f"{path.name} nests its JSON deeper than the limit of {MAX_JSON_DEPTH} levels. Flatten it.")
+
+
+class _Scanner:
+    """Walks the outer lists and wrappers of a JSON file itself, so that only one record is decoded at a time."""
+
+    def __init__(self, file: TextIO, path: Path, notes: list[str]) -> None:
+        self._file, self._path, self._notes = file, path, notes
+        self._text, self._at, self._line, self._count = "", 0, 1, 0
+
+    def values(self) -> Iterator[Any]:
+        while first := self._peek():
+            if aside := _ASIDE.match(self._text, self._at):
+                self._at = aside.end()
+            elif first == "[":
+                yield from self._items()
+            elif first == "{":
+                yield from self._object()
+            else:
+                raise self._invalid("a list or an object should start")
+
+    def _items(self) -> Iterator[Any]:
+        self._expect("[")
+        if is_turn(self._first_item()):  # the list is one conversation
+            yield list(self._rest_of_list())
+        else:
+            yield from self._rest_of_list()
+
+    def _rest_of_list(self) -> Iterator[Any]:
+        while self._peek() != "]":
+            self._count += 1
+            yield self._value()
+            if self._peek() != "]":
+                self._expect(",")
+        self._expect("]")
+
+    def _first_item(self) -> Any:
+        return None if self._peek() == "]" else self._value(advance=False)
+
+    def _object(self) -> Iterator[Any]:
+        """The records in its lists or, if it wraps none, the object itself."""
+        fields: dict[str, Any] = {}
+        wraps = False
+        self._expect("{")
+        while self._peek() != "}":
+            if self._peek() != '"':
+                raise self._invalid("a name in double quotes should come")
+            key = self._value()
+            self._expect(":")
+            if self._peek() == "{" and plain_name(key) in _WRAPPERS:
+                wraps = True
+                yield from self._object()
+            elif self._peek() == "[":
+                self._expect("[")
+                first = self._first_item()
+                if isinstance(first, dict | list) and not is_turn(first) and plain_name(key) not in _PART_OF_A_RECORD:
+                    wraps = True
+                    self._notes.append(f"The records are taken from the list called {key!r}.")
+                    yield from self._rest_of_list()
+                else:
+                    fields[key] = list(self._rest_of_list())
+            else:
+                fields[key] = self._value()
+            if self._peek() != "}":
+                self._expect(",")
+        self._expect("}")
+        if not wraps:
+            yield from _rows_of(fields)
+
+    def _value(self, advance: bool = True) -> Any:
+        self._peek()
+        while True:
+            try:
+                value, end = _DECODER.raw_decode(self._text, self._at)
+            except json.JSONDecodeError as error:
+                unfinished = error.msg.startswith("Unterminated") or len(self._text) - error.pos < 16
+                if unfinished and self._read_more():
+                    continue
+                self._at = len(self._text) if error.msg.startswith("Unterminated") else error.pos
+                raise self._invalid(error.msg.lower()) from None
+            except ValueError as error:
+                raise self._invalid("a number is too long") from error
+            if end - self._at > MAX_ROW_CHARACTERS:
+                raise row_too_long(self._path, max(1, self._count))
+            if len(self._text) - end < 16 and self._read_more():  # a number may go on in the next chunk
+                continue
+            value = _checked(value, self._text[self._at : end], self._path) if isinstance(value, dict | list) else value
+            self._at = end if advance else self._at
+            return value
+
+    def _read_more(self) -> bool:
+        held = len(self._text) - self._at
+        if held > MAX_ROW_CHARACTERS + 16:
+            raise row_too_long(self._path, max(1, self._count))
+        if more := self._file.read(max(_CHUNK, held)):
+            self._line += self._text.count("\n", 0, self._at)
+            self._text, self._at = self._text[self._at :] + more, 0
+        return bool(more)
+
+    def _peek(self) -> str:
+        """The next character that is not a space, or nothing at the end."""
+        while True:
+            space = _SPACE.match(self._text, self._at)
+            self._at = space.end() if space else self._at
+            if self._at < len(self._text) or not self._read_more():
+                return self._text[self._at : self._at + 1]
+
+    def _expect(self, character: str) -> None:
+        if self._peek() != character:
+            raise self._invalid(f"{character!r} should come")
+        self._at += 1
+
+    def _invalid(self, detail: str) -> UserError:
+        name, line = self._path.name, self._line + self._text.count("\n", 0, self._at)
+        if not self._peek():
+            return UserError(
+                f"{name} is cut short: its JSON stops unfinished at line {line:,}. Save or fetch it again."
+            )
+        return UserError(
+            f"{name} is not valid JSON at line {line:,} ({detail}). Mend that line; or, if the file is a table or "
+            "prose, rename it to end in .csv or .txt."
+        )
+
+
+def _rows_of(fields: dict[str, Any]) -> Iterator[Any]:
+    """One record; or several, when the object holds a list for each column, or a record under each key."""
+    values = list(fields.values())
+    if values and all(isinstance(value, dict) for value in values):
+        if all(value.keys() == values[0].keys() and all(map(str.isdigit, value)) for value in values):  # from pandas
+            yield from ({name: column[row] for name, column in fields.items()} for row in values[0])
+        else:
+            yield from values
+    elif values and all(
+        isinstance(v, list) and len(v) == len(values[0]) and v and not isinstance(v[0], dict) for v in values
+    ):
+        yield from (dict(zip(fields, row, strict=True)) for row in zip(*values, strict=True))
+    else:
+        yield fields

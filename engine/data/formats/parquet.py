@@ -1,0 +1,20 @@
+"""Parquet files."""
+
+from collections.abc import Iterator
+from itertools import chain, count
+from pathlib import Path
+
+import pyarrow
+from pyarrow.parquet import ParquetFile
+
+from engine.data.formats.records import Record, damaged
+from engine.settings import Source
+
+
+def read_parquet(path: Path, source: Source, notes: list[str]) -> Iterator[Record]:
+    try:
+        with ParquetFile(path, pre_buffer=False, buffer_size=2**20) as file:
+            rows = chain.from_iterable(batch.to_pylist() for batch in file.iter_batches(batch_size=256))
+            yield from map(Record, count(1), rows)
+    except (pyarrow.ArrowException, OSError, UnicodeError) as error:
+        raise damaged(path, "Parquet", str(error).splitlines()[0]) from error

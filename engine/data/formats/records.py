@@ -1,0 +1,49 @@
+"""What every reader yields, and the limits that they all keep."""
+
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from engine.errors import UserError
+from engine.files import GIB, MIB, size_text
+
+MAX_FILE_BYTES = 2 * GIB
+MAX_ROW_CHARACTERS = 2_000_000
+MAX_JSON_DEPTH = 64
+MAX_UNPACKED_BYTES = 512 * MIB
+MAX_SHEET_CELLS = 20_000_000
+
+
+@dataclass(frozen=True)
+class Record:
+    number: int
+    """As the user would count: a spreadsheet's row, a JSON Lines file's line, or a JSON list's item."""
+    fields: dict[str, Any]
+    problem: str = ""
+    """Why it could not be read, if so."""
+
+
+def row_too_long(path: Path, number: int) -> UserError:
+    return UserError(
+        f"Row {number:,} of {path.name} is longer than the limit of {MAX_ROW_CHARACTERS:,} characters. "
+        "Split it, or look for a quotation mark there that is never closed."
+    )
+
+
+def damaged(path: Path, kind: str, error: object) -> UserError:
+    return UserError(f"{path.name} is damaged or cut short, and cannot be read as {kind} ({error}). Save it again.")
+
+
+def check_unpacked_size(path: Path, kind: str) -> None:
+    """Excel and Word files are ZIP archives, and a small one can unpack to any size."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            size = sum(entry.file_size for entry in archive.infolist())
+    except zipfile.BadZipFile as error:
+        raise damaged(path, kind, error) from error
+    if size > MAX_UNPACKED_BYTES:
+        raise UserError(
+            f"{path.name} unpacks to {size_text(size)}, past the limit of {size_text(MAX_UNPACKED_BYTES)}. "
+            "Split it, or save it as CSV or plain text."
+        )

@@ -1,0 +1,85 @@
+"""Excel workbooks."""
+
+import datetime
+import re
+import zipfile
+import zlib
+from collections.abc import Iterator
+from itertools import chain, islice
+from pathlib import Path
+
+from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
+
+from engine.data.formats.records import MAX_SHEET_CELLS, Record, check_unpacked_size, damaged
+from engine.data.formats.tables import Cells, table_records
+from engine.data.names import KNOWN_NAMES, plain_name
+from engine.errors import UserError
+from engine.files import MIB
+from engine.settings import Source
+
+_KIND = "an Excel workbook"
+_CELL_WITH_VALUE = re.compile(rb'c [^<>]*?\br="([A-Z]+)(\d+)"[^<>]*(?<!/)>|c r="([A-Z]+)(\d+)"[^<>]*(?<!/)>')
+
+
+def read_workbook(path: Path, source: Source, notes: list[str]) -> Iterator[Record]:
+    check_unpacked_size(path, _KIND)
+    try:
+        _check_extent(path)
+        with path.open("rb") as file, CalamineWorkbook.from_filelike(file) as book:
+            visible = [sheet.name for sheet in book.sheets_metadata if sheet.visible == SheetVisibleEnum.Visible]
+            if source.sheet and source.sheet not in book.sheet_names:
+                raise UserError(
+                    f"{path.name} has no sheet called {source.sheet!r}. Choose one of: {', '.join(visible)}."
+                )
+            name = source.sheet or _likeliest_sheet(book, visible)
+            if len(visible) > 1:
+                notes.append(f"Only the sheet {name!r} is read. Its sheets are: {', '.join(visible)}.")
+            yield from table_records(_rows(book, name), source.header, notes)
+    except (CalamineError, zipfile.BadZipFile, zlib.error) as error:
+        raise damaged(path, _KIND, error) from error
+
+
+def _rows(book: CalamineWorkbook, name: str) -> Iterator[Cells]:
+    sheet = book.get_sheet_by_name(name)
+    if sheet.start is not None:
+        yield from (Cells(number, [_text(cell) for cell in row]) for number, row in enumerate(sheet.iter_rows(), 1))
+
+
+def _likeliest_sheet(book: CalamineWorkbook, names: list[str]) -> str:
+    """The one with known column names; failing that, the longest. A cover sheet often comes first."""
+
+    def merit(name: str) -> tuple[bool, int]:
+        rows = [row for row in islice(_rows(book, name), 1000) if row.filled]
+        return len(set(map(plain_name, chain(*(row.values for row in rows[:20])))) & KNOWN_NAMES) > 1, len(rows)
+
+    return max(names, key=merit) if len(names) > 1 else (names or book.sheet_names)[0]
+
+
+def _text(cell: object) -> str:
+    """As Excel shows a cell that has no special format."""
+    if isinstance(cell, bool):
+        return str(cell).upper()
+    if isinstance(cell, float):
+        return f"{cell:.15g}"
+    if isinstance(cell, datetime.datetime) and cell.time() == datetime.time():
+        return str(cell.date())
+    return str(cell).replace("\r\n", "\n")
+
+
+def _check_extent(path: Path) -> None:
+    """The reader allocates a sheet's whole rectangle, and one stray cell in the far corner makes that 500 GB."""
+    with zipfile.ZipFile(path) as archive:
+        for name in (name for name in archive.namelist() if "sheets/" in name):
+            rows, last_column, tail = 0, b"A", b""
+            with archive.open(name) as sheet:
+                while chunk := sheet.read(4 * MIB):
+                    for found in _CELL_WITH_VALUE.finditer(tail + chunk):
+                        column, rows = found[1] or found[3], max(rows, int((found[2] or found[4])[:12]))
+                        last_column = max(last_column, column, key=lambda letters: (len(letters), letters))
+                    tail = chunk[-200:]
+            columns = sum((letter - 64) * 26**place for place, letter in enumerate(reversed(last_column)))
+            if rows * columns > MAX_SHEET_CELLS:
+                raise UserError(
+                    f"A sheet of {path.name} reaches to cell {last_column.decode()}{rows}, past the limit of "
+                    f"{MAX_SHEET_CELLS:,} cells. Delete any stray cells far from the table, or save it as CSV."
+                )

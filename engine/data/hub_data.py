@@ -1,0 +1,133 @@
+"""Hugging Face data sets. Rows are streamed, up to a cap, into a JSON Lines file that is then read like any other."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import httpx2
+import huggingface_hub as hf
+from filelock import FileLock
+from huggingface_hub import errors
+
+from engine.errors import UserError
+from engine.files import home, whole_folder
+from engine.settings import Source
+from engine.tasks import Progress, no_progress, progress, run_task
+from engine.weights.hub import is_hub_id
+
+_OFFLINE = "Hugging Face could not be reached. Check the internet connection, or use a file on this computer."
+
+
+@dataclass(frozen=True)
+class Suggestion:
+    id: str
+    config: str | None
+    about: str
+    licence: str
+
+
+SUGGESTIONS = (
+    Suggestion("databricks/databricks-dolly-15k", None, "Dolly-15k: instructions and answers", "CC BY-SA 3.0"),
+    Suggestion("openai/gsm8k", "main", "GSM8K: school maths, worked out", "MIT"),
+    Suggestion("Salesforce/wikitext", "wikitext-2-raw-v1", "WikiText-2: Wikipedia articles", "CC BY-SA 3.0"),
+    Suggestion("roneneldan/TinyStories", None, "TinyStories: model-written children's stories", "CDLA-Sharing 1.0"),
+)
+
+
+def search_datasets(words: str) -> list[str]:
+    try:
+        return [found.id for found in hf.list_datasets(search=words, sort="downloads", limit=20)]
+    except (httpx2.HTTPError, errors.OfflineModeIsEnabled) as error:
+        raise UserError(f"The search failed: {_OFFLINE}") from error
+
+
+def list_parts(dataset: str, config: str | None) -> tuple[list[str], list[str]]:
+    """A data set's configs, and the splits of the given one or else the first."""
+    configs, splits = run_task("engine.data.hub_data:parts", dataset=dataset, config=config)
+    return configs, splits
+
+
+def fetch_rows(source: Source, on_progress: Progress = no_progress) -> Path:
+    """Fetched once; afterwards it works offline."""
+    request = {"dataset": source.hub, "config": source.config, "split": source.split, "rows": source.max_rows}
+    folder = home() / "datasets" / hashlib.sha256(json.dumps(request).encode()).hexdigest()[:20]
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder.with_suffix(".lock")):
+        if not folder.exists():
+            with whole_folder(folder) as draft:
+                run_task("engine.data.hub_data:stream", on_progress, path=str(draft / "rows.jsonl"), **request)
+    return folder / "rows.jsonl"
+
+
+# The rest runs as tasks.
+
+
+def parts(dataset: str, config: str | None) -> tuple[list[str], list[str]]:
+    with _datasets(dataset) as datasets:
+        configs = datasets.get_dataset_config_names(dataset)
+        return configs, datasets.get_dataset_split_names(dataset, config if config in configs else configs[0])
+
+
+def stream(dataset: str, config: str | None, split: str | None, rows: int, path: str) -> None:
+    with _datasets(dataset) as datasets:
+        configs = datasets.get_dataset_config_names(dataset)
+        if config is None and len(configs) > 1:
+            config = datasets.get_dataset_default_config_name(dataset) or ""
+        if config is not None and config not in configs:
+            raise UserError(f"{dataset} comes in several parts. Choose one of its configs: {', '.join(configs[:30])}.")
+        splits = datasets.load_dataset(dataset, config, streaming=True)
+        split = split or ("train" if "train" in splits else next(iter(splits)))
+        if split not in splits:
+            raise UserError(f"{dataset} has no split called {split!r}. Choose one of: {', '.join(splits)}.")
+        data, features = splits[split], splits[split].features or {}
+        labels = {name: kind.names for name, kind in features.items() if isinstance(kind, datasets.ClassLabel)}
+        with Path(path).open("w", encoding="utf-8") as file:
+            for number, row in enumerate(islice(data.decode(False) if features else data, rows), 1):
+                for name, names in labels.items():  # the word, not its number; unlabelled rows hold -1
+                    row[name] = names[row[name]] if row[name] in range(len(names)) else None
+                file.write(json.dumps(row, default=lambda v: None if isinstance(v, bytes) else str(v)) + "\n")
+                if number % 500 == 0:
+                    progress(number, rows)
+
+
+@contextmanager
+def _datasets(dataset: str) -> Iterator[Any]:
+    """The `datasets` library, once the Hub has confirmed the data set. Its own errors blur these cases together."""
+    if not is_hub_id(dataset) or "/" not in dataset:
+        raise UserError(f"{dataset!r} is not a data set's id. An id looks like openai/gsm8k.")
+    try:
+        names = hf.list_repo_files(dataset, repo_type="dataset")
+        if f"{dataset.partition('/')[2]}.py" in names:
+            raise UserError(
+                f"{dataset} is loaded by a script of its own, and downloaded code is never run. Search for a copy "
+                "of it in Parquet, or download its files and add those."
+            )
+        hf.auth_check(dataset, repo_type="dataset")
+    except errors.GatedRepoError as error:
+        raise UserError(
+            f"{dataset} is gated: its makers ask you to accept their terms first. Accept them at "
+            f"https://huggingface.co/datasets/{dataset}, then download its files there and add those."
+        ) from error
+    except errors.RepositoryNotFoundError as error:
+        raise UserError(f"There is no public data set called {dataset}. Check the spelling, or search.") from error
+    except (httpx2.HTTPError, errors.OfflineModeIsEnabled) as error:
+        raise UserError(f"{dataset} could not be fetched: {_OFFLINE}") from error
+
+    os.environ.update(USE_TORCH="0", HF_UPDATE_DOWNLOAD_COUNTS="0")
+    os.chdir(Path(__file__).parent)  # the library would prefer a folder of the same name in the user's own
+    import datasets
+
+    datasets.config.USE_PARQUET_EXPORT = False  # asks a second service for details that streaming does not need
+    try:
+        yield datasets
+    except UserError:
+        raise
+    except Exception as error:  # any of a dozen formats' readers, or the network
+        detail = str(error.__cause__ or error).partition("\n")[0][:200]
+        raise UserError(f"{dataset} could not be read ({detail}). Try again, or choose another data set.") from error

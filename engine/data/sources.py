@@ -1,0 +1,114 @@
+"""A source (a file, a folder or a Hub data set) as a stream of rows, each an example or a reason why not."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import chain, islice
+from pathlib import Path
+
+from engine.data.columns import Understanding, is_filled, known_mappings, understand
+from engine.data.examples import Example, Unusable, to_example
+from engine.data.formats.opening import KINDS, SUFFIXES, read_records
+from engine.data.formats.records import MAX_ROW_CHARACTERS, Record, row_too_long
+from engine.data.hub_data import fetch_rows
+from engine.data.names import plain_name
+from engine.errors import UserError
+from engine.settings import Source
+from engine.tasks import Progress, no_progress
+
+_ROWS_UNDERSTOOD_FROM = 1000
+_CHARACTERS_UNDERSTOOD_FROM = 4_000_000
+
+
+@dataclass(frozen=True)
+class Row:
+    number: int
+    example: Example | None
+    problem: str = ""
+    identity: bytes = b""
+    """The example as JSON, and so equal for duplicates."""
+
+
+@dataclass
+class DataFile:
+    path: Path
+    name: str
+    source: Source
+    notes: list[str] = field(default_factory=list)
+    """How it was read. Complete once every row has been."""
+    passed_over: list[str] = field(default_factory=list)
+    """For a folder's first file, the folder's files that cannot be read."""
+
+    def _open(self) -> tuple[Understanding, Iterator[Record]]:
+        self.notes.clear()
+        records = read_records(self.path, self.source, self.notes)
+        limited = islice(records, self.source.max_rows)
+        head, characters = [], 0
+        for record in islice(limited, _ROWS_UNDERSTOOD_FROM):
+            head.append(record)
+            characters += len(str(record.fields))
+            if characters > _CHARACTERS_UNDERSTOOD_FROM:
+                break
+        if not any(record.fields for record in head):
+            cause = f"In row {head[0].number}, {head[0].problem}." if head and head[0].problem else "It has no rows."
+            raise UserError(f"{self.name} holds no examples. {cause} Check the file, or choose another.")
+        return understand(head, self.source), chain(head, limited)
+
+    def understanding(self) -> Understanding:
+        return self._open()[0]
+
+    def rows(self, system_prompt: str | None = None) -> Iterator[Row]:
+        understood, records = self._open()
+        if understood.question:
+            raise UserError(f"{self.name}: {understood.question}")
+        if understood.note:
+            self.notes.append(understood.note)
+        problems: Counter[str] = Counter()
+        for record in records:
+            row = self._row(record, understood, system_prompt)
+            problems[row.problem] += 1
+            yield row
+        if problems.total() == self.source.max_rows:
+            self.notes.append(f"Only the first {self.source.max_rows:,} rows are read.")
+        if not problems[""]:
+            reason = problems.most_common(1)[0][0]
+            raise UserError(f"No row of {self.name} can be used: {reason}. Check the file, or choose other columns.")
+
+    def _row(self, record: Record, understood: Understanding, system_prompt: str | None) -> Row:
+        if record.problem:
+            return Row(record.number, None, record.problem)
+        fields = {plain_name(name): value for name, value in record.fields.items()}
+        mapping = understood.mapping
+        if not self.source.has_columns and not any(name in fields for name in (mapping.response, mapping.whole)):
+            # A JSON file may mix shapes from row to row.
+            mapping = next(iter(known_mappings([name for name in fields if is_filled(fields[name])])), mapping)
+        try:
+            example = to_example(fields, mapping, system_prompt)
+            identity = json.dumps(example, ensure_ascii=False, default=str)
+            if len(identity) > 2 * MAX_ROW_CHARACTERS:  # formats without lines; escaping can double a length
+                raise row_too_long(self.path, record.number)
+            return Row(record.number, example, identity=identity.encode())
+        except Unusable as reason:
+            return Row(record.number, None, str(reason))
+        except UnicodeEncodeError:
+            return Row(record.number, None, "it holds half of an emoji or another broken character")
+
+
+def files_of(source: Source, on_progress: Progress = no_progress) -> list[DataFile]:
+    """A Hub data set is first fetched into a file."""
+    if source.hub:
+        return [DataFile(fetch_rows(source, on_progress), source.name, source)]
+    root = Path(source.path or "")
+    if not root.is_dir():
+        return [DataFile(root, source.name, source)]
+    paths = [
+        path
+        for path in sorted(root.rglob("*"))
+        if path.is_file() and not any(part.startswith((".", "~$")) for part in path.relative_to(root).parts)
+    ]
+    files = [DataFile(p, p.relative_to(root).as_posix(), source) for p in paths if p.suffix.lower() in SUFFIXES]
+    if not files:
+        raise UserError(f"The folder {root} holds no file that can be read. Put in {KINDS} files.")
+    files[0].passed_over = [path.name for path in paths if path.suffix.lower() not in SUFFIXES]
+    return files

@@ -1,0 +1,54 @@
+import json
+
+import pytest
+
+from tests.support.commands import trickletune
+from tests.support.data import exchange
+from tests.support.hub import stand_in_hub
+from tests.support.hub_datasets import hub_datasets
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    with stand_in_hub(hub_datasets(), monkeypatch, tmp_path / "cache") as server:
+        yield server
+
+
+def examples(*flags):
+    return [json.loads(line) for line in trickletune("data", "--hub", *flags).stdout.splitlines()]
+
+
+def test_a_config_a_split_and_a_row_cap(hub, monkeypatch):
+    first = [exchange(f"Add {number}", str(2 * number)) for number in range(3)]
+    assert examples("org/sums", "--config", "main", "--max-rows", 3) == first
+    assert examples("org/sums", "--config", "main", "--split", "test")[-1] == exchange("Add 299", "598")
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    assert examples("org/sums", "--config", "main", "--max-rows", 3) == first
+
+
+def test_class_labels_become_their_names(hub):
+    assert examples("org/sums", "--config", "moods") == [exchange("Sun", "glad")]
+
+
+def test_a_bare_file_with_no_card(hub):
+    assert examples("org/lines") == [exchange("Say", str(number)) for number in range(9)]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["org/gated"], "is gated"),
+        (["org/scripted"], "loaded by a script of its own"),
+        (["org/absent"], "no public data set called org/absent"),
+        (["../up"], "is not a data set's id"),
+        (["org/sums"], "Choose one of its configs: main, moods"),
+        (["org/sums", "--config", "main", "--split", "dev"], "Choose one of: train, test"),
+    ],
+)
+def test_each_refusal_has_its_own_message(hub, flags, message):
+    assert message in trickletune("data", "--hub", *flags, status=2).stderr
+
+
+def test_offline(hub, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    assert "could not be reached" in trickletune("data", "--hub", "org/lines", status=2).stderr

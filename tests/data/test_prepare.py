@@ -1,0 +1,71 @@
+import json
+
+import datasets
+import numpy as np
+import pytest
+
+from engine.data.packing import Sample
+from engine.data.prepare import Summary
+from engine.data.report import Report
+from engine.data.store import TokenStore, write_store
+from engine.planning.estimate import count_tokens
+from engine.settings import Settings
+from tests.support.commands import events, trickletune, write_jsonl
+from tests.support.data import exchange
+
+
+def test_the_store_is_a_datasets_table_and_reads_back_by_offset(tmp_path):
+    random = np.random.default_rng(0)
+    samples = [Sample(random.integers(300_000, size=n), random.random(n) < 0.5) for n in random.integers(1, 40, 1300)]
+    write_store(tmp_path, ((sample, 2**64 - 1 - index, index % 3) for index, sample in enumerate(samples)))
+    store, table = TokenStore(tmp_path), datasets.Dataset.from_file(str(tmp_path / "tokens.arrow"))
+    expected = [{"input_ids": sample.ids.tolist(), "learned": sample.learned.tolist()} for sample in samples]
+    assert [{"input_ids": s.ids.tolist(), "learned": s.learned.tolist()} for s in store.read(range(1300))] == expected
+    assert table.to_list() == expected
+    assert (store.groups[1], store.sources[1299]) == (2**64 - 2, 0)
+
+
+def test_every_row_is_accounted_for_and_the_cache_follows_the_file(chat_model, tmp_path):
+    rows = [
+        exchange("a", "b"),
+        exchange("a", "b"),
+        exchange("a", "x" * 300),
+        exchange("x" * 300, "b"),
+        exchange("a", ""),
+    ]
+    settings = Settings(model=chat_model, data=write_jsonl(tmp_path / "t.jsonl", rows), seq_len=64, system_prompt="Hm")
+    _, store, summary = count_tokens(settings)
+    outcomes = [(finding.outcome, finding.rows) for finding in summary.report.findings]
+    assert outcomes == [("duplicate", [2]), ("shortened", [3]), ("skipped", [4]), ("skipped", [5])]
+    assert (len(store), summary.report.used, store.lengths.max()) == (3, 3, 64)
+    assert store.groups[0] == store.groups[1] != store.groups[2]
+    assert (summary.suggested_limit(1024), summary.shared["system"]) == (512, "Hm")
+
+    written = (store.folder / "tokens.arrow").stat().st_mtime_ns
+    assert (count_tokens(settings)[1].folder / "tokens.arrow").stat().st_mtime_ns == written
+    write_jsonl(tmp_path / "t.jsonl", rows[:1])
+    assert len(count_tokens(settings)[1]) == 1
+
+
+@pytest.mark.parametrize(
+    ("lengths", "limit"), [([(10, 5)], 64), ([(128, 995), (900, 5)], 128), ([(129, 1)], 256), ([(9000, 1)], 2048)]
+)
+def test_the_suggested_limit_ignores_a_few_outliers(lengths, limit):
+    assert Summary(Report(), 512, lengths).suggested_limit(2048) == limit
+
+
+def test_a_mix_from_a_settings_file_trains_in_its_shares(chat_model, tmp_path):
+    (tmp_path / "prose.txt").write_text("z" * (63 * 2))
+    table = write_jsonl(tmp_path / "rows.jsonl", [{"x": "?", "y": str(number), "z": "unused"} for number in range(4)])
+    sources = [
+        {"path": str(tmp_path / "prose.txt"), "share": 0.75},
+        {"path": str(table), "prompt_column": "x", "response_column": "y"},
+    ]
+    values = {"model": str(chat_model), "sources": sources, "seq_len": 64, "system_prompt": "Hm", "holdout": 0}
+    (tmp_path / "s.json").write_text(json.dumps(values))
+    result = trickletune(
+        "train", "--settings", tmp_path / "s.json", "--epochs", 1, "--batch", 1, "--out", tmp_path / "run"
+    )
+    tokens = [step["tokens"] for step in events(tmp_path / "run", "step")]
+    assert (tokens.count(64), len(tokens)) == (12, 16)
+    assert "prose.txt is used 6.0 times an epoch" in result.stderr

@@ -1,0 +1,108 @@
+"""The Data tab in Chromium."""
+
+import contextlib
+import json
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.support.browser import chart_points, choose_model, open_page, running_app
+from tests.support.hub import stand_in_hub
+from tests.support.hub_datasets import hub_datasets
+
+HOSTILE = (
+    "<script>window.ran=1</script><img src=//elsewhere.invalid/a onerror=window.ran=1> "
+    "![b](http://elsewhere.invalid/b) ${window.ran=1} {{value}} `c`"
+)
+
+
+@contextlib.contextmanager
+def data_tab(model):
+    with running_app() as (address, _), open_page(address) as page:
+        page.get_by_role("tab", name="Estimate").click()
+        choose_model(page, model)
+        expect(page.locator("#estimate")).to_contain_text("All 3 of")
+        page.get_by_role("tab", name="Data").click()
+        expect(page.locator("#data")).to_contain_text("80 of 80 rows are used")
+        yield page
+
+
+def upload(page, name, text):
+    file = {"name": name, "mimeType": "text/plain", "buffer": text.encode()}
+    page.locator("#upload input[type=file]").set_input_files(file)
+
+
+def pick(page, label, option):
+    page.locator(f'input[aria-label="{label}"]').click()
+    page.get_by_role("option", name=option, exact=True).click()
+
+
+def test_upload_correct_the_mapping_and_see_hostile_text_as_text(chat_model):
+    column = "<b onmouseover=window.ran=1>${window.ran=1}</b>"
+    table = f"left;{column};right\n" + "".join(f"Is it {number}?;{HOSTILE};No.\n" for number in range(12))
+    with data_tab(chat_model) as page:
+        upload(page, "${window.ran=1}<img src=x onerror=window.ran=1>.csv", f"{table}Last?;;No.\n")
+
+        expect(page.locator("#data")).to_contain_text("Choose which column is the question")
+        page.get_by_role("button", name="Advanced").click()
+        pick(page, "A table's first row", "Column names")
+        expect(page.locator("#data")).to_contain_text("Its columns are: left")
+        pick(page, "Question", "left")
+        expect(page.locator("#data")).to_contain_text("Choose both")
+        pick(page, "Answer", "right")
+        expect(page.locator("#preview .learned").first).to_have_text("assistant (learned)No.")
+        expect(page.locator("#data")).to_contain_text("13 of 13 rows are used")
+
+        pick(page, "Answer", column)
+        expect(page.locator("#preview .learned").first).to_contain_text(HOSTILE)
+        expect(page.locator("#data")).to_contain_text("12 of 13 rows are used. 0 duplicate, 0 shortened, 1 skipped")
+        expect(page.locator("#data")).to_contain_text("very little data")
+        expect(page.locator("#data-details")).to_contain_text("its answer is empty (row 14)")
+        expect(page.locator("#length-chart")).to_contain_text("limit 1,024")
+        assert sum(chart_points(page, "length-chart")) == 12
+        assert page.evaluate("window.ran") is None
+        assert page.locator("#preview img, #preview script, #data img, #data b").count() == 0
+
+
+@pytest.mark.slow
+def test_a_goal_pasted_text_a_typed_table_and_a_data_set_reach_the_run(chat_model, tmp_path, monkeypatch):
+    with stand_in_hub(hub_datasets(), monkeypatch, tmp_path / "cache"), data_tab(chat_model) as page:
+        page.get_by_role("radio", name="Documents").check()
+        expect(page.get_by_text("Documents teach style more reliably than facts")).to_be_visible()
+        expect(page.locator("#preview")).to_contain_text("First of October")
+
+        page.get_by_role("tab", name="Paste").click()
+        page.get_by_label("Text to learn").fill("The tide came in. " * 50)
+        page.get_by_role("button", name="Add this text").click()
+        expect(page.locator("#preview")).to_contain_text("The tide came in.")
+
+        page.get_by_role("tab", name="Type").click()
+        for column, text in enumerate(["Agent?", "007"]):
+            page.locator(f"#typed [data-row='0'][data-col='{column}']").dblclick()
+            page.keyboard.type(text)
+            page.keyboard.press("Enter")
+        page.get_by_role("button", name="Use this table").click()
+        expect(page.locator("#preview .learned")).to_have_text("assistant (learned)007")
+
+        page.get_by_role("tab", name="Hugging Face").click()
+        page.get_by_placeholder("Type a few words").fill("sums")
+        page.keyboard.press("Enter")
+        expect(page.locator("#hub-status")).to_contain_text("1 found")
+        pick(page, "Data set", "org/sums")
+        expect(page.get_by_label("Split", exact=True)).to_have_value("train")
+        page.get_by_role("spinbutton", name="Rows").fill("250")
+        page.get_by_role("button", name="Add this data set").click()
+        expect(page.locator("#preview")).to_contain_text("Add 2")
+        expect(page.locator("#data")).to_contain_text("252 of 252 rows are used")
+        page.get_by_label("Share, %").fill("50")
+        page.keyboard.press("Enter")
+        expect(page.locator("#data-details")).to_contain_text("To make up its share")
+
+        page.get_by_role("button", name="Next: train").click()
+        page.get_by_role("button", name="Start training").click()
+        page.get_by_role("button", name="Stop and keep").click()
+        expect(page.locator("#status")).to_contain_text("Stopped")
+    [run] = (tmp_path / "home" / "runs").iterdir()
+    stored = json.loads((run / "run.json").read_text())["settings"]
+    assert stored["rank"] == 32
+    assert [(s["hub"], s["share"]) for s in stored["sources"]] == [(None, None), (None, None), ("org/sums", 0.5)]

@@ -1,0 +1,1 @@
+"""The Data tab: what will the model learn?"""

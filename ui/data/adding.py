@@ -1,0 +1,147 @@
+"""The ways to add data: files, pasted text, a typed table, or a Hugging Face data set."""
+
+import csv
+import hashlib
+import io
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import gradio as gr
+
+from engine.data.formats.opening import KINDS
+from engine.data.hub_data import SUGGESTIONS, list_parts, search_datasets
+from engine.errors import UserError
+from engine.files import home
+from engine.settings import HUB_ROWS, Source
+from ui import markup
+
+_SUGGESTED = [(f"{item.about} ({item.licence})", item.id) for item in SUGGESTIONS]
+_PASTED_TABLE = "\t"
+
+
+@dataclass(frozen=True)
+class Way:
+    """When `trigger` fires, `make` turns the values of `inputs` into sources."""
+
+    trigger: Any
+    inputs: list[Any]
+    make: Callable[..., list[Source]]
+    clears: Any = None
+
+
+def build_ways() -> list[Way]:
+    with gr.Tabs():
+        with gr.Tab("Files"):
+            files = gr.File(file_count="multiple", show_label=False, height=130, elem_id="upload")
+            gr.HTML(markup.hint(f"{KINDS}."))
+        with gr.Tab("Paste"):
+            pasted = gr.Textbox(
+                label="Text to learn", lines=5, max_lines=8, info="Prose, or cells copied from a spreadsheet."
+            )
+            add_text = gr.Button("Add this text")
+        with gr.Tab("Type"):
+            table = gr.Dataframe(
+                [["", ""] for _ in range(3)],
+                headers=["Question", "Answer"],
+                datatype="str",
+                type="array",
+                column_widths=["50%", "50%"],
+                interactive=True,
+                wrap=True,
+                max_height=240,
+                elem_id="typed",
+            )
+            with gr.Row():
+                more_rows = gr.Button("More rows")
+                add_table = gr.Button("Use this table")
+            more_rows.click(lambda rows: [*rows, *[["", ""]] * 3], table, table, show_progress="hidden")
+        with gr.Tab("Hugging Face"):
+            from_hub = _build_hub_way()
+    return [
+        Way(files.upload, [files], lambda paths: [Source(path=path) for path in paths or []], clears=files),
+        Way(add_text.click, [pasted], _pasted_source, clears=pasted),
+        Way(add_table.click, [table], _typed_source),
+        from_hub,
+    ]
+
+
+def _saved(name: str, text: str) -> Source:
+    """What is typed becomes a file in the app's folder, so that it is read like any other and outlives the page."""
+    content = text.encode(errors="replace")
+    path = home() / "typed" / hashlib.sha256(content).hexdigest()[:16] / name
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content)
+    return Source(path=str(path))
+
+
+def _pasted_source(text: str) -> list[Source]:
+    if not text.strip():
+        raise UserError("Nothing was pasted. Put some text in the box first.")
+    first = [line for line in text.split("\n", 3)[:3] if line.strip()]
+    is_table = len(first) > 1 and _PASTED_TABLE in first[0].strip()
+    number = hashlib.sha256(text.encode(errors="replace")).hexdigest()[:4]
+    return [_saved(f"pasted-{number}.{'tsv' if is_table else 'txt'}", text)]
+
+
+def _typed_source(rows: list[list[Any]]) -> list[Source]:
+    if not any(str(cell or "").strip() for row in rows for cell in row):
+        raise UserError("The table is empty. Click a cell, and type a question and its answer.")
+    written = io.StringIO()
+    csv.writer(written, quoting=csv.QUOTE_ALL).writerows([["Question", "Answer"], *rows])
+    return [_saved("typed.csv", written.getvalue())]
+
+
+def _build_hub_way() -> Way:
+    words = gr.Textbox(label="Search", placeholder="Type a few words and press Enter", max_lines=1, container=False)
+    dataset = gr.Dropdown(
+        _SUGGESTED,
+        value=None,
+        label="Data set",
+        info="Pick one, or type any id and press Enter.",
+        allow_custom_value=True,
+    )
+    status = gr.HTML(elem_id="hub-status")
+    with gr.Row():
+        config = gr.Dropdown([], label="Config", min_width=100, filterable=False, interactive=True)
+        split = gr.Dropdown([], label="Split", min_width=80, filterable=False, interactive=True)
+        rows = gr.Number(HUB_ROWS, label="Rows", min_width=80)
+    add = gr.Button("Add this data set")
+
+    def search(text: str) -> tuple[Any, str]:
+        if not text.strip():
+            return gr.Dropdown(choices=_SUGGESTED), ""
+        try:
+            found = search_datasets(text)
+        except UserError as error:
+            return gr.skip(), markup.failure(error)
+        outcome = f"{len(found)} found; they are in the list above." if found else "Nothing found. Try other words."
+        return gr.Dropdown(choices=found or _SUGGESTED), markup.hint(outcome)
+
+    def look_up(name: str | None, chosen: str | None = None) -> Iterator[tuple[Any, Any, str]]:
+        none = gr.Dropdown(choices=[], value=None)
+        yield gr.skip() if chosen else none, none, markup.hint("Looking it up..." if name else "")
+        if not name:
+            return
+        chosen = chosen or next((item.config for item in SUGGESTIONS if item.id == name), None)
+        try:
+            configs, splits = list_parts(name.strip(), chosen)
+        except UserError as error:
+            yield none, none, markup.failure(error)
+            return
+        yield (
+            gr.Dropdown(choices=configs, value=chosen if chosen in configs else configs[0]),
+            gr.Dropdown(choices=splits, value="train" if "train" in splits else splits[0]),
+            "",
+        )
+
+    def make(name: str | None, part: str | None, which: str | None, most: Any) -> list[Source]:
+        if not name:
+            raise UserError("No data set is chosen. Pick one from the list first.")
+        part = part or next((item.config for item in SUGGESTIONS if item.id == name), None)
+        return [Source(hub=name.strip(), config=part, split=which, max_rows=most)]
+
+    words.submit(search, words, [dataset, status], show_progress="minimal")
+    dataset.change(look_up, dataset, [config, split, status], show_progress="hidden", trigger_mode="always_last")
+    config.select(look_up, [dataset, config], [config, split, status], show_progress="hidden")
+    return Way(add.click, [dataset, config, split, rows], make)

@@ -1,0 +1,85 @@
+"""The full count of the data: every row, in the chosen model's own tokens where they can be had."""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
+from dataclasses import dataclass
+
+from engine.data.prepare import Summary
+from engine.errors import Stopped, UserError
+from engine.planning.estimate import count_tokens, guess_tokens, nothing_left
+from engine.settings import Settings
+from engine.tasks import Progress
+from engine.weights.hub import fetch_tokenizer
+from ui import markup
+from ui.charts import Figure, lengths_figure
+
+_OUTCOMES = ("duplicate", "shortened", "skipped")
+
+
+@dataclass(frozen=True)
+class Count:
+    verdict: str
+    details: str = ""
+    chart: Figure | None = None
+    better_limit: int | None = None
+
+
+class Counter:
+    """Counts on a thread, and gives up as soon as a newer count begins."""
+
+    def __init__(self) -> None:
+        self._latest = object()
+
+    def count(self, settings: Settings) -> Iterator[Count]:
+        """Progress, and then the result."""
+        this = self._latest = object()
+        rows = 0.0
+
+        def on_progress(done: float, total: float) -> None:
+            nonlocal rows
+            rows = done
+            if self._latest is not this:
+                raise Stopped
+
+        with ThreadPoolExecutor(1) as thread:
+            result = thread.submit(_count, settings, on_progress)
+            shown = None
+            while not result.done():
+                if shown != rows and self._latest is this:
+                    shown = rows
+                    so_far = f" {rows:,.0f} so far." if rows else ""
+                    yield Count(markup.verdict("info", f"Counting the rows...{so_far}") + markup.progress_bar(0, 0))
+                wait([result], timeout=0.3)
+        if self._latest is this:
+            yield result.result()
+
+
+def _count(settings: Settings, on_progress: Progress) -> Count:
+    try:
+        try:
+            fetch_tokenizer(settings.model)
+        except UserError as error:
+            planner, summary = guess_tokens(settings)
+            summary.report.notes.append(f"Lengths are a guess, and no row has been tried on the model. {error}")
+        else:
+            planner, _, summary = count_tokens(settings, on_progress)
+    except Stopped:
+        return Count("")
+    except (UserError, OSError) as error:
+        return Count(markup.failure(error))
+    return _describe(summary, planner.shape.context)
+
+
+def _describe(summary: Summary, context: int) -> Count:
+    report, suggested = summary.report, summary.suggested_limit(context)
+    if report.used:
+        counts = ", ".join(f"{report.count(outcome):,} {outcome}" for outcome in _OUTCOMES)
+        warnings = list(filter(None, [report.warning]))
+        verdict = markup.verdict("info" if warnings else "good", f"{report.lines()[0]} {counts}.", warnings)
+    else:
+        verdict = markup.verdict("bad", nothing_left(summary, context))
+    lines = [*map(str, report.findings), *report.notes]
+    if summary.full_lengths:
+        lines.append(f"The length limit is {summary.limit:,} tokens. Suggested for this data: {suggested:,} or more.")
+    chart = lengths_figure(summary.full_lengths, summary.limit) if summary.full_lengths else None
+    return Count(verdict, "".join(map(markup.hint, lines)), chart, suggested if suggested > summary.limit else None)

@@ -1,0 +1,46 @@
+"""What a user may want to teach, with a sample, fitting settings and an honest expectation for each."""
+
+from dataclasses import dataclass
+
+from assets import ASSETS
+from engine.settings import Source
+
+
+@dataclass(frozen=True)
+class Goal:
+    sample_file: str
+    expectation: str
+    rank: int
+    epochs: int | None = None
+
+    @property
+    def sample(self) -> Source:
+        return Source(path=str(ASSETS / "samples" / self.sample_file))
+
+
+GOALS = {
+    "A voice": Goal(
+        "captain.jsonl",
+        "A manner of speaking is the easiest thing to teach. Fifty to a few hundred replies in that voice will do.",
+        rank=16,
+    ),
+    "Answers to questions": Goal(
+        "captain.jsonl",
+        "It learns how to answer sooner than what is true, and may still make things up. "
+        "Ask each question in several ways.",
+        rank=32,
+        epochs=3,
+    ),
+    "A format": Goal(
+        "notes_to_json.jsonl",
+        "Formats are learned quickly and well. Give about a hundred varied inputs, each with the exact output.",
+        rank=8,
+    ),
+    "Documents": Goal(
+        "lighthouse.txt",
+        "Documents teach style more reliably than facts: expect it to sound like them, not to recall them. "
+        "Add questions and answers for facts that matter.",
+        rank=32,
+    ),
+}
+FIRST_GOAL = next(iter(GOALS))

@@ -1,0 +1,232 @@
+"""The tab itself. Every change goes the same way: edit the list of sources, preview one, then count them all."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+import gradio as gr
+
+from engine.data.sources import files_of
+from engine.errors import UserError, explain_os_error
+from engine.settings import Source
+from ui import markup
+from ui.charts import chart
+from ui.data.adding import Way, build_ways
+from ui.data.bubbles import example_html
+from ui.data.counting import Count, Counter
+from ui.data.goals import FIRST_GOAL, GOALS
+from ui.form import Form, Values
+
+_PREVIEWED = 3
+_PREVIEW_ROWS = 200
+_COLUMNS = {
+    "prompt_column": "Question",
+    "context_column": "Extra context",
+    "response_column": "Answer",
+    "text_column": "Or text / chat",
+}
+_NONE = ("(none)", "")
+_HEADERS = {"Work it out": None, "Column names": True, "An example": False}
+_SAMPLES = [goal.sample.path for goal in GOALS.values()]
+
+Edit = Callable[..., tuple[list[Source], int]]
+"""From the sources, the index of the one shown and some widgets' values, to the new sources and index."""
+
+
+class DataTab:
+    def __init__(self, form: Form) -> None:
+        self._form, self._counter = form, Counter()
+        self._sources = gr.State([GOALS[FIRST_GOAL].sample])
+        self._index = gr.State(0)
+        form.bind("sources", self._sources)
+        self._goal = gr.Radio(
+            list(GOALS), value=FIRST_GOAL, label="What do you want to teach?", info=GOALS[FIRST_GOAL].expectation
+        )
+        self._problem = gr.HTML(elem_id="data-problem")
+        self._verdict = gr.HTML(elem_id="data")
+        self._use_limit = gr.Button(visible=False)
+        self._limit = gr.State(None)
+        with gr.Row():
+            with gr.Column(scale=4):
+                self._ways = build_ways()
+                self._chart = chart("length-chart")
+                self._details = gr.HTML(elem_id="data-details")
+            with gr.Column(scale=6):
+                self._build_source_panel()
+
+    def _build_source_panel(self) -> None:
+        with gr.Row(equal_height=True):
+            self._shown = gr.Dropdown([], label="Showing", filterable=False, interactive=True, scale=4)
+            self._share = gr.Textbox(label="Share, %", placeholder="by size", max_lines=1, min_width=100, visible=False)
+            self._remove = gr.Button("Remove", min_width=90, scale=0, visible=False)
+        with gr.Row():
+            self._columns = [
+                gr.Dropdown([_NONE], label=label, filterable=False, interactive=True, min_width=110)
+                for label in _COLUMNS.values()
+            ]
+        self._preview = gr.HTML(elem_id="preview", max_height=380)
+        with gr.Accordion("Advanced", open=False):
+            self._system = self._form.knob("system_prompt", "System prompt", placeholder="none")
+            with gr.Row():
+                self._header = gr.Dropdown(
+                    list(_HEADERS), label="A table's first row", info="Set it if the guess is wrong.", filterable=False
+                )
+                self._sheet = gr.Textbox(label="Sheet", info="For a workbook with several.", max_lines=1)
+                self._encoding = gr.Textbox(label="Encoding", info="If letters look wrong: cp1250, say.", max_lines=1)
+
+    def connect(self, tab: gr.Tab) -> None:
+        """Call once every tab has added its choices to the form."""
+        form = self._form
+        for way in self._ways:
+            edited = self._on(way.trigger, _adding(way), way.inputs)
+            if way.clears is not None:
+                edited.then(lambda: None, outputs=way.clears, show_progress="hidden")
+        self._on(self._goal.input, _with_goal, [self._goal])
+        self._goal.input(_goal_settings, self._goal, [self._goal, form["rank"], form["epochs"]], show_progress="hidden")
+        self._on(self._remove.click, _removed, [self._goal])
+        self._on(self._shown.select, lambda sources, _, index: (sources, index), [self._shown])
+        self._on(self._share.blur, _with_share, [self._share])
+        self._on(self._share.submit, _with_share, [self._share])
+        for dropdown in self._columns:
+            self._on(dropdown.select, _with_columns(whole=dropdown is self._columns[-1]), self._columns)
+        for trigger in (self._header.select, self._sheet.blur, self._encoding.blur):
+            self._on(trigger, _with_reading, [self._header, self._sheet, self._encoding])
+        for trigger in (tab.select, self._system.blur):  # type: ignore[attr-defined]
+            self._refresh_on(trigger)
+        self._refresh_on(self._use_limit.click(str, self._limit, form["seq_len"]).then)
+
+    def _on(self, trigger: Any, edit: Edit, inputs: list[Any]) -> Any:
+        def apply(sources: list[Source], index: int, *values: Any) -> tuple[list[Source], int, str]:
+            try:
+                return *edit(sources, index, *values), ""
+            except (UserError, OSError) as error:
+                return sources, index, markup.failure(error)
+
+        state = [self._sources, self._index]
+        edited = trigger(apply, [*state, *inputs], [*state, self._problem], show_progress="hidden")
+        self._refresh_on(edited.then)
+        return edited
+
+    def _refresh_on(self, trigger: Any) -> None:
+        panel = [self._shown, self._share, self._remove, *self._columns, self._header, self._sheet, self._encoding]
+        shown = trigger(
+            self._show,
+            [self._sources, self._index, self._system],
+            [*panel, self._preview],
+            show_progress="minimal",
+            show_progress_on=self._preview,
+        )
+        counts = [self._verdict, self._details, self._chart, self._use_limit, self._limit]
+        shown.then(
+            self._count,
+            self._form.inputs,
+            counts,
+            show_progress="hidden",
+            concurrency_limit=None,
+            trigger_mode="multiple",
+        )
+
+    def _show(self, sources: list[Source], index: int, system_prompt: str) -> list[Any]:
+        source = sources[index]
+        written: dict[str, str] = {}
+        chosen: list[str | None] = [None] * len(_COLUMNS)
+        try:
+            # A data set's first rows arrive long before the rest.
+            first = replace(source, max_rows=min(_PREVIEW_ROWS, source.max_rows or 1)) if source.hub else source
+            file = files_of(first)[0]
+            understood = file.understanding()
+            mapping, written = understood.mapping, understood.columns
+            chosen = [mapping.prompt, mapping.context, mapping.response, mapping.whole]
+            rows = islice(file.rows(system_prompt.strip() or None), _PREVIEW_ROWS)
+            preview = "".join(
+                islice((example_html(row.example, row.number) for row in rows if row.example), _PREVIEWED)
+            )
+        except UserError as error:
+            preview = markup.hint(f"Nothing to show yet. {error}")
+        except OSError as error:
+            preview = markup.hint(explain_os_error(error))
+        has_choice = len(written) > 1 or (len(written) == 1 and not any(chosen))
+        labels = [(_label(each), number) for number, each in enumerate(sources)]
+        choices = [_NONE, *((name, name) for name in written.values())]
+        return [
+            gr.Dropdown(choices=labels, value=index),
+            gr.Textbox(f"{source.share * 100:g}" if source.share else "", visible=len(sources) > 1),
+            gr.Button(visible=source.path not in _SAMPLES),
+            *(gr.Dropdown(choices=choices, value=written.get(name or "", ""), visible=has_choice) for name in chosen),
+            next(label for label, header in _HEADERS.items() if header is source.header),
+            source.sheet or "",
+            source.encoding or "",
+            preview,
+        ]
+
+    def _count(self, values: Values) -> Iterator[tuple[Any, ...]]:
+        try:
+            counts = self._counter.count(self._form.settings(values))
+        except UserError as error:
+            counts = iter([Count(markup.failure(error))])
+        for count in counts:
+            button = gr.Button(f"Raise the length limit to {count.better_limit}", visible=bool(count.better_limit))
+            yield count.verdict, count.details, count.chart, button, count.better_limit
+
+
+def _label(source: Source) -> str:
+    if source.path in _SAMPLES:
+        return f"{source.name} (a model-written sample; your own data replaces it)"
+    return f"{source.name} ({source.share:.0%})" if source.share else source.name
+
+
+def _goal_settings(name: str) -> tuple[Any, str, str]:
+    goal = GOALS[name]
+    return gr.Radio(info=goal.expectation), str(goal.rank), str(goal.epochs or "")
+
+
+def _with_goal(sources: list[Source], index: int, name: str) -> tuple[list[Source], int]:
+    return ([GOALS[name].sample], 0) if sources[0].path in _SAMPLES else (sources, index)
+
+
+def _adding(way: Way) -> Edit:
+    def add(sources: list[Source], index: int, *values: Any) -> tuple[list[Source], int]:
+        new = way.make(*values)
+        # The same name again is a corrected version, not more data.
+        replaced = {(source.name, source.config, source.split) for source in new}
+        kept = [
+            old for old in sources if old.path not in _SAMPLES and (old.name, old.config, old.split) not in replaced
+        ]
+        return ([*kept, *new], len(kept)) if new else (sources, index)
+
+    return add
+
+
+def _removed(sources: list[Source], index: int, goal: str) -> tuple[list[Source], int]:
+    return [*sources[:index], *sources[index + 1 :]] or [GOALS[goal].sample], 0
+
+
+def _changed(sources: list[Source], index: int, **changes: Any) -> tuple[list[Source], int]:
+    return [replace(source, **changes) if number == index else source for number, source in enumerate(sources)], index
+
+
+def _with_share(sources: list[Source], index: int, typed: str) -> tuple[list[Source], int]:
+    try:
+        return _changed(sources, index, share=float(typed.strip(" %")) / 100 if typed.strip() else None)
+    except (ValueError, UserError):
+        raise UserError(f"A share is a number from 0.1 to 100, not {typed!r}. Leave it empty to go by size.") from None
+
+
+def _with_columns(whole: bool) -> Edit:
+    """Choosing a column of whole texts clears the question and the answer, and the other way round."""
+
+    def edit(sources: list[Source], index: int, *names: str) -> tuple[list[Source], int]:
+        chosen = {key: name or None for key, name in zip(_COLUMNS, names, strict=True)}
+        return _changed(sources, index, **{k: v if (k == "text_column") == whole else None for k, v in chosen.items()})
+
+    return edit
+
+
+def _with_reading(
+    sources: list[Source], index: int, header: str, sheet: str, encoding: str
+) -> tuple[list[Source], int]:
+    reading = {"header": _HEADERS[header], "sheet": sheet.strip() or None, "encoding": encoding.strip() or None}
+    if all(getattr(sources[index], name) == value for name, value in reading.items()):
+        return sources, index
+    return _changed(sources, index, **reading, **dict.fromkeys(_COLUMNS))  # the columns may be other ones now
