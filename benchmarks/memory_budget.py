@@ -1,0 +1,73 @@
+"""Peak memory against a budget, by GNU time: python benchmarks/memory_budget.py FILE.jsonl
+
+For LoRA and QLoRA, each with an empty cache so that conversion counts: three ordinary updates; then one update of the
+file's four longest rows, with an evaluation before and after it and a save.
+"""
+
+import argparse
+import os
+import re
+import subprocess
+import tempfile
+from dataclasses import replace
+from itertools import count
+from pathlib import Path
+
+import numpy as np
+
+from engine.data.order import split
+from engine.planning.estimate import count_tokens
+from engine.runs.folder import Run
+from engine.settings import Settings
+from engine.tasks import python_command, python_environment
+
+BUDGET_GIB = 1.5
+SETTINGS = Settings(model="HuggingFaceTB/SmolLM2-1.7B-Instruct", device="cpu", memory_gib=BUDGET_GIB, batch=4)
+
+
+def longest_rows(data: Path, into: Path) -> Settings:
+    """The five longest rows, with a seed that holds out the fifth."""
+    rows = data.read_text(encoding="utf-8").splitlines(keepends=True)
+    lengths = count_tokens(replace(SETTINGS, data=str(data)))[1].lengths
+    if len(rows) != len(lengths):
+        raise SystemExit("Every line of the file must be one usable example.")
+    into.write_text("".join(rows[index] for index in np.argsort(-lengths)[:5]), encoding="utf-8")
+    settings = replace(SETTINGS, data=str(into), holdout=0.2, steps=1, save_every=1)
+    groups = count_tokens(settings)[1].groups
+    return replace(settings, seed=next(seed for seed in count() if split(groups, 0.2, seed)[1].tolist() == [4]))
+
+
+def measure(label: str, settings: Settings) -> None:
+    with tempfile.TemporaryDirectory(dir=".") as home:
+        run = Run(Path(home) / "run")
+        chosen = {name: value for name, value in settings.to_json().items() if value not in (None, ())}
+        flags = [f"--{name.replace('_', '-')}={value}" for name, value in chosen.items() if not isinstance(value, bool)]
+        command = ["/usr/bin/time", "-v", *python_command("trickletune", "train", *flags, f"--out={run.folder}")]
+        environment = python_environment() | {"TRICKLETUNE_HOME": os.fspath(Path(home).resolve())}
+        report = subprocess.run(command, env=environment, capture_output=True, text=True, check=True).stderr
+        peak = int(re.findall(r"Maximum resident set size \(kbytes\): (\d+)", report)[0]) / 2**20
+        steps = [event for event in run.events if event["kind"] == "step"]
+        tokens, seconds = (sum(step[key] for step in steps) for key in ("tokens", "seconds"))
+    print(
+        f"{settings.method:<6}{label:<20}{peak:.2f} GiB, {peak / BUDGET_GIB:.0%} of the budget; "
+        f"{tokens:,} tokens at {tokens / seconds:.1f} a second",
+        flush=True,
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
+    data = parser.parse_args().data
+    with tempfile.TemporaryDirectory() as folder:
+        cases = {
+            "three updates": replace(SETTINGS, data=str(data), holdout=0, steps=3),
+            "four longest rows": longest_rows(data, Path(folder) / "longest.jsonl"),
+        }
+        for label, settings in cases.items():
+            for method in ("lora", "qlora"):
+                measure(label, replace(settings, method=method))
+
+
+if __name__ == "__main__":
+    main()
