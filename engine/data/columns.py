@@ -3,11 +3,21 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from engine.data.formats.records import Record
-from engine.data.names import CONTEXTS, CONVERSATIONS, LABELS, PROMPTS, RESPONSES, TEXTS, plain_name
+from engine.data.names import (
+    CONTEXTS,
+    CONVERSATIONS,
+    LABELS,
+    PROMPTS,
+    RESPONSES,
+    SYSTEMS,
+    TEXTS,
+    kind_of_column,
+    plain_name,
+)
 from engine.settings import Source
 
 # Where a file offers several answers, these pairings are the established ones.
@@ -17,8 +27,14 @@ _USUAL_PAIRS = {
     ("question", "answer"),
     ("prompt", "completion"),
     ("prompt", "response"),
+    ("problem", "solution"),
+    ("query", "response"),
+    ("input", "output"),
+    ("q", "a"),
+    *((text, label) for text in ("text", "sentence") for label in LABELS[:2]),
 }
-_BOOKKEEPING = re.compile(r"(.+_)?(id|index|idx|no|nr|number|date|time|timestamp|url|link|source|author|lang)")
+_WEAK = 3  # the rank of a pairing that is plausible but not established
+_BOOKKEEPING = re.compile(r"(.+_)?(id|index|idx|no|nr|number|date|time|timestamp|url|link|author|lang)")
 
 
 @dataclass(frozen=True)
@@ -65,29 +81,43 @@ def understand(records: Sequence[Record], source: Source) -> Understanding:
             question = f"The question and the answer are the same column. Choose two different ones. {offer}"
         return Understanding(written, mapping, question)
 
-    names = [name for name in written if filled[name]] or list(written)
+    ask = Understanding(written, Mapping(), f"Choose which column is the question and which is the answer. {offer}")
+    if {"role", "content"} <= written.keys() or {"from", "value"} <= written.keys():
+        return replace(ask, question="It has one turn a row. Put each question and its answer side by side in one row.")
+    names = _substantial([name for name in written if filled[name]] or list(written), records)
     options = known_mappings(list(written))
     coverage = {m: min(filled[name] for name in m.columns if name != m.context) for m in options}
     options = [m for m in options if coverage[m] >= max(coverage.values()) / 2]
     if options:
         best, *others = options
-        rivals = [m for m in others if _rank(m) == _rank(best) and coverage[m] and _together(records, m, best)]
-        if not rivals:
-            note = "These are preference pairs: the chosen reply is learned, and the rejected one is not used."
-            return Understanding(written, best, note=note if "chosen" in best.columns else "")
-        either = " or ".join(" and ".join(repr(written[name]) for name in m.columns) for m in (best, rivals[0]))
-        return Understanding(written, Mapping(), f"It could be read as {either}. Choose the columns to use. {offer}")
+        if rivals := [m for m in others if _rank(m) == _rank(best) and coverage[m] and _together(records, m, best)]:
+            either = " or ".join(" and ".join(repr(written[name]) for name in m.columns) for m in (best, rivals[0]))
+            return replace(ask, question=f"It could be read as {either}. Choose the columns to use. {offer}")
+        unused = [
+            name for name in names if name not in (*best.columns, *SYSTEMS) and filled[name] >= coverage[best] / 2
+        ]
+        if _rank(best) == _WEAK and unused:
+            return ask
+        return Understanding(written, best, note=_note(best, written, unused))
 
-    names = _worded(names) or _substantial(names, records)
+    names = _worded(names) or sorted(names, key=lambda name: kind_of_column(name) == "response")
     if len(names) == 1 and names[0] in (*PROMPTS, *RESPONSES):
         question = f"It has {written[names[0]]!r} but no column to pair with it. Add one, or choose it as plain text."
         return Understanding(written, Mapping(), question)
-    if len(names) == 1:
-        return Understanding(written, Mapping(whole=names[0]), note=f"{written[names[0]]!r} is learned as plain text.")
-    if len(names) == 2:
-        note = f"{written[names[0]]!r} is taken as the question, and {written[names[1]]!r} as the answer."
-        return Understanding(written, Mapping(prompt=names[0], response=names[1]), note=note)
-    return Understanding(written, Mapping(), f"Choose which column is the question and which is the answer. {offer}")
+    if len(names) in (1, 2):
+        guess = Mapping(whole=names[0]) if len(names) == 1 else Mapping(prompt=names[0], response=names[1])
+        return Understanding(written, guess, note=_note(guess, written, []))
+    return ask
+
+
+def _note(mapping: Mapping, written: dict[str, str], unused: list[str]) -> str:
+    """Anything but an established shape is a guess, and is stated."""
+    first, last = (repr(written[name]) for name in (mapping.columns[0], mapping.columns[-1]))
+    if "chosen" in mapping.columns:
+        return "These are preference pairs: the chosen reply is learned, and the rejected one is not used."
+    if mapping.whole and mapping.whole not in CONVERSATIONS and (unused or mapping.whole not in TEXTS):
+        return f"Only {first} is learned, as plain text."
+    return f"{first} is taken as the question, and {last} as the answer." if _rank(mapping) == _WEAK else ""
 
 
 def known_mappings(names: Sequence[str]) -> list[Mapping]:
@@ -97,12 +127,12 @@ def known_mappings(names: Sequence[str]) -> list[Mapping]:
         return [name for name in known if name in names]
 
     prompts, context = among(PROMPTS), next(iter(among(CONTEXTS)), None)
-    responses = among(("chosen", *RESPONSES))
+    responses = [name for name in among(("chosen", *RESPONSES)) if name != "a" or "b" not in names]  # a quiz's option
     options = [Mapping(prompt, context, response) for prompt in prompts for response in responses]
     if not prompts:
         asked = among(CONTEXTS) or among(TEXTS)
         options += [Mapping(name, None, response) for name in asked[:1] for response in responses or among(LABELS)[:1]]
-    elif not responses:
+    elif not responses and prompts[0] not in ("user", "human"):  # beside a text, a user is its author
         options += [Mapping(prompts[0], context, label) for label in among((*TEXTS, *LABELS[:2]))[:1]]
     options += [Mapping(whole=name) for name in among(CONVERSATIONS)[:1] + among(("chosen",)) + among(TEXTS)[:1]]
     # Beside text, a category or a summary is more often a detail about it than something to learn.
@@ -116,7 +146,7 @@ def _rank(mapping: Mapping) -> int:
         return 0
     if mapping.whole:
         return 4 if mapping.whole in TEXTS else 1
-    return 2 if (mapping.prompt, mapping.response) in _USUAL_PAIRS else 3
+    return 2 if (mapping.prompt, mapping.response) in _USUAL_PAIRS else _WEAK
 
 
 def _together(records: Sequence[Record], one: Mapping, other: Mapping) -> bool:
@@ -128,15 +158,22 @@ def _together(records: Sequence[Record], one: Mapping, other: Mapping) -> bool:
 def _worded(names: list[str]) -> list[str]:
     """A question and an answer column under longer names, such as "Customer question", if there is one of each."""
     found = [
-        [name for name in names if set(name.split("_")) & {word for word in words if len(word) > 1}]
-        for words in (PROMPTS[:5], RESPONSES)
+        [name for name in names if kind_of_column(name) == kind and len(name) > 1] for kind in ("prompt", "response")
     ]
-    return [found[0][0], found[1][0]] if len(found[0]) == len(found[1]) == 1 and found[0] != found[1] else []
+    return [found[0][0], found[1][0]] if len(found[0]) == len(found[1]) == 1 else []
 
 
 def _substantial(names: list[str], records: Sequence[Record]) -> list[str]:
     """Without the columns that only keep count."""
-    if len(names) <= 2:
-        return [name for name in names if not _BOOKKEEPING.fullmatch(name)] or names
-    wordy = {plain_name(n) for record in records for n, v in record.fields.items() if re.search(r"[^\W\d]", str(v))}
-    return [name for name in names if name in wordy and not _BOOKKEEPING.fullmatch(name)]
+    values: dict[str, list[str]] = {name: [] for name in names}
+    for record in records:
+        for name, value in record.fields.items():
+            values.get(plain_name(name), []).append(str(value))
+
+    def keeps_count(name: str) -> bool:
+        cells = values[name]
+        if len(names) > 2:
+            return not any(re.search(r"[^\W\d]", cell) for cell in cells)
+        return len(cells) > 1 and cells in ([str(n) for n in range(first, first + len(cells))] for first in (0, 1))
+
+    return [name for name in names if not _BOOKKEEPING.fullmatch(name) and not keeps_count(name)] or names

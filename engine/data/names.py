@@ -2,13 +2,14 @@
 
 import re
 import unicodedata
+from collections.abc import Iterable
 from functools import lru_cache
 
-PROMPTS = ("instruction", "question", "prompt", "query", "problem", "user", "human", "q", "frage", "pregunta")
+PROMPTS = ("instruction", "question", "prompt", "query", "problem", "user", "human", "q", "frage", "pregunta", "问题")
 CONTEXTS = ("input", "context")
 RESPONSES = (
     *("output", "response", "answer", "completion", "reply", "assistant", "solution", "target", "a"),
-    *("antwort", "respuesta", "réponse"),
+    *("antwort", "respuesta", "réponse", "答案"),
 )
 LABELS = ("label_text", "label", "category", "sentiment", "class", "summary")
 TEXTS = ("text", "content", "document", "body", "story", "sentence", "article")
@@ -33,6 +34,21 @@ def plain_name(name: str) -> str:
         if words not in KNOWN_NAMES and words[-1:] == "s" and len(words) > 3 and words[:-1] in KNOWN_NAMES
         else words or name
     )
+
+
+def kind_of_column(name: str) -> str | None:
+    """What a column's name suggests: by the whole name, or by one word of a short one such as "Our answer"."""
+    plain = plain_name(name) if len(name) < 60 else ""
+    words = set(plain.split("_")) if plain.count("_") < 3 and not re.search(r"[?!.]", name) else set()
+    for kind, names in (("prompt", PROMPTS), ("response", RESPONSES)):
+        if plain in names or words & set(names[:5]):
+            return kind
+    return plain if plain in KNOWN_NAMES else None
+
+
+def kinds_of_columns(names: Iterable[str]) -> int:
+    """Two or more make a header. Two names for one thing, as in a word list's "question, Frage", do not."""
+    return len(set(map(kind_of_column, names)) - {None})
 
 
 def is_turn(value: object) -> bool:

@@ -3,20 +3,22 @@
 import json
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 from pathlib import Path
+from typing import Any
 
 from engine.data.columns import Understanding, is_filled, known_mappings, understand
 from engine.data.examples import Example, Unusable, to_example
 from engine.data.formats.opening import KINDS, SUFFIXES, read_records
 from engine.data.formats.records import MAX_ROW_CHARACTERS, Record, row_too_long
 from engine.data.hub_data import fetch_rows
-from engine.data.names import plain_name
+from engine.data.names import CONTEXTS, plain_name
 from engine.errors import UserError
 from engine.settings import Source
 from engine.tasks import Progress, no_progress
 
+_SEVERAL_ANSWERS = "Where a question has several answers, the first is learned."
 _ROWS_UNDERSTOOD_FROM = 1000
 _CHARACTERS_UNDERSTOOD_FROM = 4_000_000
 
@@ -83,6 +85,12 @@ class DataFile:
         if not self.source.has_columns and not any(name in fields for name in (mapping.response, mapping.whole)):
             # A JSON file may mix shapes from row to row.
             mapping = next(iter(known_mappings([name for name in fields if is_filled(fields[name])])), mapping)
+        elif not self.source.has_columns and mapping.prompt not in (None, *CONTEXTS) and not mapping.context:
+            mapping = replace(mapping, context=next((name for name in CONTEXTS if name in fields), None))
+        if isinstance(record.fields.get("answers"), dict | list):
+            fields["answer"] = _first_answer(record.fields["answers"])
+            if _SEVERAL_ANSWERS not in self.notes:
+                self.notes.append(_SEVERAL_ANSWERS)
         try:
             example = to_example(fields, mapping, system_prompt)
             identity = json.dumps(example, ensure_ascii=False, default=str)
@@ -93,6 +101,13 @@ class DataFile:
             return Row(record.number, None, str(reason))
         except UnicodeEncodeError:
             return Row(record.number, None, "it holds half of an emoji or another broken character")
+
+
+def _first_answer(answers: Any) -> Any:
+    """As in SQuAD: a list of answers, or an object with such a list under "text"."""
+    while answers and isinstance(answers, dict | list):
+        answers = answers.get("text") if isinstance(answers, dict) else answers[0]
+    return answers
 
 
 def files_of(source: Source, on_progress: Progress = no_progress) -> list[DataFile]:

@@ -36,6 +36,8 @@ def count_tokens(settings: Settings, on_progress: Progress = no_progress) -> tup
         raise UserError("No data was chosen. Give a file of examples to learn from.")
     planner, limits = _planner(settings)
     store, summary = prepare(settings, fetch_tokenizer(settings.model), limits, on_progress)
+    if None not in settings.shares and abs((total := sum(filter(None, settings.shares))) - 1) > 0.015:
+        summary.report.notes.append(f"The shares add up to {total:.0%}, so they are scaled to make 100%.")
     for source, times in zip(settings.all_sources, repeats(store.sources, settings.shares), strict=True):
         if times > 1.05:
             summary.report.notes.append(f"To make up its share, {source.name} is used {times:.1f} times an epoch.")

@@ -79,7 +79,7 @@ def _pasted_source(text: str) -> list[Source]:
     if not text.strip():
         raise UserError("Nothing was pasted. Put some text in the box first.")
     first = [line for line in text.split("\n", 3)[:3] if line.strip()]
-    is_table = len(first) > 1 and _PASTED_TABLE in first[0].strip()
+    is_table = len(first) > 1 and all(_PASTED_TABLE in line.strip() for line in first[:2])
     number = hashlib.sha256(text.encode(errors="replace")).hexdigest()[:4]
     return [_saved(f"pasted-{number}.{'tsv' if is_table else 'txt'}", text)]
 

@@ -193,6 +193,9 @@ def _adding(way: Way) -> Edit:
         kept = [
             old for old in sources if old.path not in _SAMPLES and (old.name, old.config, old.split) not in replaced
         ]
+        for old in sources:
+            if old not in kept and old.path not in _SAMPLES:
+                gr.Info(markup.text(f"This replaces the earlier {old.name}. To use both, rename one."))
         return ([*kept, *new], len(kept)) if new else (sources, index)
 
     return add

@@ -10,13 +10,14 @@ from pathlib import Path
 from typing import TextIO
 
 from engine.data.formats.encodings import open_text
-from engine.data.formats.records import MAX_ROW_CHARACTERS, Record, row_too_long
+from engine.data.formats.records import MAX_ROW_CHARACTERS, Record, row_too_long, starts_like_json
 from engine.data.formats.tables import Cells, table_records
-from engine.data.names import KNOWN_NAMES, plain_name
+from engine.data.names import KNOWN_NAMES, kinds_of_columns, plain_name
 from engine.errors import UserError
 from engine.settings import Source
 
 _SEPARATORS = "\t;,|"
+_MOST_LINES_SKIPPED = 50
 _NO_SEPARATOR = "\x1f"
 
 csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_ROW_CHARACTERS))
@@ -26,7 +27,7 @@ def read_delimited(path: Path, source: Source, notes: list[str]) -> Iterator[Rec
     with open_text(path, source.encoding, notes) as file:
         start = file.tell()
         head = file.read(256 * 1024)
-        if re.match(r'\s*(\[\s*)?\{\s*"', head):
+        if starts_like_json(head):
             raise UserError(f"{path.name} holds JSON, not a table. Rename it to end in .json.")
         file.seek(start)
         if declared := re.match(r'"?sep=(.)"?\1*\n', head, re.IGNORECASE):  # Excel's own hint
@@ -35,7 +36,7 @@ def read_delimited(path: Path, source: Source, notes: list[str]) -> Iterator[Rec
         # Where every separator is followed by a space, the space belongs to the layout and not to the cell.
         first = next((line for line in head.split("\n")[bool(declared) :] if separator in line), "")
         padded = first.count(separator) == first.count(f"{separator} ") > 0
-        yield from table_records(_rows(file, path, separator, padded), source.header, notes)
+        yield from table_records(_rows(file, path, separator, padded, notes), source.header, notes)
 
 
 def _guess_separator(head: str, suffix: str) -> str:
@@ -45,20 +46,24 @@ def _guess_separator(head: str, suffix: str) -> str:
         rows = [row for row in islice(csv.reader(io.StringIO(head), delimiter=separator), 200) if "".join(row).strip()]
         widths = Counter(len(row) for row in rows if len(row) > 1)
         regular = max(widths.values(), default=0) / max(1, len(rows))
-        named = any(len({plain_name(cell) for cell in row if len(cell) < 60} & KNOWN_NAMES) > 1 for row in rows[:20])
+        named = any(kinds_of_columns(row) > 1 for row in rows[:20])
         stray_quotes = sum(cell.startswith('"') != cell.endswith('"') for row in rows for cell in row)
         return named, round(regular, 1), -stray_quotes, separator == "\t" and suffix == ".tsv"
 
     best = max(_SEPARATORS, key=merit)
     named, regular, *_ = merit(best)
-    one_column = plain_name(head.partition("\n")[0][:60]) in KNOWN_NAMES
+    first, *others = head.split("\n", 200)[:200]
+    # A lone word on top of lines that only sometimes hold the separator is one column's name, not a table's title.
+    ragged = bool(others and others[0].strip()) and any(line.strip() and best not in line for line in others[:-1])
+    one_column = best not in first and (plain_name(first[:60]) in KNOWN_NAMES or (first.isidentifier() and ragged))
     return best if named or (regular >= 0.5 and not one_column) else _NO_SEPARATOR
 
 
-def _rows(file: TextIO, path: Path, separator: str, padded: bool) -> Iterator[Cells]:
+def _rows(file: TextIO, path: Path, separator: str, padded: bool, notes: list[str]) -> Iterator[Cells]:
     taken: list[str] = []  # the lines of the row being read
     again: deque[str] = deque()
     number = length = 0
+    doubted = False
 
     def lines() -> Iterator[str]:
         nonlocal length
@@ -74,7 +79,13 @@ def _rows(file: TextIO, path: Path, separator: str, padded: bool) -> Iterator[Ce
         taken.clear()
         length = 0
         try:
-            yield Cells(number, next(reader))
+            cells = next(reader)
+            # Valid as a cell of several lines, but just as likely whole rows between two stray quotes.
+            if len(taken) > 2 and separator == "\t" and all(separator in line for line in taken) and not doubted:
+                doubted = True
+                notes.append(
+                    f"Row {number} spans {len(taken)} lines. If they are separate rows, remove its stray quotes."
+                )
         except StopIteration:
             return
         except csv.Error as error:
@@ -83,9 +94,16 @@ def _rows(file: TextIO, path: Path, separator: str, padded: bool) -> Iterator[Ce
                     f"In {path.name}, a quotation mark in row {number:,} is never closed. The file may be cut short. "
                     "Mend that row, or save the file again."
                 ) from None
+            if len(taken) > 1 and separator != "\t":  # several lines with bare quotes: where they end is a guess
+                rest = islice(lines(), _MOST_LINES_SKIPPED)
+                while "".join(taken).count('"') % 2 and next(rest, None):
+                    pass
+                yield Cells(number, [], f"its quotation marks do not pair up, over {len(taken)} lines of the file")
+                continue
             # Text that merely starts with a quotation mark. Take the line as typed, and read on from the next.
             again.extendleft(reversed(taken[1:]))
-            yield Cells(number, [_unquoted(cell) for cell in taken[0].rstrip("\n").split(separator)])
+            cells = [_unquoted(cell) for cell in taken[0].rstrip("\n").split(separator)]
+        yield Cells(number, cells)
 
 
 def _unquoted(cell: str) -> str:

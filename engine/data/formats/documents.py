@@ -8,7 +8,7 @@ from typing import Any
 
 import docx
 import pypdf
-from docx.table import Table
+from docx.oxml.ns import qn
 
 from engine.data.formats.encodings import open_text
 from engine.data.formats.records import Record, check_unpacked_size, damaged
@@ -16,6 +16,8 @@ from engine.errors import UserError
 from engine.settings import Source
 
 PART_CHARACTERS = 500_000
+# Not text that was deleted or moved away, nor the second copy that Word keeps of a text box.
+_VISIBLE_RUNS = ".//w:r[not(ancestor::w:del or ancestor::w:moveFrom or ancestor::*[local-name()='Fallback'])]"
 
 logging.getLogger("pypdf").setLevel(logging.CRITICAL)  # it logs every small flaw that it mends
 
@@ -29,18 +31,22 @@ def read_word(path: Path, source: Source, notes: list[str]) -> Iterator[Record]:
     check_unpacked_size(path, "a Word document")
     try:
         with path.open("rb") as file:
-            paragraphs = list(_paragraphs(docx.Document(file)))
+            paragraphs = list(_paragraphs(docx.Document(file).element.body))
     except Exception as error:  # from the archive, the XML or the document model
         raise damaged(path, "a Word document", error) from error
     yield from _parts(["\n\n".join(filter(str.strip, paragraphs))], notes)
 
 
-def _paragraphs(container: Any) -> Iterator[str]:
-    for item in container.iter_inner_content():
-        if isinstance(item, Table):
-            yield "\n".join("\t".join(" ".join(_paragraphs(cell)) for cell in row.cells) for row in item.rows)
+def _paragraphs(element: Any) -> Iterator[str]:
+    """From the XML, because python-docx's own view leaves out tracked insertions and content controls."""
+    for child in element:
+        if child.tag == qn("w:p"):
+            yield "".join(run.text for run in child.xpath(_VISIBLE_RUNS))
+        elif child.tag == qn("w:tbl"):
+            rows = (row.xpath("./w:tc | ./w:sdt//w:tc") for row in child.xpath("./w:tr | ./w:sdt//w:tr"))
+            yield "\n".join("\t".join(" ".join(_paragraphs(cell)) for cell in cells) for cells in rows)
         else:
-            yield item.text
+            yield from _paragraphs(child)
 
 
 def read_pdf(path: Path, source: Source, notes: list[str]) -> Iterator[Record]:

@@ -2,14 +2,15 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from typing import Any, TextIO
 
 from engine.data.formats.encodings import open_text
 from engine.data.formats.records import MAX_JSON_DEPTH, MAX_ROW_CHARACTERS, Record, row_too_long
-from engine.data.names import is_turn, plain_name
+from engine.data.names import SYSTEMS, is_turn, kinds_of_columns, plain_name
 from engine.errors import UserError
 from engine.settings import Source
 
@@ -17,7 +18,7 @@ _CHUNK = 64 * 1024
 _SPACE = re.compile(r"[\s\ufeff]*")
 _ASIDE = re.compile(r"\s*(```\w*|(//|#).*)\s*")  # a comment, or the fence around JSON pasted from a chat
 _WRAPPERS = {"data", "dataset", "result", "results", "payload", "body"}
-_PART_OF_A_RECORD = {"tools", "functions", "answers", "choices", "content"}
+_PART_OF_A_RECORD = {"tools", "functions", "answers", "choices", "content", "history"}
 
 
 class TypedNumber(float):
@@ -41,12 +42,20 @@ def read_json(path: Path, source: Source, notes: list[str]) -> Iterator[Record]:
         by_line = _is_json_lines(file.read(4 * _CHUNK))
         file.seek(start)
         try:
-            if by_line:
-                yield from _lines(file, path)
-            else:
-                yield from map(_record, count(1), _Scanner(file, path, notes).values())
+            records = _lines(file, path) if by_line else map(_record, count(1), _Scanner(file, path, notes).values())
+            yield from _under_header(records)
         except RecursionError:
             raise _too_deep(path) from None
+
+
+def _under_header(records: Iterator[Record]) -> Iterator[Record]:
+    """Rows written as lists may start with a list of their columns' names."""
+    names: dict[str, str] = {}
+    for index, record in enumerate(records):
+        if not index and "column 1" in record.fields and kinds_of_columns(map(str, record.fields.values())) > 1:
+            names = {key: str(name) for key, name in record.fields.items()}
+        else:
+            yield replace(record, fields={names.get(k, k): v for k, v in record.fields.items()}) if names else record
 
 
 def _is_json_lines(head: str) -> bool:
@@ -173,7 +182,9 @@ class _Scanner:
                 self._expect(",")
         self._expect("}")
         if not wraps:
-            yield from _rows_of(fields)
+            yield from _rows_of(fields, self._path)
+        elif any(plain_name(key) in SYSTEMS for key in fields):
+            self._notes.append("The system prompt beside the list is not used. Set it as the system prompt instead.")
 
     def _value(self, advance: bool = True) -> Any:
         self._peek()
@@ -230,17 +241,22 @@ class _Scanner:
         )
 
 
-def _rows_of(fields: dict[str, Any]) -> Iterator[Any]:
-    """One record; or several, when the object holds a list for each column, or a record under each key."""
-    values = list(fields.values())
-    if values and all(isinstance(value, dict) for value in values):
-        if all(value.keys() == values[0].keys() and all(map(str.isdigit, value)) for value in values):  # from pandas
-            yield from ({name: column[row] for name, column in fields.items()} for row in values[0])
-        else:
-            yield from values
-    elif values and all(
-        isinstance(v, list) and len(v) == len(values[0]) and v and not isinstance(v[0], dict) for v in values
-    ):
-        yield from (dict(zip(fields, row, strict=True)) for row in zip(*values, strict=True))
-    else:
-        yield fields
+def _rows_of(fields: dict[str, Any], path: Path) -> Iterable[Any]:
+    """One record; or several, when the object holds a list for each column, or a record or an answer under each key."""
+    objects = {key: value for key, value in fields.items() if isinstance(value, dict)}
+    lists = {k: v for k, v in fields.items() if isinstance(v, list) and v and not isinstance(v[0], dict | list)}
+    if kinds_of_columns(fields.keys() - objects.keys() - lists.keys()):
+        return [fields]
+    if lists and not objects:
+        if len({len(column) for column in lists.values()}) > 1:
+            sizes = ", ".join(f"{key!r} has {len(column)}" for key, column in lists.items())
+            raise UserError(f"The lists in {path.name} differ in length ({sizes}). Make them match.")
+        return [dict(zip(lists, row, strict=True)) for row in zip(*lists.values(), strict=True)]
+    if len(objects) > len(fields) / 2:
+        rows = next(iter(objects.values())).keys()
+        if all(column.keys() == rows and all(map(str.isdigit, rows)) for column in objects.values()):  # from pandas
+            return [{name: column[row] for name, column in objects.items()} for row in rows]
+        return objects.values()
+    if all(isinstance(value, str) for value in fields.values()) and any(re.search(r"[?!.]$", key) for key in fields):
+        return [{"question": key, "answer": value} for key, value in fields.items()]
+    return [fields]

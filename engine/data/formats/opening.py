@@ -6,7 +6,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from engine.data.formats.records import MAX_FILE_BYTES, Record
+from engine.data.formats.encodings import open_text
+from engine.data.formats.records import MAX_FILE_BYTES, Record, starts_like_json
+from engine.data.names import kinds_of_columns
 from engine.errors import UserError
 from engine.files import size_text
 from engine.settings import Source
@@ -55,6 +57,10 @@ def read_records(path: Path, source: Source, notes: list[str]) -> Iterator[Recor
     _check_contents(path, suffix)
     if suffix not in _READERS:
         raise UserError(f"{path.name} is not a kind of file that can be read. Save it as {KINDS}.")
+    if suffix == ".txt":  # Excel saves tab-separated tables so, and people save JSON Lines so
+        with open_text(path, source.encoding, []) as file:
+            first = file.readline(4096)
+        suffix = ".tsv" if kinds_of_columns(first.split("\t")) > 1 else ".json" if starts_like_json(first) else suffix
     module, function = _READERS[suffix].split(":")
     yield from getattr(importlib.import_module(f"{__package__}.{module}"), function)(path, source, notes)
 

@@ -1,5 +1,6 @@
 """What every reader yields, and the limits that they all keep."""
 
+import re
 import zipfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,6 +23,10 @@ class Record:
     fields: dict[str, Any]
     problem: str = ""
     """Why it could not be read, if so."""
+
+
+def starts_like_json(text: str) -> bool:
+    return bool(re.match(r'\s*(\[\s*)?\{\s*"', text))
 
 
 def row_too_long(path: Path, number: int) -> UserError:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import chain, islice
 
 from engine.data.formats.records import Record
-from engine.data.names import KNOWN_NAMES, plain_name
+from engine.data.names import kinds_of_columns, plain_name
 
 _ROWS_EXAMINED = 200
 _MOST_TITLE_ROWS = 20
@@ -32,8 +32,8 @@ def table_records(rows: Iterable[Cells], header: bool | None, notes: list[str]) 
         return
     start, has_header = _find_start(head, header)
     if start:
-        notes.append(f"The text above row {head[start].number} is taken as a title, and is not used.")
-    titles = head[start].values if has_header else []
+        notes.append(f"The {start} filled row(s) above row {head[start].number} are taken as a title, and not used.")
+    titles = head[start].values[: _named_width(head[start], head[start + 1 :])] if has_header else []
     width = len(titles) or Counter(len(row.values) for row in head[start:]).most_common(1)[0][0]
     names = _column_names(titles, width)
     if header is None and not _known(head[start]):
@@ -43,14 +43,24 @@ def table_records(rows: Iterable[Cells], header: bool | None, notes: list[str]) 
             yield Record(row.number, {}, row.problem)
         elif any(value.strip() for value in row.values[width:]):
             yield Record(row.number, {}, "it has more cells than there are columns; a separator may need quotes")
-        elif row.values == titles:
+        elif titles and row.values[:width] == titles:
             yield Record(row.number, {}, "it repeats the header")
         else:
             yield Record(row.number, dict(zip(names, row.values, strict=False)))
 
 
+def _named_width(header: Cells, below: list[Cells]) -> int:
+    """Without nameless, mostly empty columns at the end: text there is a cell that a stray separator has cut."""
+    width = len(header.values)
+    while width > 1 and not header.values[width - 1].strip():
+        if sum(bool("".join(row.values[width - 1 : width]).strip()) for row in below) > len(below) / 2:
+            break
+        width -= 1
+    return width
+
+
 def _known(row: Cells) -> int:
-    return len({plain_name(value) for value in row.values if len(value) < 60} & KNOWN_NAMES)
+    return kinds_of_columns(row.values)
 
 
 def _is_labels(row: Cells) -> bool:
@@ -67,14 +77,19 @@ def _find_start(head: list[Cells], header: bool | None) -> tuple[int, bool]:
         for index, row in enumerate(top):
             if _known(row) >= 2 and (index == first_full or _is_title_block(top[:index], row)):
                 return index, True
-        if _known(head[0]) and len(head[0].values) == 1 == usual:
+        if (
+            _known(head[0])
+            and len(head[0].filled) == 1
+            and (len(head[0].values) == 1 == usual or head[0].values[0] == "")
+        ):
             return 0, True
     first = head[first_full]
     if header is None:
         below = head[first_full + 1 :]
         # Where rows of data look like labels too, as in a word list, nothing says that the first is special.
         stands_out = sum(map(_is_labels, below)) < len(below) / 5
-        header = _is_labels(first) and (stands_out or _known(first) > 0)
+        numbered = len(first.values) > 1 and first.filled == [str(n) for n in range(len(first.filled))]  # by pandas
+        header = numbered or (_is_labels(first) and (stands_out or _known(first) > 0))
     # Without a header to mark the table's start, a short row may be damaged data, so it is kept and reported.
     return (first_full if header or first.number > head[max(0, first_full - 1)].number + 1 else 0), header
 

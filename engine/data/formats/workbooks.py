@@ -5,14 +5,14 @@ import re
 import zipfile
 import zlib
 from collections.abc import Iterator
-from itertools import chain, islice
+from itertools import islice
 from pathlib import Path
 
 from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
 
 from engine.data.formats.records import MAX_SHEET_CELLS, Record, check_unpacked_size, damaged
 from engine.data.formats.tables import Cells, table_records
-from engine.data.names import KNOWN_NAMES, plain_name
+from engine.data.names import kinds_of_columns
 from engine.errors import UserError
 from engine.files import MIB
 from engine.settings import Source
@@ -50,7 +50,7 @@ def _likeliest_sheet(book: CalamineWorkbook, names: list[str]) -> str:
 
     def merit(name: str) -> tuple[bool, int]:
         rows = [row for row in islice(_rows(book, name), 1000) if row.filled]
-        return len(set(map(plain_name, chain(*(row.values for row in rows[:20])))) & KNOWN_NAMES) > 1, len(rows)
+        return any(kinds_of_columns(row.values) > 1 for row in rows[:20]), len(rows)
 
     return max(names, key=merit) if len(names) > 1 else (names or book.sheet_names)[0]
 
