@@ -17,6 +17,7 @@ from engine.hardware.computer import describe_computer
 from engine.job import TrainingJob, create_run, raise_if_failed
 from engine.runs.chat import reply
 from engine.runs.folder import Run
+from engine.runs.resuming import rewind
 from engine.runs.worker import work
 from engine.settings import RULES, SOURCE_RULES, Rule, Settings, Source, read_settings_file
 
@@ -67,7 +68,7 @@ def _parser() -> argparse.ArgumentParser:
         sub.set_defaults(command=run)
         return sub
 
-    hardware, estimate, data, train, chat = map(command, (_hardware, _estimate, _data, _train, _chat))
+    hardware, estimate, data, train, resume, chat = map(command, (_hardware, _estimate, _data, _train, _resume, _chat))
     for sub in (hardware, estimate):
         sub.add_argument("--json", action="store_true", help="print JSON")
     for sub in (estimate, train):
@@ -75,11 +76,12 @@ def _parser() -> argparse.ArgumentParser:
         _add_flags(sub, RULES)
     data.add_argument("path", nargs="*", metavar="FILE", help="files, or folders of files")
     _add_flags(data, _READING | {"system_prompt": RULES["system_prompt"]})
-    chat.add_argument("run", type=Path, help="the run's folder")
+    for sub in (resume, chat):
+        sub.add_argument("run", type=Path, help="the run's folder")
+        _add_flags(sub, {name: RULES[name] for name in ("device", "memory_gib")})
     chat.add_argument("--prompt", required=True)
     chat.add_argument("--base", action="store_true", help="reply without the adapter")
     chat.add_argument("--max-new-tokens", type=int, default=256, metavar="N")
-    _add_flags(chat, {name: RULES[name] for name in ("device", "memory_gib")})
     return parser
 
 
@@ -131,16 +133,28 @@ def _data(arguments: argparse.Namespace) -> None:
 
 
 def _train(arguments: argparse.Namespace) -> int:
-    """Train in the foreground. Ctrl-C stops, and keeps the adapter so far."""
-    run = create_run(_settings(arguments))
-    work(run, RunPrinter(run))
-    ending = run.events[-1]
+    """Train in the foreground. Ctrl-C saves, and stops."""
+    return _work(create_run(_settings(arguments)))
+
+
+def _resume(arguments: argparse.Namespace) -> int:
+    """Carry on a stopped or interrupted run from its last checkpoint."""
+    run = Run(arguments.run)
+    if run.is_finished:
+        print(f"This run has already finished. The adapter is in {run.adapter}", file=sys.stderr)
+        return 0
+    rewind(run, **_given(arguments))
+    return _work(run)
+
+
+def _work(run: Run) -> int:
+    ending = work(run, RunPrinter(run))
     try:
         raise_if_failed(ending)
     except RuntimeError as fault:  # its traceback is in the run's log
         print(fault, file=sys.stderr)
         return 1
-    return _INTERRUPTED if ending["kind"] == "stopped" else 0
+    return 0 if ending["kind"] == "finished" else _INTERRUPTED
 
 
 def _chat(arguments: argparse.Namespace) -> None:

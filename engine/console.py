@@ -1,5 +1,6 @@
 """What the commands print for people to read."""
 
+import shlex
 import sys
 from typing import Any
 
@@ -31,7 +32,7 @@ class RunPrinter:
         self._run = run
         self._bar: Any = None
         self._phase = ""
-        self._steps = 0
+        self._steps = self._step = 0
 
     def __call__(self, event: Event) -> None:
         kind = event["kind"]
@@ -42,16 +43,17 @@ class RunPrinter:
             self._phase = event["phase"]
             _say(f"{event['message']}...")
             if self._phase == "train":
-                self._bar = tqdm(total=self._steps, unit="update")
+                self._bar = tqdm(total=self._steps, initial=self._step, unit="update")
         elif kind == "progress":
             if self._bar is None:
                 self._bar = tqdm(total=event["total"], unit="row" if self._phase == "data" else "B", unit_scale=True)
             self._bar.update(event["done"] - self._bar.n)
         elif kind == "start":
-            self._steps = event["steps"]
+            self._steps, self._step = event["steps"], event["done"]
         elif kind == "step":
             self._bar.set_postfix(loss=event["loss"], peak_gib=event["peak_gib"], refresh=False)
             self._bar.update()
+            self._step = event["step"]
         elif kind == "eval" and event["loss"] is not None:
             _say(f"Held-out loss {event['loss']:.4f}, perplexity {event['perplexity']:.2f}.")
         elif kind == "plan":
@@ -61,6 +63,8 @@ class RunPrinter:
         elif kind in ("finished", "stopped"):
             where = f"The adapter is in {self._run.adapter}" if self._run.adapter else "Nothing had been learned yet."
             _say(f"{kind.title()}. {where}")
+        if kind in ("stopped", "paused", "failed") and self._step:
+            _say(f"To carry on from the last checkpoint: trickletune resume {shlex.quote(str(self._run.folder))}")
 
 
 def _say(text: str) -> None:

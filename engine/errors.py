@@ -9,6 +9,10 @@ class Stopped(Exception):
     """The user asked the work to stop."""
 
 
+class Paused(Stopped):
+    """The user means to carry on later, so no adapter is written yet."""
+
+
 def explain_os_error(error: OSError) -> str:
     """Word a failed read or write for someone who has never seen an errno."""
     where = f" ({error.filename})" if error.filename else ""

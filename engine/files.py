@@ -1,11 +1,13 @@
 """Where the app keeps its own files, and how it writes them so that they appear whole or not at all."""
 
+import errno
+import hashlib
 import json
 import os
 import shutil
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -55,26 +57,65 @@ def read_json_object(path: Path) -> dict[str, Any]:
     return value
 
 
-def write_json(path: Path, value: object) -> None:
+def file_digest(path: Path, on_read: Callable[[int], None] = lambda size: None) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while piece := file.read(4 * MIB):
+            digest.update(piece)
+            on_read(len(piece))
+    return digest.hexdigest()
+
+
+def sync(path: Path) -> None:
+    """Wait until a file, or a folder's list of files, would survive a power cut."""
+    if path.is_dir() and os.name == "nt":  # Windows cannot open a folder, and journals its changes itself
+        return
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some network drives cannot
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def write_whole(path: Path, text: str) -> None:
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
-        draft.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
+        draft.write_text(text, encoding="utf-8", newline="\n")
+        sync(draft)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
 
 
+def write_json(path: Path, value: object) -> None:
+    write_whole(path, json.dumps(value, indent=2) + "\n")
+
+
 @contextmanager
 def whole_folder(final: Path) -> Iterator[Path]:
-    """Yield a draft folder that becomes `final` if the block succeeds. One writer at a time for each `final`."""
-    draft = final.with_name(f".{final.name}.draft")
-    shutil.rmtree(draft, ignore_errors=True)  # left by a writer that was killed
+    """Yield a draft folder that takes the place of `final` if the block succeeds. One writer at a time for each."""
+    draft, old = (final.with_name(f".{final.name}.{role}") for role in ("draft", "old"))
+    for leftover in (draft, old):  # of a writer that was killed
+        shutil.rmtree(leftover, ignore_errors=True)
     draft.mkdir(parents=True)
     try:
         yield draft
+        for path in (*draft.iterdir(), draft):
+            sync(path)
     except BaseException:
         shutil.rmtree(draft, ignore_errors=True)
         raise
+    if final.exists():
+        _rename(final, old)
+    _rename(draft, final)
+    sync(final.parent)
+    shutil.rmtree(old, ignore_errors=True)
+
+
+def _rename(draft: Path, final: Path) -> None:
     for _ in range(_RENAME_TRIES):  # on Windows, a virus scanner may still have the new files open
         with suppress(PermissionError):
             draft.rename(final)

@@ -29,7 +29,7 @@ class TrainingJob:
         try:
             *_, ending = follow(run, worker)
         except KeyboardInterrupt:
-            run.request_stop()
+            run.request("stop")
             *_, ending = follow(run, worker)
         raise_if_failed(ending)
         return run

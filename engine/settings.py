@@ -17,6 +17,7 @@ from engine.files import read_json_object
 
 SETTINGS_VERSION = 1
 HUB_ROWS = 5000
+CHECKPOINTS_KEPT = 3
 _PATHS = ("data", "out", "from_adapter", "path")
 
 
@@ -139,7 +140,11 @@ class Settings:
     batch: int | None = _setting(None, int, "Examples in each update.", low=1, high=65536)
     holdout: float | None = _setting(None, float, "The share of examples kept aside to test on; 0 for none.", high=0.9)
     seed: int = _setting(0, int, "Fixes the split, the order and the adapter's starting values.", high=2**32 - 1)
-    save_every: int | None = _setting(None, int, "Save the adapter after every so many updates.", low=1)
+    save_every: int | None = _setting(None, int, "Also save a checkpoint after every so many updates.", low=1)
+    save_minutes: float = _setting(3.0, float, "The longest time between checkpoints, in minutes.")
+    keep_every: int | None = _setting(None, int, "Keep a checkpoint for good after every so many updates.", low=1)
+    eval_every: int | None = _setting(None, int, "Test on the held-out examples every so many updates.", low=1)
+    patience: int | None = _setting(None, int, "Stop once this many tests in a row bring no improvement.", low=1)
 
     rank: int = _setting(16, int, "The adapter's size. Larger learns more and needs more memory.", low=1, high=1024)
     alpha: float | None = _setting(None, float, "The adapter's strength; twice the rank unless set.", low=0.001)

@@ -23,7 +23,7 @@ def test_train_then_chat(chat_model, questions, tmp_path):
         "train", "--model", chat_model, "--data", questions, "--out", "my run", "--steps", 40, *QUICK, cwd=tmp_path
     )
     run = tmp_path / "my run"
-    steps, (before, after) = events(run, "step"), events(run, "eval")
+    steps, (before, *_, after) = events(run, "step"), events(run, "eval")
     assert [step["step"] for step in steps] == list(range(1, 41))
     assert all(step["tokens"] > 0 and step["seconds"] > 0 and 0 < step["peak_gib"] < 2 for step in steps)
     assert (before["step"], after["step"]) == (0, 40)

@@ -64,7 +64,9 @@ def test_the_browser_journey_lowers_the_held_out_loss(tmp_path, monkeypatch):
         with tuned.disable_adapter():
             before = stock_loss(tuned, held_out).item()
     assert after < before
-    assert shown == pytest.approx([before, after], rel=0.03)  # a GPU, or a CPU that is fast in it, computes in bf16
+    assert [shown[0], shown[-1]] == pytest.approx(
+        [before, after], rel=0.03
+    )  # a GPU, or a CPU that is fast in it, computes in bf16
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs GNU time")

@@ -11,11 +11,11 @@ def run_status(view: RunView) -> str:
     if view.ending:
         return _ending(view, view.ending["kind"])
     if view.stopping:
-        return markup.verdict("info", "Stopping. What it has learned so far is kept.") + markup.progress_bar(0, 0)
+        return markup.verdict("info", "Saving what it has learned so far...") + markup.progress_bar(0, 0)
     if view.phase == "train":
         return _training(view)
     amount = ""
-    if view.phase in ("download", "convert") and view.total:
+    if view.phase in ("download", "fingerprint", "convert") and view.total:
         amount = f" {size_text(view.done)} of {size_text(view.total)}"
     return markup.verdict("info", f"{view.message}...{amount}") + markup.progress_bar(view.done, view.total)
 
@@ -40,8 +40,13 @@ def _ending(view: RunView, kind: str) -> str:
     adapter = view.run.adapter
     saved = f"The adapter, which holds what the model learned, is in {adapter}"
     if kind == "failed":
-        safe = saved if adapter else "Your data and the model are unchanged. Click Start to try again."
+        safe = "Your data and the model are unchanged. Click Start to try again."
+        if view.steps:
+            safe = "Its checkpoints are safe. Click Resume to carry on from the last one."
         return markup.verdict("bad", view.ending["message"], [safe])
+    if kind == "paused":
+        freed = "Its memory is free again, and you can turn the computer off. Click Resume to carry on."
+        return markup.verdict("info", f"Paused after {len(view.steps):,} updates.", [freed])
     if kind == "stopped":
         if adapter is None:
             return markup.verdict("info", "Stopped before the first update, so there is no adapter.")

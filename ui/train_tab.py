@@ -20,6 +20,7 @@ _ADVANCED = (
     {"epochs": "Epochs", "steps": "Updates", "batch": "Batch", "holdout": "Held out"},
     {"lr": "Learning rate", "schedule": "Schedule", "alpha": "Alpha", "dropout": "Dropout"},
     {"rslora": "rsLoRA", "optimizer": "Optimizer", "dtype": "Number format", "seed": "Seed"},
+    {"save_minutes": "Save time", "keep_every": "Milestones", "eval_every": "Test interval", "patience": "Patience"},
 )
 
 
@@ -30,6 +31,8 @@ class TrainTab:
         self._plan = gr.HTML(elem_id="plan")
         with gr.Row():
             self._start = gr.Button("Start training", variant="primary")
+            self._pause = gr.Button("Pause", visible=False)
+            self._resume = gr.Button("Resume", variant="primary", visible=False)
             self._stop = gr.Button("Stop and keep", variant="stop", visible=False)
             self._download = gr.DownloadButton("Download the adapter", variant="primary", visible=False)
         self._chart = chart("loss-chart")
@@ -50,9 +53,12 @@ class TrainTab:
             [tab.select, *edits], self._describe, inputs, self._plan, trigger_mode="always_last", show_progress="hidden"
         )
         begun = self._start.click(self._begin, inputs, self._plan, show_progress="minimal", show_progress_on=self._plan)
-        self._stop.click(self._follower.stop, queue=False)
-        live = [self._plan, self._status, self._start, self._stop, self._download, self._chart, self._notes]
-        for trigger in (tab.select, begun.then, self._timer.tick):
+        resumed = self._resume.click(self._carry_on, outputs=self._plan, show_progress="hidden")
+        self._stop.click(lambda: self._follower.request("stop"), queue=False)
+        self._pause.click(lambda: self._follower.request("pause"), queue=False)
+        buttons = [self._start, self._pause, self._resume, self._stop, self._download]
+        live = [self._plan, self._status, *buttons, self._chart, self._notes]
+        for trigger in (tab.select, begun.then, resumed.then, self._timer.tick):
             # Off the queue: it is quick, and a queued call that a reload interrupts makes Gradio print a traceback.
             trigger(self._refresh, self._shown, [self._shown, self._timer, *live], show_progress="hidden", queue=False)
 
@@ -76,19 +82,32 @@ class TrainTab:
             return markup.failure(error)
         return ""
 
+    def _carry_on(self) -> str:
+        try:
+            self._follower.resume()
+        except (UserError, OSError) as error:
+            return markup.failure(error)
+        return ""
+
     def _refresh(self, shown: str) -> Any:
         view = self._follower.snapshot()
         if view is None or shown == (state := f"{view.run.folder.name}/{view.changes}"):
             return gr.skip()
         training, held_out = ([(event["step"], event["loss"]) for event in kind] for kind in (view.steps, view.evals))
         ended, adapter = view.ending is not None, view.ending and view.run.adapter
+        kind = view.ending and view.ending["kind"]
+        resumable = kind == "paused" or (kind in ("stopped", "failed") and bool(view.steps))
         return {
             self._shown: state,
             self._timer: gr.Timer(active=not ended),
             self._status: run_status(view),
-            self._start: gr.Button(visible=ended, variant="secondary" if adapter else "primary"),
+            self._start: gr.Button(visible=ended, variant="secondary" if adapter or resumable else "primary"),
+            self._pause: gr.Button(visible=not ended and not view.stopping),
+            self._resume: gr.Button(visible=resumable, variant="secondary" if kind == "stopped" else "primary"),
             self._stop: gr.Button(visible=not ended and not view.stopping),
-            self._download: gr.DownloadButton(value=_zipped(adapter) if adapter else None, visible=bool(adapter)),
+            self._download: gr.DownloadButton(
+                value=_zipped(adapter, adapter.stat().st_mtime_ns) if adapter else None, visible=bool(adapter)
+            ),
             self._chart: loss_figure(training, held_out, view.planned_steps, view.run.folder.name)
             if training or held_out
             else None,
@@ -103,7 +122,7 @@ def _downloads() -> tempfile.TemporaryDirectory[str]:
 
 
 @cache
-def _zipped(adapter: Path) -> str:
+def _zipped(adapter: Path, modified: int) -> str:
     path = Path(_downloads().name) / f"{adapter.parent.name}-adapter.zip"
     with zipfile.ZipFile(path, "w") as archive:  # stored, since weights hardly compress
         for file in adapter.iterdir():

@@ -12,7 +12,7 @@ from filelock import FileLock
 from engine.data.report import Report
 from engine.data.sources import files_of
 from engine.data.store import TokenStore
-from engine.files import home, read_json_object, whole_folder
+from engine.files import file_digest, home, read_json_object, whole_folder
 from engine.settings import Settings
 from engine.tasks import Progress, no_progress, run_task
 from engine.weights.hub import SMALL_FILES
@@ -66,8 +66,7 @@ def prepare(
     data = [file.path for source in settings.all_sources for file in files_of(source, on_progress)]
     for path in (*data, *(tokenizer / name for name in SMALL_FILES)):
         if path.is_file():
-            with path.open("rb") as file:
-                digest.update(hashlib.file_digest(file, "sha256").digest())
+            digest.update(file_digest(path).encode())
 
     folder = home() / "tokens" / digest.hexdigest()[:20]
     folder.parent.mkdir(parents=True, exist_ok=True)

@@ -16,7 +16,7 @@ from engine.files import GIB, require_space
 from engine.hardware.target import find_target
 from engine.planning.catalogue import load_shape
 from engine.planning.planner import Plan, Planner
-from engine.settings import Settings
+from engine.settings import CHECKPOINTS_KEPT, Settings
 from engine.tasks import Progress, no_progress
 from engine.weights.hub import fetch_tokenizer, has_tokenizer
 
@@ -34,14 +34,20 @@ def count_tokens(settings: Settings, on_progress: Progress = no_progress) -> tup
     """Tokenises the data, fetching the model's tokenizer if need be."""
     if not settings.all_sources:
         raise UserError("No data was chosen. Give a file of examples to learn from.")
-    planner, limits = _planner(settings)
+    _, limits = _planner(settings)
     store, summary = prepare(settings, fetch_tokenizer(settings.model), limits, on_progress)
     if None not in settings.shares and abs((total := sum(filter(None, settings.shares))) - 1) > 0.015:
         summary.report.notes.append(f"The shares add up to {total:.0%}, so they are scaled to make 100%.")
     for source, times in zip(settings.all_sources, repeats(store.sources, settings.shares), strict=True):
         if times > 1.05:
             summary.report.notes.append(f"To make up its share, {source.name} is used {times:.1f} times an epoch.")
-    return replace(planner, settings=replace(settings, seq_len=summary.limit), lengths=store.lengths), store, summary
+    return planner_for_store(settings, store, summary), store, summary
+
+
+def planner_for_store(settings: Settings, store: TokenStore, summary: Summary, folder: Path | None = None) -> Planner:
+    """`folder` is where the model is, if that is already settled."""
+    shape = load_shape(str(folder or settings.model))
+    return Planner(replace(settings, seq_len=summary.limit), shape, find_target(settings.device), store.lengths)
 
 
 def exact_planner(settings: Settings, on_progress: Progress = no_progress) -> tuple[Planner, TokenStore, Summary]:
@@ -57,7 +63,9 @@ def preflight(planner: Planner, store: TokenStore, folder: Path) -> Plan:
     plan = planner.require_fit()
     split(store.groups, plan.settings.holdout or 0, plan.settings.seed)
     tokens = sum(path.stat().st_size for path in store.folder.iterdir())
-    require_space(folder, tokens + int((plan.scratch_gib + plan.parts["adapter"]) * GIB), "This run")
+    # Each checkpoint holds the adapter and Adam's two moments; beside the latest are the best one and a new one.
+    saved_gib = plan.parts["adapter"] * (1 + 3 * (CHECKPOINTS_KEPT + 2))
+    require_space(folder, tokens + int((plan.scratch_gib + saved_gib) * GIB), "This run")
     return plan
 
 

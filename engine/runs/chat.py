@@ -13,6 +13,7 @@ from engine.hardware.process import prepare_for_torch
 from engine.hardware.target import find_target
 from engine.planning.catalogue import load_shape
 from engine.planning.planner import Planner
+from engine.runs.fingerprint import earlier_model_folder
 from engine.runs.folder import Run
 from engine.weights.hub import fetch_model
 
@@ -34,7 +35,8 @@ def reply(run: Run, prompt: str, base: bool, most_tokens: int, **changes: Any) -
     from engine.training.generation import generate
     from engine.training.setup import open_model
 
-    folder, shape = fetch_model(settings.model), load_shape(settings.model)
+    folder = earlier_model_folder(run) or fetch_model(settings.model)
+    shape = load_shape(str(folder))
     chat_format = choose_format(load_encoder(folder), settings.model, settings.chat_format)
     encoder, summary = chat_format.encoder, Summary.open(run.data_folder)
     shared = summary.shared or {}

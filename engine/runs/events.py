@@ -3,11 +3,15 @@
 import json
 import math
 import time
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from engine.files import sync, write_whole
+
 Event = dict[str, Any]
-ENDINGS = ("finished", "stopped", "failed")
+ENDINGS = ("finished", "stopped", "paused", "failed")
 
 
 def append_event(path: Path, kind: str, **fields: Any) -> Event:
@@ -16,7 +20,13 @@ def append_event(path: Path, kind: str, **fields: Any) -> Event:
     event = {"kind": kind, **finite, "time": round(time.time(), 3)}
     with path.open("ab") as file:
         file.write(json.dumps(event).encode() + b"\n")
+    if kind in ("saving", "eval", *ENDINGS):  # a checkpoint must never outlive the events that it includes
+        sync(path)
     return event
+
+
+def rewrite_events(path: Path, events: Iterable[Event]) -> None:
+    write_whole(path, "".join(json.dumps(event) + "\n" for event in events))
 
 
 class EventReader:
@@ -29,7 +39,11 @@ class EventReader:
             with self._path.open("rb") as file:
                 file.seek(self._offset)
                 lines, newline, _ = file.read().rpartition(b"\n")
-        except FileNotFoundError:
+        except (FileNotFoundError, NotADirectoryError):
             return []
         self._offset += len(lines) + len(newline)
-        return [json.loads(line) for line in lines.splitlines()]
+        events = []
+        for line in lines.splitlines():
+            with suppress(ValueError):  # half a line, left by a crash or a full disk
+                events.append(json.loads(line))
+        return events

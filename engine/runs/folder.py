@@ -4,9 +4,12 @@ import os
 import re
 import shutil
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
+from typing import Literal
 
 from filelock import FileLock, Timeout
 
@@ -17,7 +20,17 @@ from engine.settings import Settings
 from engine.weights.hub import local_folder
 
 FORMAT_VERSION = 1
-_OWN_FILES = {"run.json", "events.jsonl", "checkpoints", "data", "worker.log", "worker.lock", "stop"}
+_OWN_FILES = {
+    "run.json",
+    "events.jsonl",
+    "checkpoints",
+    "data",
+    "worker.log",
+    "worker.lock",
+    "stop",
+    "pause",
+    "model.json",
+}
 
 
 class Run:
@@ -27,6 +40,7 @@ class Run:
         self.folder = folder.resolve()
         self.events_file = self.folder / "events.jsonl"
         self.data_folder = self.folder / "data"
+        self.fingerprint_file = self.folder / "model.json"
         self.log_file = self.folder / "worker.log"
 
     def __repr__(self) -> str:
@@ -37,8 +51,9 @@ class Run:
         run = cls(Path(settings.out) if settings.out else _new_folder(settings.model))
         run.require_unused()
         shutil.rmtree(run.data_folder, ignore_errors=True)
-        for leftover in (run.events_file, run.folder / "stop"):
+        for leftover in (run.events_file, run.fingerprint_file):
             leftover.unlink(missing_ok=True)
+        run.clear_request()
         (run.folder / "checkpoints").mkdir(parents=True, exist_ok=True)
         run.save_settings(
             replace(
@@ -57,7 +72,7 @@ class Run:
         if not self.folder.exists():
             return
         if self.folder.is_dir():
-            names = {path.name for path in self.folder.iterdir()}
+            names = {path.name for path in self.folder.iterdir()} - {".data.draft"}
             if not names or (names <= _OWN_FILES and self._is_false_start()):
                 return
         raise UserError(f"{self.folder} is already in use, and nothing is ever overwritten. Choose a new folder.")
@@ -91,23 +106,43 @@ class Run:
         """The PEFT adapter's folder, once there is one."""
         return self.folder / "adapter" if (self.folder / "adapter").is_dir() else None
 
-    def lock(self, timeout: float) -> FileLock:
-        """Held by the worker for as long as it lives."""
-        return FileLock(self.folder / "worker.lock", timeout=timeout)
+    @property
+    def is_finished(self) -> bool:
+        return self.adapter is not None and any(event["kind"] == "finished" for event in self.events)
+
+    @contextmanager
+    def exclusively(self, timeout: float) -> Iterator[None]:
+        """Held by the worker for as long as it works. The system lets go of it if the worker dies."""
+        try:
+            lock = FileLock(self.folder / "worker.lock").acquire(timeout=timeout)
+        except Timeout:
+            raise UserError(f"{self.folder} is being trained right now. Let it finish, or pause it first.") from None
+        with lock:
+            yield
 
     def has_worker(self) -> bool:
         try:
-            with self.lock(timeout=0):
+            with self.exclusively(timeout=0):
                 return False
-        except Timeout:
+        except UserError:
             return True
 
-    def request_stop(self) -> None:
+    def request(self, action: Literal["stop", "pause"]) -> None:
         """A file rather than a signal, so that it works on Windows and from any process."""
-        (self.folder / "stop").touch()
+        (self.folder / action).touch()
 
-    def stop_requested(self) -> bool:
-        return (self.folder / "stop").exists()
+    def requested(self) -> str | None:
+        return next((action for action in ("stop", "pause") if (self.folder / action).exists()), None)
+
+    def clear_request(self) -> None:
+        for action in ("stop", "pause"):
+            (self.folder / action).unlink(missing_ok=True)
+
+
+def latest_run() -> Run | None:
+    """Of those in the app's own folder, the one that last did anything."""
+    logs = (home() / "runs").glob("*/events.jsonl")
+    return next((Run(path.parent) for path in sorted(logs, key=lambda path: -path.stat().st_mtime)), None)
 
 
 def _absolute(path: str | None) -> str | None:

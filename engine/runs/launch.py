@@ -29,22 +29,22 @@ def start_worker(run: Run) -> subprocess.Popen[bytes]:
         )
 
 
-def follow(run: Run, worker: subprocess.Popen[bytes]) -> Iterator[Event]:
-    """Every event, as it happens. The last is an ending, and by then the worker's memory is free."""
+def follow(run: Run, worker: subprocess.Popen[bytes] | None = None) -> Iterator[Event]:
+    """Every event, past and to come. The last is an ending, and by then the worker's memory is free.
+
+    Without `worker`, follows whichever process has the run, if any does.
+    """
     reader = EventReader(run.events_file)
     while True:
-        gone = worker.poll() is not None
+        gone = worker.poll() is not None if worker else not run.has_worker()
         for event in reader.read():
-            if event["kind"] in ENDINGS:
+            if event["kind"] in ENDINGS and worker:
                 worker.wait()
-                yield event
-                return
             yield event
+            if event["kind"] in ENDINGS:
+                return
         if gone:
-            message = (
-                "Training was ended from outside, most likely by the system when memory ran short. "
-                f"Set a lower memory limit and start again. Any details are in {run.log_file}."
-            )
+            message = "Training was interrupted: the computer was turned off, or ran short of memory or disk space."
             yield {"kind": "failed", "message": message, "expected": True}
             return
         time.sleep(_POLL_S)

@@ -1,23 +1,36 @@
-"""The process that trains: `python -m engine.runs.worker RUN`, or the `train` command itself."""
+"""The process that trains: `python -m engine.runs.worker RUN`, or the `train` and `resume` commands themselves.
+
+Starting and resuming are one path: a new run is one with no checkpoint yet.
+"""
 
 import shutil
 import signal
 import sys
 import traceback
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock, Timeout
+from wakepy import keep
+
+from engine.data.prepare import Summary
 from engine.data.store import TokenStore
-from engine.errors import Stopped, UserError, explain_os_error
+from engine.errors import Paused, Stopped, UserError, explain_os_error
+from engine.files import home, whole_folder
 from engine.hardware.process import prepare_for_torch
-from engine.planning.estimate import exact_planner, preflight
+from engine.planning.estimate import exact_planner, planner_for_store, preflight
+from engine.planning.planner import Planner
 from engine.runs.events import Event, append_event
+from engine.runs.fingerprint import earlier_model_folder, pin_model
 from engine.runs.folder import Run
+from engine.training.checkpoints import Checkpoints
 from engine.training.observer import phase
 from engine.weights.hub import fetch_model
+
+_LOCK_WAIT_S = 3  # the app takes a lock for an instant to see whether it is free
 
 
 class RunObserver:
@@ -30,50 +43,86 @@ class RunObserver:
             self._listener(event)
 
     def check(self) -> None:
-        if self._run.stop_requested():
-            raise Stopped
+        if request := self._run.requested():
+            raise Paused if request == "pause" else Stopped
 
 
-def work(run: Run, listener: Callable[[Event], None] = lambda event: None) -> None:
-    """Carry out the run in this process. Its last event says how it ended."""
+def work(run: Run, listener: Callable[[Event], None] = lambda event: None) -> Event:
+    """Carry the run on in this process, and return the event that says how it ended."""
 
     def stop(number: int, frame: object) -> None:
         signal.signal(number, signal.SIG_DFL)  # a second one ends the process at once
-        run.request_stop()
+        run.request("stop")
 
     for name in ("SIGINT", "SIGTERM", "SIGHUP"):
         number = getattr(signal, name, None)
         if number and (name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN):  # nohup means carry on
             signal.signal(number, stop)
     observer = RunObserver(run, listener)
-    with run.lock(timeout=5):
+    ending: Event = {"kind": "finished"}
+    with run.exclusively(_LOCK_WAIT_S):
         try:
-            _train(run, observer)
-        except Stopped:
-            observer.emit("stopped")
+            with keep.running(on_fail="pass"):
+                _train(run, observer)
+        except Stopped as request:
+            ending = {"kind": "paused" if isinstance(request, Paused) else "stopped"}
         except Exception as error:
-            observer.emit("failed", message=explain(error, run), expected=isinstance(error, UserError | OSError))
-        else:
-            observer.emit("finished")
+            ending = {"kind": "failed", "message": explain(error, run)}
+            ending["expected"] = isinstance(error, UserError | OSError)
+        with suppress(OSError):  # a full disk
+            observer.emit(**ending)
+    return ending
 
 
 def _train(run: Run, observer: RunObserver) -> None:
-    planner, store, summary = exact_planner(run.settings, phase(observer, "data", "Reading your examples"))
-    plan = preflight(planner, store, run.folder)
+    checkpoints = Checkpoints(run.folder)
+    state, _ = checkpoints.recover()
+    planner = _planner(run, observer, checkpoints.folder(state.step) if state.step else None)
+    with _device_to_ourselves(planner.target.device):
+        downloading = phase(observer, "download", "Getting the model")
+        folder = earlier_model_folder(run) or fetch_model(planner.settings.model, downloading)
+        pin_model(run, folder, phase(observer, "fingerprint", "Checking the model's files"))
+
+        phase(observer, "start", "Starting the engine")
+        prepare_for_torch()
+        from engine.training.loop import Trainer
+        from engine.training.setup import open_model
+
+        model, plan = open_model(planner, folder, observer)
+        if not state.step:  # a checkpoint's optimizer state fits only the optimizer that wrote it
+            chat_format = Summary.open(run.data_folder).chat_format
+            run.save_settings(replace(plan.settings, chat_format=chat_format, optimizer=plan.layout.optimizer))
+        observer.emit("plan", **{key: value for key, value in plan.to_json().items() if key != "settings"})
+        Trainer(model, plan.settings, TokenStore(run.data_folder), run.folder, observer, state).train()
+
+
+def _planner(run: Run, observer: RunObserver, checkpoint: Path | None) -> Planner:
+    """From the run's own copy of the examples, which is made the first time."""
+    settings = replace(run.settings, from_adapter=str(checkpoint)) if checkpoint else run.settings
+    if run.data_folder.exists():
+        store = TokenStore(run.data_folder)
+        planner = planner_for_store(settings, store, Summary.open(run.data_folder), earlier_model_folder(run))
+        planner.require_fit()
+        return planner
+    planner, store, summary = exact_planner(settings, phase(observer, "data", "Reading your examples"))
+    preflight(planner, store, run.folder)
     for line in summary.report.lines():
         observer.emit("note", message=line)
-    shutil.copytree(store.folder, run.data_folder)
-    run.save_settings(replace(plan.settings, chat_format=summary.chat_format))
-    folder = fetch_model(plan.settings.model, phase(observer, "download", "Getting the model"))
+    with whole_folder(run.data_folder) as draft:
+        shutil.copytree(store.folder, draft, dirs_exist_ok=True)
+    return planner
 
-    phase(observer, "start", "Starting the engine")
-    prepare_for_torch()
-    from engine.training.loop import Trainer
-    from engine.training.setup import open_model
 
-    model, plan = open_model(planner, folder, observer)
-    observer.emit("plan", **{key: value for key, value in plan.to_json().items() if key != "settings"})
-    Trainer(model, plan.settings, TokenStore(run.data_folder), run.folder, observer).train()
+@contextmanager
+def _device_to_ourselves(device: str) -> Iterator[None]:
+    """Two runs would each plan for the same free memory."""
+    (home() / "locks").mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(home() / "locks" / f"{device.replace(':', '-')}.lock").acquire(timeout=_LOCK_WAIT_S)
+    except Timeout:
+        raise UserError(f"Another run is training on {device}. Let it finish or pause it, then try again.") from None
+    with lock:
+        yield
 
 
 def explain(error: Exception, run: Run) -> str:
@@ -81,10 +130,10 @@ def explain(error: Exception, run: Run) -> str:
         return str(error)
     if isinstance(error, OSError):
         return explain_os_error(error)
-    with run.log_file.open("a", encoding="utf-8") as log:
+    with suppress(OSError), run.log_file.open("a", encoding="utf-8") as log:
         traceback.print_exception(error, file=log)
     if isinstance(error, MemoryError) or "out of memory" in str(error) or "can't allocate memory" in str(error):
-        return "The memory ran out. Close other programs, or set a lower memory limit, and start again."
+        return "The memory ran out. Close other programs, and resume the run."
     return f"Trickletune hit a fault of its own ({type(error).__name__}). The details are in {run.log_file}."
 
 

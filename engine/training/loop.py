@@ -4,73 +4,116 @@ import math
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 
 from engine.data.order import Order, split, total_updates
 from engine.data.packing import Sample
 from engine.data.store import TokenStore
-from engine.errors import UserError
+from engine.errors import Paused, Stopped, UserError
 from engine.files import GIB, whole_folder
 from engine.settings import Settings
 from engine.streaming.model import StreamedModel
 from engine.streaming.passes import Runner
+from engine.training.checkpoints import OPTIMIZER_FILE, Checkpoints, State
 from engine.training.observer import Observer, phase
 from engine.training.optimizer import LossScale, Optimizer, learning_rate
 
 _EVALUATED_TOGETHER = 256
 _MOST_SKIPPED_IN_A_ROW = 3
+_MOST_EVALUATIONS = 20
+_TRAINING_PER_EVALUATION = 9  # in time, so that evaluation takes a tenth of the run
 
 
 class Trainer:
     def __init__(
-        self, model: StreamedModel, settings: Settings, store: TokenStore, folder: Path, observer: Observer
+        self,
+        model: StreamedModel,
+        settings: Settings,
+        store: TokenStore,
+        folder: Path,
+        observer: Observer,
+        state: State | None = None,
     ) -> None:
+        """To resume, pass a checkpoint's state and a model that was opened with that checkpoint's adapter."""
         assert model.adapter and settings.batch and settings.holdout is not None
         self._model, self._adapter, self._settings = model, model.adapter, settings
         self._store, self._folder, self._observer = store, folder, observer
         self._runner = Runner(model, folder, lambda block: observer.check())
-        self._optimizer = Optimizer(list(model.adapter.parameters.values()), settings, model.layout)
+        self._checkpoints, self.state = Checkpoints(folder), state or State()
+        self._optimizer = Optimizer(model.adapter.parameters, settings, model.layout)
         self._scale = LossScale.for_dtype(model.layout.dtype)
+        if self.state.step:
+            self._optimizer.load(self._checkpoints.folder(self.state.step) / OPTIMIZER_FILE)
+        if self._scale.dynamic and self.state.loss_scale:
+            self._scale.value, self._scale.clean_updates = self.state.loss_scale, self.state.clean_updates
+
         training, self._held_out = split(store.groups, settings.holdout, settings.seed)
         order = Order(training, store.sources, settings.shares or [None], settings.seed)
-        self._updates = order.updates(settings.batch)
+        self._updates = islice(order.updates(settings.batch), self.state.step, None)
         self.total = total_updates(order.epoch_samples, settings.batch, settings.epochs, settings.steps)
-        self.step = 0
-        self._skipped = 0
-        self._learned = False
-        observer.emit("start", steps=self.total, training=len(training), held_out=len(self._held_out))
+        self._saved_step, self._saved_at = self.state.step, time.monotonic()
+        self._evaluate_after = 0.0
+        self._mid_step = False
+        observer.emit(
+            "start", steps=self.total, done=self.state.step, training=len(training), held_out=len(self._held_out)
+        )
 
     def train(self) -> None:
-        """Ends with the adapter saved, also when it is stopped or fails."""
-        self._evaluate("Testing the model before training")
-        phase(self._observer, "train", "Training")
+        """However it ends, it leaves a checkpoint of the last whole update; and, unless paused, the adapter."""
         try:
-            while self.step < self.total:
-                self._update(self._store.read(next(self._updates)))
-                if self._settings.save_every and self.step % self._settings.save_every == 0:
-                    self._save(self._folder / "checkpoints" / f"step-{self.step:08d}")
-        except Exception:
-            if self._learned:
-                with suppress(OSError):  # the first cause is the one to report
-                    self._save(self._folder / "adapter")
+            self._run()
+        except Paused:
+            self._checkpoint()
             raise
-        self._save(self._folder / "adapter")  # first, so that nothing after it can lose the work
+        except Stopped:
+            self._checkpoint()
+            self._save_adapter()
+            raise
+        except Exception:
+            if not self._mid_step:  # otherwise some parameters have moved and others have not
+                with suppress(OSError):  # the first cause is the one to report
+                    self._checkpoint()
+                    self._save_adapter()
+            raise
+
+    def _run(self) -> None:
+        state, settings = self.state, self._settings
+        if not state.step:
+            self._evaluate("Testing the model before training")
+        phase(self._observer, "train", "Training")
+        if state.step and settings.eval_every:  # the last worker may have ended between a save and its evaluation
+            self._evaluate_if_due()
+        while state.step < self.total and not self._has_stalled():
+            self._update(self._store.read(next(self._updates)))
+            counted = any(every and state.step % every == 0 for every in (settings.save_every, settings.keep_every))
+            if counted or time.monotonic() - self._saved_at >= settings.save_minutes * 60:
+                self._checkpoint()
+            self._evaluate_if_due()
+        if state.step < self.total:
+            message = f"Stopped early: the held-out loss has not improved since update {state.best_step}."
+            self._observer.emit("note", message=message)
+        self._checkpoint()
+        self._save_adapter()
         self._evaluate("Testing the tuned model")
 
     def _update(self, samples: Sequence[Sample]) -> None:
-        step, started = self.step + 1, time.perf_counter()
+        state, started = self.state, time.perf_counter()
+        step = state.step + 1
         rate = learning_rate(self._settings, step, self.total)
         while True:  # an fp16 overflow repeats the update, as there may be few of them
             loss = self._runner.accumulate(samples, f"{self._settings.seed}/{step}", self._scale.value)
+            self._mid_step = True
             norm = self._optimizer.step(rate, self._scale.value)
             if math.isfinite(norm) or not math.isfinite(loss) or not self._scale.shrink():
                 break
-        self.step = step
+            self._mid_step = False
         if math.isfinite(norm):
-            self._skipped, self._learned = 0, True
+            state.skipped_in_a_row, state.applied = 0, state.applied + 1
             self._scale.succeeded()
         else:
-            self._skip()
+            self._mid_step = False
+            self._skip(step)
         self._observer.emit(
             "step",
             step=step,
@@ -81,19 +124,45 @@ class Trainer:
             lr=rate,
             grad_norm=norm,
         )
+        state.step, self._mid_step = step, False  # only now, so that no checkpoint is ever ahead of the events
 
-    def _skip(self) -> None:
-        self._skipped += 1
-        if self._skipped >= min(_MOST_SKIPPED_IN_A_ROW, self.total):
+    def _skip(self, step: int) -> None:
+        if self.state.skipped_in_a_row + 1 >= min(_MOST_SKIPPED_IN_A_ROW, self.total):
             remedy = "Set dtype to fp32" if self._model.layout.dtype == "fp16" else "Lower the learning rate"
             raise UserError(
-                f"Training broke down at update {self.step}: the gradients are no longer finite numbers. "
+                f"Training broke down at update {step}: the gradients are no longer finite numbers. "
                 f"{remedy}; if it happens from the first update, download the model again."
             )
-        self._observer.emit("note", message=f"Update {self.step} was skipped: its gradients were not finite.")
+        self.state.skipped_in_a_row += 1
+        self._observer.emit("note", message=f"Update {step} was skipped: its gradients were not finite.")
+
+    def _evaluate_if_due(self) -> None:
+        if self._evaluation_is_due():
+            started = time.monotonic()
+            self._checkpoint()  # first, so that the evaluation cannot lose the work, and the best one is on disk
+            self._evaluate("Testing on the held-out examples")
+            self._rest_from_evaluating(started)
+            phase(self._observer, "train", "Training")
+
+    def _rest_from_evaluating(self, started: float) -> None:
+        self._evaluate_after = time.monotonic() + _TRAINING_PER_EVALUATION * (time.monotonic() - started)
+
+    def _evaluation_is_due(self) -> bool:
+        step = self.state.step
+        if not len(self._held_out) or step == self.total:
+            return False
+        if self._settings.eval_every:
+            return step % self._settings.eval_every == 0
+        since = step - (self.state.evals[-1][0] if self.state.evals else 0)
+        return since >= self.total / _MOST_EVALUATIONS and time.monotonic() >= self._evaluate_after
+
+    def _has_stalled(self) -> bool:
+        patience, state = self._settings.patience, self.state
+        return bool(patience and sum(step > (state.best_step or 0) for step, _ in state.evals) >= patience)
 
     def _evaluate(self, message: str) -> None:
-        if not len(self._held_out):
+        state, started = self.state, time.monotonic()
+        if not len(self._held_out) or (state.evals and state.evals[-1][0] == state.step):
             return
         phase(self._observer, "evaluate", message)
         total = supervised = 0.0
@@ -102,8 +171,28 @@ class Trainer:
             total += self._runner.evaluate(samples)
             supervised += sum(sample.supervised for sample in samples)
         loss = total / supervised
-        self._observer.emit("eval", step=self.step, loss=loss, perplexity=math.exp(min(loss, 700)))
+        self._observer.emit("eval", step=state.step, loss=loss, perplexity=math.exp(min(loss, 700)))
+        if math.isfinite(loss):
+            state.evals.append((state.step, loss))
+            self._checkpoints.update(state)
+        self._rest_from_evaluating(started)
 
-    def _save(self, folder: Path) -> None:
-        with whole_folder(folder) as draft:
-            self._adapter.save(draft, self._settings.model)
+    def _checkpoint(self) -> None:
+        state = self.state
+        if state.step == self._saved_step or not state.applied:
+            return
+
+        def write_tensors(folder: Path) -> None:
+            self._adapter.save(folder, self._settings.model)
+            self._optimizer.save(folder / OPTIMIZER_FILE)
+
+        if self._scale.dynamic:
+            state.loss_scale, state.clean_updates = self._scale.value, self._scale.clean_updates
+        self._observer.emit("saving", step=state.step)
+        self._checkpoints.save(state, write_tensors, self._settings.keep_every)
+        self._saved_step, self._saved_at = state.step, time.monotonic()
+
+    def _save_adapter(self) -> None:
+        if self.state.applied:
+            with whole_folder(self._folder / "adapter") as draft:
+                self._adapter.save(draft, self._settings.model)

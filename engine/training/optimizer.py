@@ -1,8 +1,9 @@
 """AdamW with its schedule and clipping, its state on the device or on the host; and the fp16 loss scale."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 from bitsandbytes.optim import AdamW8bit
@@ -10,6 +11,9 @@ from torch import nn
 
 from engine.planning.layout import Layout
 from engine.settings import Settings
+from engine.weights.checkpoint import read_header
+from engine.weights.mapping import read_span
+from engine.weights.writer import TensorWriter
 
 
 def learning_rate(settings: Settings, step: int, total: int) -> float:
@@ -23,7 +27,8 @@ def learning_rate(settings: Settings, step: int, total: int) -> float:
 
 
 class Optimizer:
-    def __init__(self, parameters: Sequence[nn.Parameter], settings: Settings, layout: Layout) -> None:
+    def __init__(self, named: Mapping[str, nn.Parameter], settings: Settings, layout: Layout) -> None:
+        self._names, parameters = list(named), list(named.values())
         self._parameters, self._clip = parameters, settings.clip
         # On the host, AdamW works on its own copy of the adapter: gradients go there and values come back.
         self._on_host = layout.optimizer_on == "host"
@@ -52,6 +57,24 @@ class Optimizer:
         for gradient in gradients:
             gradient.zero_()
         return norm
+
+    def save(self, path: Path) -> None:
+        """A tensor at a time, so that saving needs no memory of its own."""
+        states = {name: self._adam.state[own] for name, own in zip(self._names, self._own, strict=True)}
+        with path.open("wb") as file:
+            writer = TensorWriter(file, sum(map(len, states.values())))
+            for name, state in states.items():
+                for part, value in state.items():
+                    writer.add(f"{name}/{part}", torch.as_tensor(value).cpu())
+            writer.finish()
+
+    def load(self, path: Path) -> None:
+        parameters = dict(zip(self._names, self._own, strict=True))
+        for key, span in read_header(path).items():
+            name, _, part = key.partition("/")
+            value = read_span(span).to(parameters[name].device)
+            # bitsandbytes counts its steps in a plain integer, and torch in a tensor.
+            self._adam.state[parameters[name]][part] = int(value) if span.dtype == "I64" else value
 
 
 @dataclass

@@ -7,7 +7,6 @@ come out bit for bit as if it had gone through whole.
 import hashlib
 import json
 import math
-import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -70,8 +69,6 @@ def convert(source: Path, folder: Path, head: bool, on_progress: Progress = no_p
                 writer.add_pieces(name, DTYPES[span.dtype], span.shape, _pieces(span.as_bytes(), _COPY_BYTES))
             done += sizes[name]
         writer.finish()
-        file.flush()
-        os.fsync(file.fileno())
 
     for name in SMALL_FILES:
         if (source / name).exists():

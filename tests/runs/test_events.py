@@ -26,4 +26,4 @@ def test_a_killed_worker_is_reported(chat_model, questions):
     worker.kill()
     *_, ending = events
     assert ending["kind"] == "failed"
-    assert "ended from outside" in ending["message"]
+    assert "was interrupted" in ending["message"]

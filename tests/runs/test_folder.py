@@ -26,7 +26,7 @@ def test_a_run_that_never_trained_can_be_started_again(tmp_path):
     append_event(Run.create(settings).events_file, "failed")
     run = Run.create(settings)
     assert run.events == []
-    with run.lock(timeout=0), pytest.raises(UserError, match="already in use"):
+    with run.exclusively(timeout=0), pytest.raises(UserError, match="already in use"):
         Run.create(settings)
     append_event(run.events_file, "step")
     with pytest.raises(UserError, match="already in use"):

@@ -16,7 +16,7 @@ expect.set_options(timeout=60_000)  # generous, since nothing here tests speed
 
 
 @contextlib.contextmanager
-def running_app(command=(*COMMAND, "--no-browser")):
+def running_app(command=(*COMMAND, "--no-browser"), stop_runs=True):
     """Yields the address and the process."""
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
@@ -24,8 +24,9 @@ def running_app(command=(*COMMAND, "--no-browser")):
             assert line.startswith("Trickletune is open at http://127.0.0.1:"), line
             yield line.split()[-1], process
         finally:
-            for run in Path(os.environ["TRICKLETUNE_HOME"]).glob("runs/*"):  # a worker would outlive the app
-                (run / "stop").touch()
+            for run in Path(os.environ["TRICKLETUNE_HOME"]).glob("runs/*"):
+                if stop_runs:  # a worker would outlive the app
+                    (run / "stop").touch()
             process.send_signal(signal.SIGTERM)
 
 

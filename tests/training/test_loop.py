@@ -15,25 +15,19 @@ from engine.training.generation import generate
 from engine.training.loop import Trainer
 from engine.training.optimizer import learning_rate
 from tests.support.models import samples, stock_base, stock_loss, stock_twin, streamed, worst_error
-
-
-class Recorder:
-    def __init__(self, stop_after=math.inf, by=Stopped):
-        self.events, self.stop_after, self.by = [], stop_after, by
-
-    def emit(self, kind, **fields):
-        self.events.append({"kind": kind, **fields})
-
-    def check(self):
-        if len(self.of("step")) >= self.stop_after:
-            raise self.by
-
-    def of(self, kind, field=None):
-        return [event[field] if field else event for event in self.events if event["kind"] == kind]
+from tests.support.observer import Recorder
 
 
 def trainer(model, folder, recorder, **values):
-    values = {"model": "m", "batch": 3, "holdout": 0.2, "steps": 5, "lr": 3e-3, "weight_decay": 0.1} | values
+    values = {
+        "model": "m",
+        "batch": 3,
+        "holdout": 0.2,
+        "steps": 5,
+        "lr": 3e-3,
+        "weight_decay": 0.1,
+        "eval_every": 99,
+    } | values
     write_store(folder, ((sample, sample.key, 0) for sample in samples()))
     return Trainer(model, Settings(**values), TokenStore(folder), folder, recorder), Settings(**values)
 
@@ -65,7 +59,9 @@ def test_a_run_equals_a_stock_training_loop(tiny, tmp_path):
     assert recorder.of("eval", "perplexity") == pytest.approx([math.exp(loss) for loss in evals], rel=1e-3)
     saved = load_file(tmp_path / "adapter" / "adapter_model.safetensors")
     assert worst_error(saved, {name: p.detach() for name, p in named.items()}, 42) <= 1e-4
-    assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == ["step-00000002", "step-00000004"]
+    assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == [
+        f"step-0000000{step}" for step in (2, 4, 5)
+    ]
 
 
 def test_fp16_repeats_an_overflowing_update_at_a_smaller_scale(tiny, tmp_path):

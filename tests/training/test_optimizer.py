@@ -11,7 +11,7 @@ from engine.training.optimizer import Optimizer, learning_rate
 def fit(layout, steps=30):
     torch.manual_seed(0)
     weight, goal = torch.nn.Parameter(torch.zeros(64, 128)), torch.randn(64, 128)
-    optimizer = Optimizer([weight], Settings(model="m"), layout)
+    optimizer = Optimizer({"weight": weight}, Settings(model="m"), layout)
     for _ in range(steps):
         (weight - goal).square().sum().backward()
         optimizer.step(0.01)
@@ -32,7 +32,7 @@ def test_8_bit_adam_has_8_bit_state_and_follows_the_plain_one(place):
 
 def test_a_gradient_that_is_not_finite_is_dropped():
     weight = torch.nn.Parameter(torch.ones(3))
-    optimizer = Optimizer([weight], Settings(model="m"), Layout())
+    optimizer = Optimizer({"weight": weight}, Settings(model="m"), Layout())
     weight.grad[0] = math.inf
     assert not math.isfinite(optimizer.step(0.1))
     assert (weight.tolist(), weight.grad.tolist()) == ([1, 1, 1], [0, 0, 0])

@@ -1,5 +1,6 @@
 """The app in Chromium."""
 
+import contextlib
 import http.client
 import io
 import zipfile
@@ -7,6 +8,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 import psutil
+import pytest
 from playwright.sync_api import expect
 
 from tests.support.browser import chart_points, choose_model, open_page, reload, running_app, wait_for_points
@@ -74,3 +76,47 @@ def test_only_its_own_page_is_served(tmp_path):
         assert status(f"/gradio_api/file={tmp_path / 'home' / 'private.txt'}") == 403
         sockets = psutil.Process(app.pid).net_connections()
         assert {socket.laddr.ip for socket in sockets} == {"127.0.0.1"}
+
+
+@pytest.mark.slow
+def test_a_run_outlives_the_app_a_pause_and_its_worker(chat_model, tmp_path):
+    with running_app(stop_runs=False) as (address, app), open_page(address) as page:
+        page.get_by_role("tab", name="Estimate").click()
+        choose_model(page, chat_model)
+        expect(page.locator("#estimate")).to_contain_text("All 3 of")
+        page.get_by_role("tab", name="Train").click()
+        page.get_by_role("button", name="Advanced").click()
+        page.get_by_role("textbox", name="Updates Stop after").fill("5000")
+        page.get_by_role("button", name="Start training").click()
+        wait_for_points(page, 3)
+        [worker], seen = psutil.Process(app.pid).children(), chart_points(page)
+
+    with running_app() as (address, app), open_page(address) as page:
+        page.get_by_role("tab", name="Train").click()
+        wait_for_points(page, len(seen) + 10)
+        assert chart_points(page)[: len(seen)] == seen
+        box = page.locator("#loss-chart .nsewdrag").bounding_box()
+        page.mouse.move(box["x"] + 20, box["y"] + 20)
+        page.mouse.down()
+        page.mouse.move(box["x"] + 300, box["y"] + 120, steps=4)
+        page.mouse.up()
+        zoom = "document.querySelector('#loss-chart .plot')._fullLayout.xaxis.range"
+        page.wait_for_function(f"{zoom}[1] < 2500")
+        zoomed = page.evaluate(zoom)
+        wait_for_points(page, len(chart_points(page)) + 10)
+        assert page.evaluate(zoom) == zoomed
+
+        page.get_by_role("button", name="Pause").click()
+        expect(page.locator("#status")).to_contain_text("Paused after")
+        with contextlib.suppress(psutil.NoSuchProcess):
+            while worker.status() != psutil.STATUS_ZOMBIE:
+                page.wait_for_timeout(100)
+        seen = chart_points(page)
+        page.get_by_role("button", name="Resume").click()
+        wait_for_points(page, len(seen) + 3)
+        assert chart_points(page)[: len(seen)] == seen
+
+        psutil.Process(app.pid).children()[0].kill()
+        expect(page.locator("#status")).to_contain_text("Training was interrupted")
+        page.get_by_role("button", name="Resume").click()
+        expect(page.locator("#status")).to_contain_text("Training: update")

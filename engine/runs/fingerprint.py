@@ -1,0 +1,40 @@
+"""Which model a run was started on. Continuing on other weights would spoil the adapter without any sign."""
+
+from pathlib import Path
+
+from engine.errors import UserError
+from engine.files import file_digest, read_json_object, write_json
+from engine.runs.folder import Run
+from engine.tasks import Progress
+from engine.weights.checkpoint import weight_files
+from engine.weights.hub import SMALL_FILES
+
+
+def earlier_model_folder(run: Run) -> Path | None:
+    """Where the model was last time. The Hub's cache may have gained a newer revision beside it since."""
+    if not run.fingerprint_file.exists():
+        return None
+    folder = Path(read_json_object(run.fingerprint_file)["folder"])
+    return folder if (folder / "config.json").exists() else None
+
+
+def pin_model(run: Run, folder: Path, on_progress: Progress) -> None:
+    """Record the model's checksums the first time, and insist on them afterwards."""
+    paths = [*weight_files(folder), *(folder / name for name in SMALL_FILES if (folder / name).exists())]
+    digests, done, total = {}, 0, sum(path.stat().st_size for path in paths)
+
+    def on_read(size: int) -> None:
+        nonlocal done
+        done += size
+        on_progress(done, total)
+
+    for path in paths:
+        digests[path.name] = file_digest(path, on_read)
+    if run.fingerprint_file.exists():
+        earlier = read_json_object(run.fingerprint_file)["files"]
+        if changed := sorted({name for name, _ in digests.items() ^ earlier.items()}):
+            raise UserError(
+                f"The model has changed since this run began ({', '.join(changed)} in {folder}). The run's "
+                "checkpoints are safe. Put the original files back, or start a new run."
+            )
+    write_json(run.fingerprint_file, {"folder": str(folder), "files": digests})

@@ -1,0 +1,36 @@
+"""Wind a run back to its newest sound checkpoint, ready for a worker to carry on."""
+
+from dataclasses import replace
+from typing import Any
+
+from engine.errors import UserError
+from engine.runs.events import ENDINGS, Event, append_event, rewrite_events
+from engine.runs.folder import Run
+from engine.training.checkpoints import Checkpoints
+
+
+def rewind(run: Run, **changes: Any) -> None:
+    """Afterwards the events hold only what the checkpoint includes, so that each update is in them once.
+
+    `changes` are settings that do not alter the result, such as the memory limit.
+    """
+    settings = replace(run.settings, **changes)
+    with run.exclusively(timeout=1):
+        if run.is_finished:
+            raise UserError(f"{run.folder} has already finished. To train more, start a new run from its adapter.")
+        state, damaged = Checkpoints(run.folder).recover()
+        evaluated = {step for step, _ in state.evals}
+
+        def stands(event: Event) -> bool:
+            if event["kind"] == "eval":
+                return event["step"] in evaluated
+            return event["kind"] not in ENDINGS and event.get("step", 0) <= state.step
+
+        rewrite_events(run.events_file, filter(stands, run.events))
+        run.save_settings(settings)
+        run.clear_request()
+        for step in damaged:
+            append_event(
+                run.events_file, "note", message=f"The checkpoint of update {step} is damaged, and is not used."
+            )
+        append_event(run.events_file, "note", message=f"Resumed after update {state.step}.")

@@ -1,0 +1,101 @@
+"""Stopping and resuming the loop, in this process."""
+
+import errno
+
+import pytest
+
+from engine.data.store import TokenStore, write_store
+from engine.errors import Paused
+from engine.planning.layout import Layout
+from engine.settings import Settings
+from engine.streaming.adapter import AdapterSpec
+from engine.streaming.devices import Device
+from engine.streaming.model import StreamedModel
+from engine.training.checkpoints import Checkpoints
+from engine.training.loop import Trainer
+from engine.training.optimizer import LossScale, Optimizer
+from tests.support.models import samples
+from tests.support.observer import Recorder
+
+
+def train(model, folder, recorder=None, layout=None, **values):
+    """Start, or carry on, as the worker does."""
+    if not folder.exists():
+        folder.mkdir()
+        write_store(folder, ((sample, sample.key, 0) for sample in samples()))
+    values = {"model": "m", "batch": 3, "holdout": 0.2, "steps": 7, "lr": 3e-3, "eval_every": 99} | values
+    state, _ = Checkpoints(folder).recover()
+    saved = Checkpoints(folder).folder(state.step) if state.step else None
+    streamed = StreamedModel(model, layout or Layout(), Device(), AdapterSpec(rank=16, dropout=0.2, saved=saved))
+    recorder = recorder or Recorder()
+    Trainer(streamed, Settings(**values), TokenStore(folder), folder, recorder, state).train()
+    return recorder
+
+
+def weights(folder):
+    return (folder / "adapter" / "adapter_model.safetensors").read_bytes()
+
+
+@pytest.mark.parametrize("layout", [Layout(), Layout(optimizer="adamw8bit", optimizer_on="host"), Layout(dtype="fp16")])
+def test_paused_and_resumed_equals_unbroken_bit_for_bit(tiny, tmp_path, monkeypatch, layout):
+    monkeypatch.setattr(LossScale, "GROW_AFTER", 2)
+    unbroken = train(tiny("llama"), tmp_path / "unbroken", layout=layout)
+    with pytest.raises(Paused):
+        train(tiny("llama"), tmp_path / "run", Recorder(3, Paused), layout)
+    assert not (tmp_path / "run" / "adapter").exists()
+    resumed = train(tiny("llama"), tmp_path / "run", layout=layout)
+    assert resumed.of("step", "loss") == unbroken.of("step", "loss")[3:]
+    assert weights(tmp_path / "run") == weights(tmp_path / "unbroken")
+    assert Checkpoints(tmp_path / "run").read(7) == Checkpoints(tmp_path / "unbroken").read(7)
+
+
+@pytest.mark.parametrize("name", ["adapter_model.safetensors", "optimizer.safetensors", "state.json"])
+@pytest.mark.parametrize("harm", ["flip", "delete"])
+def test_a_damaged_checkpoint_falls_back_to_the_one_before(tiny, tmp_path, name, harm):
+    train(tiny("llama"), tmp_path / "run", steps=3, save_every=1)
+    expected, path = weights(tmp_path / "run"), Checkpoints(tmp_path / "run").folder(3) / name
+    content = path.read_bytes()
+    flipped = (
+        content.replace(b'"step": 3', b'"step": 2') if name == "state.json" else content[:-1] + bytes([content[-1] ^ 1])
+    )
+    path.write_bytes(flipped) if harm == "flip" else path.unlink()
+    assert train(tiny("llama"), tmp_path / "run", steps=3).of("step", "step") == [3]
+    assert weights(tmp_path / "run") == expected
+
+
+def test_a_full_disk_keeps_the_last_checkpoint(tiny, tmp_path, monkeypatch):
+    save, saves = Optimizer.save, iter(range(2))
+
+    def until_full(self, path):
+        if next(saves, None) is None:
+            path.write_bytes(b"half")
+            raise OSError(errno.ENOSPC, "No space left on device")
+        save(self, path)
+
+    monkeypatch.setattr(Optimizer, "save", until_full)
+    with pytest.raises(OSError, match="No space"):
+        train(tiny("llama"), tmp_path / "run", save_every=2)
+    assert sorted(path.name for path in (tmp_path / "run" / "checkpoints").iterdir()) == [
+        "step-00000002",
+        "step-00000004",
+    ]
+    assert Checkpoints(tmp_path / "run").recover()[0].step == 4
+
+
+def test_the_latest_the_milestones_and_the_best_are_kept(tiny, tmp_path):
+    recorder = train(tiny("llama"), tmp_path / "run", steps=14, eval_every=1, keep_every=5, lr=0.01, seed=1)
+    _, best = min(zip(recorder.of("eval", "loss"), recorder.of("eval", "step"), strict=True))
+    assert best not in (0, 5, 10, 12, 13, 14)
+    assert Checkpoints(tmp_path / "run").steps() == sorted([best, 5, 10, 12, 13, 14])
+
+
+def test_checkpoints_also_come_by_time(tiny, tmp_path):
+    saved = [train(tiny("llama"), tmp_path / str(m), steps=3, save_minutes=m).of("saving", "step") for m in (0, 60)]
+    assert saved == [[1, 2, 3], [3]]
+
+
+def test_patience_stops_a_run_that_no_longer_improves(tiny, tmp_path):
+    recorder = train(tiny("llama"), tmp_path / "run", steps=50, eval_every=2, patience=3, lr=0.01)
+    _, best = min(zip(recorder.of("eval", "loss"), recorder.of("eval", "step"), strict=True))
+    assert recorder.of("step", "step")[-1] == best + 6 < 50
+    assert f"since update {best}" in recorder.of("note", "message")[-1]
