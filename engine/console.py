@@ -52,6 +52,7 @@ class RunPrinter:
             self._steps, self._step = event["steps"], event["done"]
         elif kind == "step":
             self._bar.set_postfix(loss=event["loss"], peak_gib=event["peak_gib"], refresh=False)
+            self._bar.total = self._steps = event["steps"]
             self._bar.update()
             self._step = event["step"]
         elif kind == "eval" and event["loss"] is not None:

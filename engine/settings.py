@@ -4,9 +4,11 @@ The command line's flags, the app's help lines and `run.json` all derive from th
 planner picks.
 """
 
+import datetime
 import difflib
 import math
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
@@ -54,6 +56,16 @@ _NOUNS: dict[type, str] = {str: "text", bool: "true or false"}
 
 def _setting(default: Any, kind: type, help: str, *choices: str, low: float = 0, high: float = math.inf) -> Any:
     return field(default=default, metadata={"rule": Rule(kind, help, choices, low, high)})
+
+
+def clock_time(text: str) -> datetime.time:
+    if found := re.fullmatch(r"(\d{1,2})(?:[:.]([0-5]\d))? *(?:([ap])\.?m\.?)?", text.strip().lower()):
+        hour, minute, half = int(found[1]), int(found[2] or 0), found[3]
+        if half and 1 <= hour <= 12:
+            return datetime.time(hour % 12 + 12 * (half == "p"), minute)
+        if not half and hour < 24:
+            return datetime.time(hour, minute)
+    raise UserError(f"The setting stop-by must be a time of day, such as 7 am or 22:30, not {text!r}.")
 
 
 def _validate(instance: Any) -> None:
@@ -134,6 +146,10 @@ class Settings:
     device: str = _setting("auto", str, "auto, cpu, cuda, cuda:N (NVIDIA and AMD cards) or mps (Apple).")
     memory_gib: float | None = _setting(None, float, "The most memory that training may use, in GiB.", low=0.01)
 
+    preset: str = _setting("balanced", str, "How long to train, scaled to the data.", "quick", "balanced", "thorough")
+    max_tokens: int | None = _setting(None, int, "Stop before more than this many tokens are seen.", low=1)
+    minutes: float | None = _setting(None, float, "Stop after this many minutes of training.", low=0.01)
+    stop_by: str | None = _setting(None, str, "Be done by this time of day, such as 7 am or 22:30.")
     steps: int | None = _setting(None, int, "Stop after this many updates.", low=1)
     epochs: float | None = _setting(None, float, "How many times to go through the examples.", low=0.001, high=1e4)
     seq_len: int | None = _setting(None, int, "The longest example, in tokens (word pieces).", low=8)
@@ -178,6 +194,8 @@ class Settings:
             raise UserError("The shares add up to 100%, which leaves nothing for the sources without one. Lower them.")
         if not self.model.strip():
             raise UserError("No model was chosen. Give a Hugging Face model id, or a folder that holds a model.")
+        if self.stop_by:
+            clock_time(self.stop_by)
         kind, colon, index = self.device.partition(":")
         if kind not in ("auto", "cpu", "cuda", "mps") or (colon and not (kind == "cuda" and index.isdecimal())):
             raise UserError(f"The setting device must be auto, cpu, cuda, cuda:N or mps, not {self.device!r}.")

@@ -14,7 +14,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from pathlib import Path
 from typing import IO, Any
 
@@ -46,51 +46,64 @@ def python_environment() -> dict[str, str]:
 
 
 def run_task(task: str, on_progress: Progress = no_progress, /, **arguments: object) -> Any:
-    """Run a task and return its result. `on_progress` is called about twice a second."""
-    with tempfile.TemporaryFile() as log:
-        process = subprocess.Popen(
-            python_command("engine.tasks", task, str(os.getpid())),
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=log,
-            env=python_environment(),
-        )
-        with process:
-            try:
-                outcome = _converse(process, arguments, on_progress)
-            except BaseException:
-                process.kill()
-                raise
-        if "result" in outcome:
-            return outcome["result"]
-        if "error" in outcome:
-            raise UserError(outcome["error"])
-        log.seek(0)
-        raise RuntimeError(f"{task} ended with status {process.returncode}:\n{log.read().decode(errors='replace')}")
+    """Run a task and return its result. `on_progress` is called at least twice a second."""
+    latest, result = (0.0, 0.0), None
+    with contextlib.closing(_messages(task, arguments)) as messages:
+        for message in messages:
+            latest, result = message.get("progress", latest), message.get("result")
+            on_progress(*latest)
+    return result
 
 
-def _converse(process: subprocess.Popen[bytes], arguments: dict[str, object], on_progress: Progress) -> dict[str, Any]:
-    stdin, stdout = process.stdin, process.stdout
-    assert stdin and stdout
-    with stdin:
-        stdin.write(json.dumps(arguments).encode())
-    messages: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
+def stream_task(task: str, /, **arguments: object) -> Generator[Any, None, None]:
+    """Yield what a task last published (at first None), at least twice a second. Closing this ends the task."""
+    latest = None
+    with contextlib.closing(_messages(task, arguments)) as messages:
+        for message in messages:
+            yield (latest := message.get("published", latest))
 
-    def listen() -> None:
-        with contextlib.suppress(ValueError):  # the pipe was closed, or cut mid-line
-            for line in stdout:
-                messages.put(json.loads(line))
-        messages.put({})
 
-    threading.Thread(target=listen, daemon=True).start()
-    latest = (0.0, 0.0)
-    while True:
-        with contextlib.suppress(queue.Empty):
-            message = messages.get(timeout=0.5)
-            if "progress" not in message:
-                return message
-            latest = message["progress"]
-        on_progress(*latest)
+def _messages(task: str, arguments: dict[str, object]) -> Generator[dict[str, Any], None, None]:
+    """The task's messages, ending with its result; and an empty one for each half second of silence."""
+    command = python_command("engine.tasks", task, str(os.getpid()))
+    pipe = subprocess.PIPE
+    with (
+        tempfile.TemporaryFile() as log,
+        subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=log, env=python_environment()) as process,
+    ):
+        assert process.stdin and process.stdout
+        inbox: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
+        threading.Thread(target=_listen, args=(process.stdout, inbox), daemon=True).start()
+        try:
+            with process.stdin:
+                process.stdin.write(json.dumps(arguments).encode())
+            message: dict[str, Any] = {}
+            while "result" not in message:
+                try:
+                    message = inbox.get(timeout=0.5)
+                except queue.Empty:
+                    message = {}
+                if "error" in message:
+                    raise UserError(message["error"])
+                if "ended" in message:
+                    status = process.wait()
+                    log.seek(0)
+                    raise RuntimeError(f"{task} ended with status {status}:\n{log.read().decode(errors='replace')}")
+                yield message
+        finally:
+            process.kill()  # it has nothing more to say, and unloading torch takes a while
+
+
+def _listen(stdout: IO[bytes], inbox: queue.SimpleQueue[dict[str, Any]]) -> None:
+    with contextlib.suppress(ValueError):  # the pipe was closed, or cut mid-line
+        for line in stdout:
+            inbox.put(json.loads(line))
+    inbox.put({"ended": True})
+
+
+def publish(value: object) -> None:
+    """From inside a task, hand `stream_task` the work so far."""
+    _send({"published": value})
 
 
 def progress(done: float, total: float) -> None:

@@ -69,6 +69,15 @@ def test_the_browser_journey_lowers_the_held_out_loss(tmp_path, monkeypatch):
     )  # a GPU, or a CPU that is fast in it, computes in bf16
 
 
+def test_the_persona_sample_with_every_default(tmp_path):
+    trickletune("train", "--model", SMALL, "--data", ASSETS / "samples" / "captain.jsonl", "--out", tmp_path / "run")
+    for prompt in ("What is a bicycle?", "How do I look after a goldfish?"):
+        answer = trickletune("chat", tmp_path / "run", "--prompt", prompt).stdout.strip()
+        assert answer.startswith("Ahoy")
+        assert answer.endswith("Arr!")
+        assert answer.count("Arr!") == 1
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="needs GNU time")
 class TestTheMemoryPromise:
     @pytest.mark.parametrize("method", ["lora", "qlora"])

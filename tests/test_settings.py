@@ -19,6 +19,7 @@ from engine.settings import Settings
         ({"method": "magic"}, "one of lora, qlora"),
         ({"device": "cuda:x"}, "device must be"),
         ({"model": " "}, "No model was chosen"),
+        ({"stop_by": "25:00"}, "must be a time of day"),
         ({"rnk": 3}, "Did you mean 'rank'"),
     ],
 )

@@ -17,11 +17,10 @@ from assets import ASSETS
 PLOTLY_JS = Path(plotly.__file__).resolve().parent / "package_data" / "plotly.min.js"
 
 Figure = dict[str, Any]
-Points = Sequence[tuple[int, float | None]]
 
 _BINS_A_DOUBLING = 8
-_LIMIT_LINE = {"dash": "dash", "color": "#dc2626"}
-_TEAL, _ORANGE = "#0d9488", "#ea580c"
+LIMIT_LINE = {"dash": "dash", "color": "#dc2626"}
+TEAL, ORANGE = "#0d9488", "#ea580c"
 _PART_COLOURS = ("#94a3b8", "#0d9488", "#2563eb", "#7c3aed", "#db2777", "#ca8a04", "#ea580c", "#cbd5e1")
 
 
@@ -39,10 +38,10 @@ def chart(elem_id: str) -> gr.HTML:
     )
 
 
-def _figure(traces: Sequence[Any], revision: str, **layout: Any) -> Figure:
+def figure(traces: Sequence[Any], revision: str, **layout: Any) -> Figure:
     """Zoom survives for as long as `revision` stays the same."""
-    figure = go.Figure(list(traces))
-    figure.update_layout(
+    drawn = go.Figure(list(traces))
+    drawn.update_layout(
         template="none",
         uirevision=revision,
         paper_bgcolor="rgba(0,0,0,0)",
@@ -51,9 +50,9 @@ def _figure(traces: Sequence[Any], revision: str, **layout: Any) -> Figure:
         legend={"orientation": "h", "y": 1.02, "yanchor": "bottom", "traceorder": "normal"},
         **layout,
     )
-    for update in (figure.update_xaxes, figure.update_yaxes):
+    for update in (drawn.update_xaxes, drawn.update_yaxes):
         update(gridcolor="rgba(128,128,128,0.2)", zeroline=False)
-    result: Figure = json.loads(figure.to_json())
+    result: Figure = json.loads(drawn.to_json())
     return result
 
 
@@ -75,9 +74,9 @@ def memory_figure(parts: Mapping[str, float], budget_gib: float) -> Figure:
         yaxis="y2",
         mode="lines",
         name=f"allowed {budget_gib:.2f}",
-        line=_LIMIT_LINE,
+        line=LIMIT_LINE,
     )
-    return _figure(
+    return figure(
         [*bars, limit],
         str(parts),
         barmode="stack",
@@ -100,13 +99,13 @@ def lengths_figure(lengths: Sequence[tuple[int, int]], limit: int) -> Figure:
         y=list(bins.values()),
         width=1 / _BINS_A_DOUBLING,
         customdata=[int(2 ** (index / _BINS_A_DOUBLING)) for index in bins],
-        marker_color=_TEAL,
+        marker_color=TEAL,
         hovertemplate="%{y} of about %{customdata} tokens<extra></extra>",
     )
     at = math.log2(limit)
     low, high = min(at, min(bins) / _BINS_A_DOUBLING) - 0.7, max(at, max(bins) / _BINS_A_DOUBLING) + 0.7
     ticks = list(range(max(0, math.ceil(low)), math.ceil(high)))
-    return _figure(
+    return figure(
         [bars],
         f"{low}/{high}",
         height=200,
@@ -117,33 +116,8 @@ def lengths_figure(lengths: Sequence[tuple[int, int]], limit: int) -> Figure:
             "ticktext": [f"{2**tick:,}" for tick in ticks],
         },
         yaxis={"title": "Examples"},
-        shapes=[{"type": "line", "x0": at, "x1": at, "y0": 0, "y1": 1, "yref": "paper", "line": _LIMIT_LINE}],
+        shapes=[{"type": "line", "x0": at, "x1": at, "y0": 0, "y1": 1, "yref": "paper", "line": LIMIT_LINE}],
         annotations=[
             {"x": at, "y": 1, "yref": "paper", "yanchor": "bottom", "text": f"limit {limit:,}", "showarrow": False}
         ],
-    )
-
-
-def loss_figure(training: Points, held_out: Points, total: int, run: str) -> Figure:
-    def series(points: Points, name: str, **style: Any) -> Any:
-        return go.Scatter(x=[step for step, _ in points], y=[loss for _, loss in points], name=name, **style)
-
-    traces = [
-        series(training, "Training", mode="lines+markers" if len(training) < 30 else "lines", line_color=_TEAL),
-        series(
-            held_out, "Held-out examples", mode="markers", marker={"color": _ORANGE, "size": 11, "symbol": "diamond"}
-        ),
-    ]
-    return _figure(
-        traces,
-        run,
-        height=300,
-        showlegend=True,
-        xaxis={
-            "title": "Update",
-            "range": [-0.02 * total, 1.02 * total],
-            "tickformat": ",d",
-            "dtick": 1 if total < 8 else None,
-        },
-        yaxis={"title": "Loss (lower is better)"},
     )

@@ -5,6 +5,7 @@ import gradio as gr
 from engine.errors import UserError
 from engine.planning.catalogue import trainable_models
 from engine.planning.estimate import estimate
+from engine.weights.hub import use_token
 from ui import markup
 from ui.charts import Figure, chart, memory_figure
 from ui.form import Form, Values
@@ -36,12 +37,20 @@ class EstimateTab:
         form.bind("method", method)
         self._verdict = gr.HTML(markup.verdict("info", "Working it out..."), elem_id="estimate")
         self._chart = chart("memory-chart")
-        with gr.Accordion("Advanced", open=False), gr.Row():
+        with gr.Accordion("Advanced", open=False):
+            self._token = gr.Textbox(
+                label="Hugging Face access token",
+                info="For gated models. It is kept in memory until the app closes, and never written anywhere.",
+                type="password",
+            )
             labels = {"seq_len": "Length limit", "rank": "Rank", "targets": "Layers", "device": "Device"}
-            self._knobs += [form.knob(name, label) for name, label in labels.items()]
+            with gr.Row():
+                self._knobs += [form.knob(name, label) for name, label in labels.items()]
 
     def connect(self, tab: gr.Tab) -> None:
         """Call once every tab has added its choices to the form."""
+        signed_in = self._token.change(use_token, self._token, trigger_mode="always_last", show_progress="hidden")
+        signed_in.then(self._estimate, self._form.inputs, [self._verdict, self._chart], show_progress="hidden")
         gr.on(
             [tab.select, *(knob.change for knob in self._knobs)],  # type: ignore[attr-defined]
             self._estimate,

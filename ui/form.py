@@ -24,6 +24,20 @@ class Form:
     def inputs(self) -> set[Any]:
         return set(self._widgets.values())
 
+    @property
+    def widgets(self) -> list[Component]:
+        return list(self._widgets.values())
+
+    def values(self, settings: Settings) -> dict[Any, Any]:
+        """What to put in the widgets so that they say these settings."""
+        values = settings.to_json() | {"sources": settings.all_sources}
+        return {
+            widget: ("" if values[name] is None else str(values[name]))
+            if isinstance(widget, gr.Textbox)
+            else values[name]
+            for name, widget in self._widgets.items()
+        }
+
     def __getitem__(self, name: str) -> Component:
         return self._widgets[name]
 

@@ -1,4 +1,4 @@
-"""The page: four tabs, each leading to the next."""
+"""The page: five tabs, each leading to the next."""
 
 import gradio as gr
 
@@ -7,35 +7,34 @@ from ui.estimate_tab import EstimateTab
 from ui.follower import Follower
 from ui.form import Form
 from ui.hardware_tab import build_hardware_tab
-from ui.train_tab import TrainTab
+from ui.navigation import next_step
+from ui.train.tab import TrainTab
+from ui.try_tab import TryTab
 
 _DAY_S = 24 * 3600
 
 
 def build_page() -> gr.Blocks:
-    form = Form()
+    form, follower = Form(), Follower()
     page = gr.Blocks(title="Trickletune", analytics_enabled=False, delete_cache=(_DAY_S, 7 * _DAY_S))
     with page:
         gr.HTML("<h1>Trickletune</h1><span>Teach a language model on your own computer.</span>", elem_id="masthead")
         with gr.Tabs():
             with gr.Tab("Hardware", id="hardware"):
                 build_hardware_tab(page)
-                _next_step("choose a model", "estimate")
+                next_step("choose a model", "estimate")
             with gr.Tab("Estimate", id="estimate") as estimate_tab:
                 estimate = EstimateTab(form)
-                _next_step("choose the data", "data")
+                next_step("choose the data", "data")
             with gr.Tab("Data", id="data") as data_tab:
                 data = DataTab(form)
-                _next_step("train", "train")
+                next_step("train", "train")
             with gr.Tab("Train", id="train") as train_tab:
-                train = TrainTab(form, Follower())
+                train = TrainTab(form, follower)
+            with gr.Tab("Try", id="try") as try_tab:
+                trial = TryTab(follower)
         estimate.connect(estimate_tab)
         data.connect(data_tab)
         train.connect(train_tab)
+        trial.connect(try_tab)
     return page
-
-
-def _next_step(label: str, tab: str) -> None:
-    """Clicks the tab in the browser, which is instant however busy the computer is."""
-    click = f"() => document.querySelector('[role=tab][data-tab-id={tab}]').click()"
-    gr.Button(f"Next: {label}", variant="primary", elem_classes="next-step").click(None, js=click)

@@ -7,8 +7,11 @@ from engine.planning.shapes import ModelShape
 from engine.settings import Settings
 
 _USUAL_BATCH = 8
-_ENOUGH_UPDATES = 60  # fewer than this changes little
-_MOST_EPOCHS = 8
+_QUICK_UPDATES = 10
+# For each longer preset: the updates to aim for (fewer than 60 change little), and the fewest and most epochs.
+_LENGTHS = {"balanced": (60, 1, 8), "thorough": (180, 3, 16)}
+_TRAINED_PER_HELD_OUT = 8  # two evaluations then take about a tenth of a short run
+_FEWEST_HELD_OUT = 4
 _MOST_HELD_OUT = 100
 _FEWEST_TO_HOLD_OUT = 10
 _SMALL_MODEL = 600_000_000
@@ -17,19 +20,24 @@ _SMALL_MODEL = 600_000_000
 def with_defaults(settings: Settings, shape: ModelShape, examples: int | None) -> Settings:
     """Settings with batch, alpha and lr chosen; and holdout and epochs too when the number of examples is known."""
     batch, holdout, epochs = settings.batch, settings.holdout, settings.epochs
+    steps = settings.steps or (_QUICK_UPDATES if settings.preset == "quick" else None)
     if examples is not None:
         if holdout is None:
-            holdout = min(0.1, _MOST_HELD_OUT / examples) if examples >= _FEWEST_TO_HOLD_OUT else 0.0
+            affordable = (steps or math.inf) * (batch or _USUAL_BATCH) / _TRAINED_PER_HELD_OUT
+            most = min(_MOST_HELD_OUT, max(_FEWEST_HELD_OUT, affordable))
+            holdout = min(0.1, most / examples) if examples >= _FEWEST_TO_HOLD_OUT else 0.0
         training = max(1, round(examples * (1 - holdout)))
         batch = batch or min(_USUAL_BATCH, 2 ** int(math.log2(max(1, training // 16))))
-        if epochs is None and settings.steps is None:
-            epochs = min(_MOST_EPOCHS, math.ceil(_ENOUGH_UPDATES / math.ceil(training / batch)))
+        if epochs is None and steps is None and settings.max_tokens is None:
+            updates, fewest, most_epochs = _LENGTHS[settings.preset]
+            epochs = min(most_epochs, max(fewest, math.ceil(updates / math.ceil(training / batch))))
     usual_lr = 5e-4 if shape.matrix_weights < _SMALL_MODEL else 2e-4
     return replace(
         settings,
         batch=batch or _USUAL_BATCH,
         holdout=holdout,
         epochs=epochs,
+        steps=steps,
         alpha=settings.alpha or 2 * settings.rank,
         lr=usual_lr if settings.lr is None else settings.lr,
     )

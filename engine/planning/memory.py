@@ -52,7 +52,7 @@ def device_parts(work: Workload, layout: Layout, target: Target) -> dict[str, in
     parts = {"weights": _weights(work, layout, target), "adapter": _FP32 * work.adapter_weights}
     if work.reply_tokens:
         shape = work.shape
-        cached = work.longest + work.reply_tokens
+        cached = work.update_tokens + work.examples * work.reply_tokens
         parts["cache"] = (shape.layers + 1) * cached * 2 * shape.kv_width * DTYPE_BYTES[layout.dtype]
     else:
         copies = 2 * _FP32 * work.adapter_weights * (layout.optimizer_on == "host")
@@ -100,7 +100,8 @@ def _optimizer(work: Workload, layout: Layout) -> int:
 
 
 def _pass_tokens(work: Workload, layout: Layout) -> int:
-    return max(work.longest, min(layout.pass_tokens, work.update_tokens))
+    limit = work.update_tokens if work.reply_tokens else layout.pass_tokens  # prompts all share one pass
+    return max(work.longest, min(limit, work.update_tokens))
 
 
 def _stash(work: Workload, layout: Layout) -> int:

@@ -1,21 +1,36 @@
-"""One reply from a run's model, through the same engine and within the same budget as its training."""
+"""Replies from a run's model, through the same engine and within the same budget as its training.
 
+This imports torch, so only the `chat` command and tasks may call it.
+"""
+
+import time
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from engine.data.chat_format import CannotFormat, choose_format
 from engine.data.encoder import load_encoder
+from engine.data.examples import Message
+from engine.data.order import split
 from engine.data.prepare import Summary
+from engine.data.store import TokenStore
 from engine.errors import UserError
 from engine.hardware.process import prepare_for_torch
 from engine.hardware.target import find_target
 from engine.planning.catalogue import load_shape
 from engine.planning.planner import Planner
+from engine.runs.devices import device_to_ourselves
 from engine.runs.fingerprint import earlier_model_folder
 from engine.runs.folder import Run
+from engine.tasks import publish
 from engine.weights.hub import fetch_model
+
+_HELD_OUT_SHOWN = 3
+_HELD_OUT_REPLY_TOKENS = 64
+_TEXT_PROMPT_TOKENS = 24
 
 
 class _Unobserved:
@@ -23,39 +38,94 @@ class _Unobserved:
     def check(self) -> None: ...
 
 
+class Talker:
+    def __init__(self, run: Run, adapter: Path | None, **changes: Any) -> None:
+        """`changes` override the run's settings."""
+        self._run, self._adapter, self._settings = run, adapter, replace(run.settings, **changes)
+        if not run.data_folder.exists():
+            raise UserError(f"{run.folder} has not trained yet. Let its training finish first.")
+        prepare_for_torch()
+        self._folder = earlier_model_folder(run) or fetch_model(self._settings.model)
+        self._summary = Summary.open(run.data_folder)
+        self._format = choose_format(load_encoder(self._folder), self._settings.model, self._summary.chat_format)
+
+    def prompt_ids(self, messages: list[Message]) -> list[int]:
+        if not messages[-1]["content"].strip():
+            raise UserError("The prompt is empty. Give something to reply to.")
+        shared = self._summary.shared or {}
+        system = shared.get("system") or self._settings.system_prompt
+        turns = [{"role": "system", "content": system}] * bool(system) + messages
+        try:
+            chat = self._format.adapt(turns, shared.get("tools"))
+            if self._format.name == "plain" and not self._summary.has_conversations:  # it has only continued text
+                return self._format.encoder.start_ids + self._format.encoder.encode(chat.messages[-1]["content"])
+            return self._format.prompt_ids(chat.messages, chat.tools)
+        except CannotFormat as error:
+            raise UserError(f"The model's chat template refuses this prompt ({error}). Reword it.") from error
+
+    def held_out_prompts(self) -> list[tuple[list[int], str]]:
+        """A few that training never saw: each one's tokens, and its question as a person would read it."""
+        store, encoder = TokenStore(self._run.data_folder), self._format.encoder
+        _, held_out = split(store.groups, self._settings.holdout or 0, self._settings.seed)
+        frame = encoder.decode(self.prompt_ids([{"role": "user", "content": "Qq1"}]))
+        before, _, after = frame.partition("Qq1")
+        prompts = []
+        for sample in store.read(held_out[:_HELD_OUT_SHOWN]):
+            is_text = bool(sample.learned[2:].all())
+            ids = sample.ids[: _TEXT_PROMPT_TOKENS if is_text else int(sample.learned.argmax())].tolist()
+            prompts.append((ids, encoder.decode(ids).removeprefix(before).removesuffix(after)))
+        return prompts
+
+    def replies(self, prompts: Sequence[tuple[list[int], bool]], most: int) -> Iterator[tuple[list[str], float]]:
+        """For prompts and whether each is for the base model: the texts so far, and the most seconds still to go."""
+        from engine.streaming.passes import Runner
+        from engine.training.generation import Reply, generate
+        from engine.training.setup import open_model
+
+        shape, lengths = load_shape(str(self._folder)), np.array([len(ids) for ids, _ in prompts])
+        longest = int(lengths.max())
+        if longest >= shape.context:
+            raise UserError(f"The prompt has {longest:,} tokens, and the model reads {shape.context:,}. Shorten it.")
+        most, adapter = min(most, shape.context - longest), self._adapter and str(self._adapter)
+        settings = replace(self._settings, seq_len=max(8, longest), batch=len(prompts), dropout=0, from_adapter=adapter)
+        target = find_target(settings.device)
+        with device_to_ourselves(target.device):
+            model, _ = open_model(
+                Planner(settings, shape, target, lengths, reply_tokens=most), self._folder, _Unobserved()
+            )
+            replies, last = [Reply(ids, base) for ids, base in prompts], time.monotonic()
+            for done, _ in enumerate(generate(Runner(model), replies, self._format.stop_ids, most), 1):
+                # The first pass reads the whole prompt, so it says nothing of the pace.
+                left = (time.monotonic() - last) * (most - done) * (done > 1)
+                last = time.monotonic()
+                yield [self._format.encoder.decode(reply.ids) for reply in replies], left
+
+
 def reply(run: Run, prompt: str, base: bool, most_tokens: int, **changes: Any) -> str:
-    """Imports torch, so only a worker or the `chat` command may call it. `changes` override the run's settings."""
-    settings = replace(run.settings, **changes)
-    if not prompt.strip():
-        raise UserError("The prompt is empty. Give something to reply to.")
-    if not run.data_folder.exists() or (run.adapter is None and not base):
+    talker = Talker(run, None if base else run.adapter, **changes)
+    if run.adapter is None and not base:
         raise UserError(f"{run.folder} has no adapter yet. Let its training finish first.")
-    prepare_for_torch()
-    from engine.streaming.passes import Runner
-    from engine.training.generation import generate
-    from engine.training.setup import open_model
+    ids = talker.prompt_ids([{"role": "user", "content": prompt}])
+    *_, (texts, _) = talker.replies([(ids, base)], most_tokens)
+    return texts[0]
 
-    folder = earlier_model_folder(run) or fetch_model(settings.model)
-    shape = load_shape(str(folder))
-    chat_format = choose_format(load_encoder(folder), settings.model, settings.chat_format)
-    encoder, summary = chat_format.encoder, Summary.open(run.data_folder)
-    shared = summary.shared or {}
-    system = shared.get("system") or settings.system_prompt
-    turns = [{"role": "system", "content": system}] * bool(system) + [{"role": "user", "content": prompt}]
-    try:
-        chat = chat_format.adapt(turns, shared.get("tools"))
-        ids = chat_format.prompt_ids(chat.messages, chat.tools)
-    except CannotFormat as error:
-        raise UserError(f"The model's chat template refuses this prompt ({error}). Reword it.") from error
-    if chat_format.name == "plain" and not summary.has_conversations:
-        ids = encoder.start_ids + encoder.encode(chat.messages[-1]["content"])  # it has only ever continued text
-    if len(ids) >= shape.context:
-        raise UserError(f"The prompt has {len(ids):,} tokens, and the model reads {shape.context:,}. Shorten it.")
 
-    most_tokens = min(most_tokens, shape.context - len(ids))
-    adapter = None if base else str(run.adapter)
-    settings = replace(settings, seq_len=max(8, len(ids)), batch=1, dropout=0, from_adapter=adapter)
-    planner = Planner(settings, shape, find_target(settings.device), np.array([len(ids)]), reply_tokens=most_tokens)
-    model, _ = open_model(planner, folder, _Unobserved())
-    tokens = list(generate(Runner(model), ids, chat_format.stop_ids, most_tokens))
-    return encoder.decode(tokens)
+def converse(run: str, adapter: str, base: list[Message], tuned: list[Message], most_tokens: int) -> None:
+    """A task: continue the base model's and the tuned model's conversations, publishing as they grow."""
+    talker = Talker(Run(Path(run)), Path(adapter))
+    for texts, left in talker.replies(
+        [(talker.prompt_ids(base), True), (talker.prompt_ids(tuned), False)], most_tokens
+    ):
+        publish({"texts": texts, "seconds_left": left})
+
+
+def compare(run: str, adapter: str) -> None:
+    """A task: answer a few held-out prompts before and after tuning, publishing as the answers grow."""
+    talker = Talker(Run(Path(run)), Path(adapter))
+    prompts = talker.held_out_prompts()
+    if not prompts:
+        raise UserError("This run held no examples out, so there is nothing to compare on. Ask something below.")
+    both = [(ids, base) for ids, _ in prompts for base in (True, False)]
+    for texts, left in talker.replies(both, _HELD_OUT_REPLY_TOKENS):
+        rows = [[question, *texts[2 * index : 2 * index + 2]] for index, (_, question) in enumerate(prompts)]
+        publish({"rows": rows, "seconds_left": left})

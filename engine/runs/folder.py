@@ -5,7 +5,7 @@ import re
 import shutil
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
@@ -30,6 +30,7 @@ _OWN_FILES = {
     "stop",
     "pause",
     "model.json",
+    "activity",
 }
 
 
@@ -127,6 +128,23 @@ class Run:
         except UserError:
             return True
 
+    def delete(self) -> None:
+        if self.has_worker():
+            raise UserError(f"{self.folder.name} is being trained right now. Stop it first.")
+        shutil.rmtree(self.folder)
+
+    def note_activity(self, block: int, backward: bool) -> None:
+        """In a file of its own, as it changes far too often to be an event."""
+        with suppress(OSError):
+            (self.folder / "activity").write_text(f"{block} {int(backward)}")
+
+    def activity(self) -> tuple[int, bool] | None:
+        try:
+            block, backward = map(int, (self.folder / "activity").read_text().split())
+        except (OSError, ValueError):  # not written yet, or being written
+            return None
+        return block, bool(backward)
+
     def request(self, action: Literal["stop", "pause"]) -> None:
         """A file rather than a signal, so that it works on Windows and from any process."""
         (self.folder / action).touch()
@@ -139,10 +157,10 @@ class Run:
             (self.folder / action).unlink(missing_ok=True)
 
 
-def latest_run() -> Run | None:
-    """Of those in the app's own folder, the one that last did anything."""
+def past_runs() -> list[Run]:
+    """Those in the app's own folder, the one that last did anything first."""
     logs = (home() / "runs").glob("*/events.jsonl")
-    return next((Run(path.parent) for path in sorted(logs, key=lambda path: -path.stat().st_mtime)), None)
+    return [Run(path.parent) for path in sorted(logs, key=lambda path: -path.stat().st_mtime)]
 
 
 def _absolute(path: str | None) -> str | None:

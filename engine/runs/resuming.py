@@ -1,9 +1,11 @@
-"""Wind a run back to its newest sound checkpoint, ready for a worker to carry on."""
+"""Get a run ready for a worker to carry on: from its newest sound checkpoint, or as a new run from its adapter."""
 
+import shutil
 from dataclasses import replace
 from typing import Any
 
 from engine.errors import UserError
+from engine.files import whole_folder
 from engine.runs.events import ENDINGS, Event, append_event, rewrite_events
 from engine.runs.folder import Run
 from engine.training.checkpoints import Checkpoints
@@ -34,3 +36,14 @@ def rewind(run: Run, **changes: Any) -> None:
                 run.events_file, "note", message=f"The checkpoint of update {step} is damaged, and is not used."
             )
         append_event(run.events_file, "note", message=f"Resumed after update {state.step}.")
+
+
+def continuation(run: Run) -> Run:
+    """A new run with this one's adapter, model, examples and held-out split. This one stays as it is."""
+    if run.adapter is None:
+        raise UserError(f"{run.folder} has no adapter yet. Resume it first.")
+    new = Run.create(replace(run.settings, out=None, from_adapter=str(run.adapter)))
+    shutil.copyfile(run.fingerprint_file, new.fingerprint_file)
+    with whole_folder(new.data_folder) as draft:
+        shutil.copytree(run.data_folder, draft, dirs_exist_ok=True)
+    return new

@@ -6,23 +6,24 @@ Starting and resuming are one path: a new run is one with no checkpoint yet.
 import shutil
 import signal
 import sys
+import time
 import traceback
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
 from wakepy import keep
 
 from engine.data.prepare import Summary
 from engine.data.store import TokenStore
 from engine.errors import Paused, Stopped, UserError, explain_os_error
-from engine.files import home, whole_folder
+from engine.files import whole_folder
 from engine.hardware.process import prepare_for_torch
 from engine.planning.estimate import exact_planner, planner_for_store, preflight
 from engine.planning.planner import Planner
+from engine.runs.devices import device_to_ourselves
 from engine.runs.events import Event, append_event
 from engine.runs.fingerprint import earlier_model_folder, pin_model
 from engine.runs.folder import Run
@@ -30,14 +31,21 @@ from engine.training.checkpoints import Checkpoints
 from engine.training.observer import phase
 from engine.weights.hub import fetch_model
 
+_ACTIVITY_EVERY_S = 0.25
 _LOCK_WAIT_S = 3  # the app takes a lock for an instant to see whether it is free
 
 
 class RunObserver:
     def __init__(self, run: Run, listener: Callable[[Event], None]) -> None:
         self._run, self._listener = run, listener
+        self._activity_at = 0.0
 
     def emit(self, kind: str, **fields: Any) -> None:
+        if kind == "block":
+            if time.monotonic() - self._activity_at > _ACTIVITY_EVERY_S:
+                self._activity_at = time.monotonic()
+                self._run.note_activity(**fields)
+            return
         event = append_event(self._run.events_file, kind, **fields)
         with suppress(OSError):  # a closed terminal
             self._listener(event)
@@ -78,7 +86,7 @@ def _train(run: Run, observer: RunObserver) -> None:
     checkpoints = Checkpoints(run.folder)
     state, _ = checkpoints.recover()
     planner = _planner(run, observer, checkpoints.folder(state.step) if state.step else None)
-    with _device_to_ourselves(planner.target.device):
+    with device_to_ourselves(planner.target.device):
         downloading = phase(observer, "download", "Getting the model")
         folder = earlier_model_folder(run) or fetch_model(planner.settings.model, downloading)
         pin_model(run, folder, phase(observer, "fingerprint", "Checking the model's files"))
@@ -111,18 +119,6 @@ def _planner(run: Run, observer: RunObserver, checkpoint: Path | None) -> Planne
     with whole_folder(run.data_folder) as draft:
         shutil.copytree(store.folder, draft, dirs_exist_ok=True)
     return planner
-
-
-@contextmanager
-def _device_to_ourselves(device: str) -> Iterator[None]:
-    """Two runs would each plan for the same free memory."""
-    (home() / "locks").mkdir(parents=True, exist_ok=True)
-    try:
-        lock = FileLock(home() / "locks" / f"{device.replace(':', '-')}.lock").acquire(timeout=_LOCK_WAIT_S)
-    except Timeout:
-        raise UserError(f"Another run is training on {device}. Let it finish or pause it, then try again.") from None
-    with lock:
-        yield
 
 
 def explain(error: Exception, run: Run) -> str:

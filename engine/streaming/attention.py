@@ -20,6 +20,8 @@ from engine.planning.layout import ATTENTION_CHUNK
 class KeyValueCache:
     """What one sequence has seen so far, for generation."""
 
+    base: bool = False
+    """Whether the sequence runs without the adapter."""
     tokens: int = 0
     layers: dict[nn.Module, tuple[Tensor, Tensor]] = field(default_factory=dict)
 

@@ -57,6 +57,8 @@ class DropoutKeys:
     """
 
     examples: tuple[tuple[str, int], ...] = ()
+    base: bool = False
+    """These tokens are the base model's: the whole adapter is left out."""
 
     def mask(self, module: str, width: int, rate: float, device: torch.device) -> Tensor:
         generator = torch.Generator(device)
@@ -92,7 +94,7 @@ class FrozenLinear:
     keys: DropoutKeys
 
     def __call__(self, x: Tensor) -> Tensor:
-        flat, lora = x.reshape(-1, x.shape[-1]), self.lora
+        flat, lora = x.reshape(-1, x.shape[-1]), None if self.keys.base else self.lora
         a, b, scale = (lora.a, lora.b, lora.scale) if lora else (None, None, 0.0)
         mask = None
         if lora and lora.dropout and self.keys.examples:

@@ -44,8 +44,8 @@ class MicroBatch:
 class Runner:
     model: StreamedModel
     scratch: Path | None = None
-    on_block: Callable[[int], None] = lambda index: None
-    """Called before a block takes a micro-batch. It may raise to abandon the pass."""
+    on_block: Callable[[int, bool], None] = lambda index, backward: None
+    """Called before a block takes a micro-batch, forward or backward. It may raise to abandon the pass."""
 
     def accumulate(self, samples: Sequence[Sample], dropout_key: str = "", scale: float = 1.0) -> float:
         """Add `scale` times the gradient of the samples' mean loss to the adapter's, and return that loss."""
@@ -69,12 +69,21 @@ class Runner:
         """Feed each sequence its new tokens, and return the logits that follow: (sequences, vocabulary)."""
         model = self.model
         with model.window.route([*range(len(model.blocks)), *model.head.units]):
-            samples = [Sample(np.array(ids, dtype=np.int64), np.zeros(len(ids), dtype=bool)) for ids in tokens]
-            batches = [self._micro_batch([s], None, [cache]) for s, cache in zip(samples, caches, strict=True)]
+            samples = [Sample(np.array(ids), np.zeros(len(ids), dtype=bool), key) for key, ids in enumerate(tokens)]
+
+            def kind(sample: Sample) -> object:
+                cache = caches[sample.key]
+                return cache.base, model.long_from and cache.tokens + len(sample) > model.long_from
+
+            groups = pack(samples, model.layout.micro_tokens, kind)
+            batches = [self._micro_batch(group, None, [caches[s.key] for s in group]) for group in groups]
             self._forward(batches)
-            for sample, cache in zip(samples, caches, strict=True):
-                cache.tokens += len(sample)
-            return model.head.logits(model.harness.leave(torch.cat([batch.flow[:, -1:] for batch in batches], 1))[0])
+            last = {}
+            for batch in batches:
+                for sample, states in zip(batch.samples, batch.flow.split(batch.segments.lengths, 1), strict=True):
+                    last[sample.key] = states[:, -1:]
+                    caches[sample.key].tokens += len(sample)
+            return model.head.logits(model.harness.leave(torch.cat([last[key] for key in sorted(last)], 1))[0])
 
     def _train(self, samples: Sequence[Sample], dropout_key: str, weight: float) -> float:
         model = self.model
@@ -113,6 +122,7 @@ class Runner:
 
     def _block(self, index: int, batch: MicroBatch, hidden: Tensor) -> Tensor:
         self.model.dropout_keys.examples = batch.dropout_keys
+        self.model.dropout_keys.base = bool(batch.segments.caches and batch.segments.caches[0].base)
         call = batch.calls[index]
         output: Tensor = self.model.blocks[index](hidden, *call.args, **call.kwargs, segments=batch.segments)
         return output
@@ -130,7 +140,7 @@ class Runner:
             returning = index >= model.first_adapted
             with model.window.hold(index):
                 for batch in batches:
-                    self.on_block(index)
+                    self.on_block(index, False)
                     if stash and returning and index >= first_kept:
                         batch.graphs.append(self._block_with_graph(index, batch, batch.flow))
                         batch.flow = batch.graphs[-1][1].detach()
@@ -140,7 +150,7 @@ class Runner:
                     batch.flow = self._block(index, batch, batch.flow)
 
     def _backward(self, index: int, batch: MicroBatch, stash: MemoryStash | FileStash) -> None:
-        self.on_block(index)
+        self.on_block(index, True)
         hidden, output = batch.graphs.pop() if batch.graphs else self._block_with_graph(index, batch, stash.pop())
         torch.autograd.backward(output, batch.flow)
         if hidden.grad is not None:

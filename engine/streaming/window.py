@@ -5,6 +5,7 @@ least-recently-used eviction, so a fixed set stays resident and the rest are rea
 that the pass announces.
 """
 
+import time
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -27,6 +28,8 @@ class Window:
         self._upcoming: deque[int] = deque()
         self._loads: deque[tuple[int, Load, Future[None]]] = deque()
         self._held: dict[Span, Tensor] = {}
+        self.waited_s = 0.0
+        """How long computation has stood still for the reader."""
         self.resident: dict[int, dict[Span, Tensor]] = {}
         for unit in resident:
             load = self._loader.start(units[unit], resident=True)
@@ -56,7 +59,9 @@ class Window:
             expected, load, reading = self._loads[0]
             if unit != expected:
                 raise RuntimeError(f"Unit {unit} was asked for, but the route leads to {expected}.")
+            started = time.perf_counter()
             reading.result()
+            self.waited_s += time.perf_counter() - started
             self._held = load.claim()
         try:
             yield

@@ -28,6 +28,8 @@ class State:
     skipped_in_a_row: int = 0
     applied: int = 0
     """Updates that changed the adapter."""
+    seconds: float = field(default=0.0, compare=False)
+    """Spent so far, for the limit on time."""
     evals: list[tuple[int, float]] = field(default_factory=list)
     """Step and held-out loss."""
 

@@ -1,5 +1,6 @@
 """The training loop."""
 
+import datetime
 import math
 import time
 from collections.abc import Sequence
@@ -7,7 +8,7 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
-from engine.data.order import Order, split, total_updates
+from engine.data.order import Order, split
 from engine.data.packing import Sample
 from engine.data.store import TokenStore
 from engine.errors import Paused, Stopped, UserError
@@ -16,6 +17,7 @@ from engine.settings import Settings
 from engine.streaming.model import StreamedModel
 from engine.streaming.passes import Runner
 from engine.training.checkpoints import OPTIMIZER_FILE, Checkpoints, State
+from engine.training.limits import deadline, fitted_total, planned_updates
 from engine.training.observer import Observer, phase
 from engine.training.optimizer import LossScale, Optimizer, learning_rate
 
@@ -39,7 +41,7 @@ class Trainer:
         assert model.adapter and settings.batch and settings.holdout is not None
         self._model, self._adapter, self._settings = model, model.adapter, settings
         self._store, self._folder, self._observer = store, folder, observer
-        self._runner = Runner(model, folder, lambda block: observer.check())
+        self._runner = Runner(model, folder, self._on_block)
         self._checkpoints, self.state = Checkpoints(folder), state or State()
         self._optimizer = Optimizer(model.adapter.parameters, settings, model.layout)
         self._scale = LossScale.for_dtype(model.layout.dtype)
@@ -51,13 +53,19 @@ class Trainer:
         training, self._held_out = split(store.groups, settings.holdout, settings.seed)
         order = Order(training, store.sources, settings.shares or [None], settings.seed)
         self._updates = islice(order.updates(settings.batch), self.state.step, None)
-        self.total = total_updates(order.epoch_samples, settings.batch, settings.epochs, settings.steps)
+        self.total = self._planned = planned_updates(settings, order, store.lengths)
+        self._deadline = deadline(settings, self.state.seconds, datetime.datetime.now())
+        self._began = (self.state.step, self.state.seconds, time.monotonic())
+        self._evaluation_s = 0.0
         self._saved_step, self._saved_at = self.state.step, time.monotonic()
         self._evaluate_after = 0.0
         self._mid_step = False
-        observer.emit(
-            "start", steps=self.total, done=self.state.step, training=len(training), held_out=len(self._held_out)
-        )
+        resident = sorted(unit for unit in model.window.resident if unit < len(model.blocks))
+        observer.emit("start", steps=self.total, done=self.state.step, blocks=len(model.blocks), resident=resident)
+
+    def _on_block(self, block: int, backward: bool) -> None:
+        self._observer.check()
+        self._observer.emit("block", block=block, backward=backward)
 
     def train(self) -> None:
         """However it ends, it leaves a checkpoint of the last whole update; and, unless paused, the adapter."""
@@ -99,11 +107,11 @@ class Trainer:
 
     def _update(self, samples: Sequence[Sample]) -> None:
         state, started = self.state, time.perf_counter()
-        step = state.step + 1
+        step, waited = state.step + 1, self._model.window.waited_s
         rate = learning_rate(self._settings, step, self.total)
         while True:  # an fp16 overflow repeats the update, as there may be few of them
             loss = self._runner.accumulate(samples, f"{self._settings.seed}/{step}", self._scale.value)
-            self._mid_step = True
+            self._mid_step, computed = True, time.perf_counter()
             norm = self._optimizer.step(rate, self._scale.value)
             if math.isfinite(norm) or not math.isfinite(loss) or not self._scale.shrink():
                 break
@@ -114,6 +122,10 @@ class Trainer:
         else:
             self._mid_step = False
             self._skip(step)
+        first_step, earlier_s, began = self._began
+        state.seconds = earlier_s + time.monotonic() - began
+        pace = (state.seconds - earlier_s) / (step - first_step)
+        self.total = fitted_total(self._planned, step, self._deadline, pace, self._evaluation_s)
         self._observer.emit(
             "step",
             step=step,
@@ -123,6 +135,9 @@ class Trainer:
             peak_gib=self._model.device.peak_bytes() / GIB,
             lr=rate,
             grad_norm=norm,
+            reading_s=self._model.window.waited_s - waited,
+            optimizer_s=time.perf_counter() - computed,
+            steps=self.total,
         )
         state.step, self._mid_step = step, False  # only now, so that no checkpoint is ever ahead of the events
 
@@ -171,7 +186,9 @@ class Trainer:
             total += self._runner.evaluate(samples)
             supervised += sum(sample.supervised for sample in samples)
         loss = total / supervised
-        self._observer.emit("eval", step=state.step, loss=loss, perplexity=math.exp(min(loss, 700)))
+        self._evaluation_s = time.monotonic() - started
+        perplexity = math.exp(min(loss, 700))
+        self._observer.emit("eval", step=state.step, loss=loss, perplexity=perplexity, seconds=self._evaluation_s)
         if math.isfinite(loss):
             state.evals.append((state.step, loss))
             self._checkpoints.update(state)
@@ -188,9 +205,11 @@ class Trainer:
 
         if self._scale.dynamic:
             state.loss_scale, state.clean_updates = self._scale.value, self._scale.clean_updates
+        started = time.monotonic()
         self._observer.emit("saving", step=state.step)
         self._checkpoints.save(state, write_tensors, self._settings.keep_every)
         self._saved_step, self._saved_at = state.step, time.monotonic()
+        self._observer.emit("saved", step=state.step, seconds=self._saved_at - started)
 
     def _save_adapter(self) -> None:
         if self.state.applied:

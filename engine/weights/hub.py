@@ -1,6 +1,8 @@
 """Finding a model's files, in a folder or on the Hub. Only JSON, tokenizer files and safetensors are ever fetched."""
 
 import glob
+import os
+import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -31,6 +33,15 @@ SMALL_FILES = [
     "chat_template.jinja",
     "chat_template.json",
 ]
+
+
+def use_token(token: str) -> None:
+    """For this process and the workers that it starts. It travels by the environment, and is never written down."""
+    # Anything but a token's own characters would make the client raise an error that quotes the header.
+    if cleaned := re.sub(r"[^A-Za-z0-9_.-]", "", token):
+        os.environ["HF_TOKEN"] = cleaned
+    else:
+        os.environ.pop("HF_TOKEN", None)
 
 
 def is_hub_id(name: str) -> bool:
@@ -175,7 +186,8 @@ def _explain(model: str, error: BaseException) -> str:
     if isinstance(cause, errors.GatedRepoError):  # a kind of RepositoryNotFoundError, so it comes first
         return (
             f"{model} is gated: its makers ask you to accept a licence first. Accept it at "
-            f"https://huggingface.co/{model} and sign in with `hf auth login`, or choose an open model."
+            f"https://huggingface.co/{model} and make an access token in your account's settings there. Paste "
+            "it under Advanced on the Estimate tab (or set HF_TOKEN). Or choose an open model."
         )
     if isinstance(cause, errors.RepositoryNotFoundError):
         return f"There is no folder or public Hugging Face model called {model}. Check the spelling."

@@ -90,6 +90,14 @@ def test_defaults_make_enough_updates_and_a_modest_test_set(rows):
     assert rows < 1000 or chosen.epochs == 1
 
 
+@pytest.mark.parametrize("rows", [20, 80, 100_000])
+def test_presets_grow_in_length(rows):
+    chosen = [plan(lengths=np.full(rows, 50), preset=name).settings for name in ("quick", "balanced", "thorough")]
+    quick, balanced, thorough = (total_updates(rows, each.batch, each.epochs, each.steps) for each in chosen)
+    assert quick == 10 < balanced <= thorough / 2
+    assert chosen[0].holdout * rows <= 10
+
+
 def test_a_limit_past_the_models_context_is_refused():
     with pytest.raises(UserError, match="reads at most 8,192 tokens"):
         plan(seq_len=9000)

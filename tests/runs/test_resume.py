@@ -63,7 +63,9 @@ def test_resume_guards_the_run_and_needs_nothing_but_the_model(chat_model, quest
     with killed_afterwards(run, *flags(model, data, run), "--steps", 100_000) as (_, wait_for):
         wait_for("step", 5)
         assert "being trained right now" in trickletune("resume", run, status=2).stderr
-        assert "Another run is training on cpu" in trickletune(*flags(model, data, tmp_path / "other"), status=2).stderr
+        assert (
+            "Another run or chat is using cpu" in trickletune(*flags(model, data, tmp_path / "other"), status=2).stderr
+        )
     (tmp_path / questions.name).unlink()
     shutil.rmtree(tmp_path / "home")
     with (run / "events.jsonl").open("a") as log:

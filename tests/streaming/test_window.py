@@ -116,7 +116,7 @@ def test_no_more_is_mapped_than_the_window_allows_and_only_for_reading(tiny, mon
 def test_an_abandoned_pass_leaves_the_window_usable(tiny, calls):
     model, left = streamed(tiny("llama"), HostileDevice()), iter(range(calls))
 
-    def stop_soon(block):
+    def stop_soon(block, backward):
         if next(left, None) is None:
             raise Stopped
 

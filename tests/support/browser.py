@@ -74,3 +74,9 @@ def wait_for_points(page, count, timeout=120_000):
 def choose_model(page, model):
     page.get_by_label("Model", exact=True).fill(str(model))
     page.get_by_label("Model", exact=True).press("Enter")
+
+
+def pick(page, label, option):
+    page.locator(f'input[aria-label="{label}"]').click()
+    page.get_by_role("option", name=option, exact=True).click()
+    page.keyboard.press("Escape")

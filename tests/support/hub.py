@@ -9,6 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, unquote, urlsplit
 
 COMMIT = "c" * 40
+TOKEN = "hf_standInToken"
 _API = re.compile(
     r"/api/(?:models|datasets)/([^/]+/[^/]+)(?:/(revision|tree|paths-info|auth-check)(?:/([^/]+)(?:/(.*))?)?)?"
 )
@@ -38,7 +39,10 @@ class _Handler(BaseHTTPRequestHandler):
         files = self.server.repositories.get(found[1]) if found else None
         if files is None:
             return self.answer(401, X_Error_Code="RepoNotFound")
-        if "gated" in found[1] and (found.re is _FILE or found[2] == "auth-check"):  # its listing is public
+        signed_in = self.headers.get("Authorization") == f"Bearer {TOKEN}"
+        if (
+            "gated" in found[1] and not signed_in and (found.re is _FILE or found[2] == "auth-check")
+        ):  # its listing is public
             return self.answer(401, X_Error_Code="GatedRepo")
         if found.re is _FILE:
             return self.send_file(files.get(found[2]))

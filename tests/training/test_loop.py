@@ -1,5 +1,9 @@
+import contextlib
+import datetime
 import itertools
 import math
+import time
+import types
 
 import pytest
 import torch
@@ -9,9 +13,9 @@ from engine.data.order import Order, split
 from engine.data.store import TokenStore, write_store
 from engine.errors import Stopped, UserError
 from engine.settings import Settings
-from engine.streaming.attention import KeyValueCache
 from engine.streaming.passes import Runner
-from engine.training.generation import generate
+from engine.training.generation import Reply, generate
+from engine.training.limits import deadline
 from engine.training.loop import Trainer
 from engine.training.optimizer import learning_rate
 from tests.support.models import samples, stock_base, stock_loss, stock_twin, streamed, worst_error
@@ -98,9 +102,43 @@ def test_a_stop_or_a_failure_keeps_the_adapter_of_the_last_whole_update(tiny, tm
 def test_generation_is_the_stock_models_greedy_reply(tiny, tmp_path, family):
     model, ids = streamed(tiny(family)), samples()[1].ids.tolist()
     twin = stock_twin(model, stock_base(tiny(family)), tmp_path)
-    reply = list(generate(Runner(model), ids, set(), 14))  # passes the sliding window, and longrope's switch
-    logits = [twin(input_ids=torch.tensor([ids + reply[:n]]), use_cache=False).logits[0, -1] for n in range(14)]
-    assert reply == [int(row.argmax()) for row in logits]
-    assert list(generate(Runner(model), ids, {reply[5]}, 14)) == reply[: reply.index(reply[5])]
-    both = Runner(model).next_logits([ids, ids + reply[:2]], [KeyValueCache(), KeyValueCache()])
-    torch.testing.assert_close(both, torch.stack([logits[0], logits[2]]), atol=1e-4, rtol=1e-4)
+    replies = [Reply(ids), Reply(ids[:4]), Reply(ids, base=True), Reply(ids[2:])]
+    passes = list(generate(Runner(model), replies, set(), 14))  # crosses the sliding window, and longrope's switch
+    assert len(passes) == 14
+    for reply in replies:
+        with twin.disable_adapter() if reply.base else contextlib.nullcontext():
+            seen = [torch.tensor([reply.prompt + reply.ids[:n]]) for n in range(14)]
+            assert reply.ids == [int(twin(input_ids=x, use_cache=False).logits[0, -1].argmax()) for x in seen]
+    assert replies[0].ids != replies[2].ids
+
+    short, stop = Reply(ids), replies[0].ids[5]
+    list(generate(Runner(model), [short], {stop}, 14))
+    assert (short.ids, short.stopped) == (replies[0].ids[: replies[0].ids.index(stop)], True)
+
+
+def test_a_limit_on_tokens(tiny, tmp_path):
+    recorder = Recorder()
+    trainer(streamed(tiny("llama")), tmp_path, recorder, steps=None, holdout=0, batch=5, max_tokens=300)[0].train()
+    assert recorder.of("step", "tokens") == [99] * 3
+
+
+def test_a_limit_on_time_is_kept_and_the_schedule_is_fitted_to_it(tiny, tmp_path, monkeypatch):
+    recorder, start = Recorder(), time.time()
+
+    def clock():  # a minute an update
+        return start + 60 * len([e for e in recorder.of("block") if e["backward"] and e["block"] == 0])
+
+    fake = types.SimpleNamespace(time=clock, monotonic=clock, perf_counter=time.perf_counter)
+    monkeypatch.setattr("engine.training.loop.time", fake)
+    monkeypatch.setattr("engine.training.limits.time", fake)
+    values = {"steps": 10_000, "holdout": 0, "minutes": 12.5, "save_minutes": 99}
+    trainer(streamed(tiny("llama"), micro_tokens=999), tmp_path, recorder, **values)[0].train()
+    rates = recorder.of("step", "lr")
+    assert len(rates) == 12
+    assert (max(rates), rates[-1] < 0.03 * max(rates)) == (3e-3, True)
+
+
+@pytest.mark.parametrize(("stop_by", "hours"), [("7 am", 9), ("22:30", 0.5), ("10 pm", 24), ("12am", 2)])
+def test_stop_by_means_the_next_such_time(stop_by, hours):
+    now = datetime.datetime(2026, 1, 10, 22)
+    assert deadline(Settings(model="m", stop_by=stop_by), 0, now) - now.timestamp() == hours * 3600

@@ -2,11 +2,12 @@
 
 import contextlib
 import json
+import re
 
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.browser import chart_points, choose_model, open_page, running_app
+from tests.support.browser import chart_points, choose_model, open_page, pick, running_app
 from tests.support.hub import stand_in_hub
 from tests.support.hub_datasets import hub_datasets
 
@@ -30,11 +31,6 @@ def data_tab(model):
 def upload(page, name, text):
     file = {"name": name, "mimeType": "text/plain", "buffer": text.encode()}
     page.locator("#upload input[type=file]").set_input_files(file)
-
-
-def pick(page, label, option):
-    page.locator(f'input[aria-label="{label}"]').click()
-    page.get_by_role("option", name=option, exact=True).click()
 
 
 def test_upload_correct_the_mapping_and_see_hostile_text_as_text(chat_model):
@@ -100,7 +96,7 @@ def test_a_goal_pasted_text_a_typed_table_and_a_data_set_reach_the_run(chat_mode
 
         page.get_by_role("button", name="Next: train").click()
         page.get_by_role("button", name="Start training").click()
-        page.get_by_role("button", name="Stop and keep").click()
+        page.get_by_role("button", name=re.compile("Cancel|Stop and keep")).click()
         expect(page.locator("#status")).to_contain_text("Stopped")
     [run] = (tmp_path / "home" / "runs").iterdir()
     stored = json.loads((run / "run.json").read_text())["settings"]

@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import io
+import re
 import zipfile
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -47,6 +48,10 @@ def test_train_stop_and_download(chat_model, tmp_path):
             page.get_by_role("button", name="Download the adapter").click()
         archive = zipfile.ZipFile(io.BytesIO(Path(download.value.path()).read_bytes()))
         assert sorted(archive.namelist()) == ["adapter_config.json", "adapter_model.safetensors"]
+
+        page.get_by_role("button", name="Next: try it").click()
+        expect(page.locator("#try-status")).to_contain_text("Before and after")
+        expect(page.locator("#held-out .asked").first).to_have_text(re.compile(r"^Where is \d+\?$"))
 
         assert len(list((tmp_path / "home" / "runs").iterdir())) == 1
         process = psutil.Process(app.pid)
@@ -120,3 +125,5 @@ def test_a_run_outlives_the_app_a_pause_and_its_worker(chat_model, tmp_path):
         expect(page.locator("#status")).to_contain_text("Training was interrupted")
         page.get_by_role("button", name="Resume").click()
         expect(page.locator("#status")).to_contain_text("Training: update")
+        expect(page.locator("#status .strip i.resident")).to_have_count(3)
+        expect(page.locator("#status .strip i.working")).to_have_count(1)

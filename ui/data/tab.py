@@ -99,7 +99,7 @@ class DataTab:
     def _on(self, trigger: Any, edit: Edit, inputs: list[Any]) -> Any:
         def apply(sources: list[Source], index: int, *values: Any) -> tuple[list[Source], int, str]:
             try:
-                return *edit(sources, index, *values), ""
+                return *edit(sources, min(index, len(sources) - 1), *values), ""
             except (UserError, OSError) as error:
                 return sources, index, markup.failure(error)
 
@@ -128,6 +128,7 @@ class DataTab:
         )
 
     def _show(self, sources: list[Source], index: int, system_prompt: str) -> list[Any]:
+        index = min(index, len(sources) - 1)  # reusing a past run's settings may have shortened the list
         source = sources[index]
         written: dict[str, str] = {}
         chosen: list[str | None] = [None] * len(_COLUMNS)

@@ -1,0 +1,34 @@
+"""What a run's curves say, in a word."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+
+Trend = Literal["too early", "learning", "levelled off", "memorising", "diverging"]
+
+_FEWEST_UPDATES = 8
+_NOTICEABLE = 0.02  # of the loss
+
+
+def judge(losses: Sequence[float | None], evals: Sequence[tuple[int, float | None]]) -> Trend:
+    """From each update's training loss, and the held-out loss by step. None stands for a loss that was not finite."""
+    if len(losses) < _FEWEST_UPDATES:
+        return "too early"
+    values = np.array(losses, dtype=float)
+    held_out = [(step, loss) for step, loss in evals if loss is not None]
+    quarter = len(values) // 4
+    first, previous, latest = (
+        part.mean() for part in (values[:quarter], values[-2 * quarter : -quarter], values[-quarter:])
+    )
+    noise = 2 * float(values[-2 * quarter :].std()) * (2 / quarter) ** 0.5  # batches differ even if nothing is learned
+    if np.isnan(values[-2:]).all() or latest > 1.3 * first + min(noise, first):
+        return "diverging"
+    if len(held_out) >= 2:
+        now, best = held_out[-1][1], min(loss for _, loss in held_out)
+        if now > best * (1 + 2 * _NOTICEABLE):
+            return "memorising" if latest < first else "diverging"
+        earlier = [loss for step, loss in held_out if step <= 0.75 * held_out[-1][0]] or [held_out[0][1]]
+        return "learning" if now < earlier[-1] * (1 - _NOTICEABLE) else "levelled off"
+    falling = latest < previous * (1 - _NOTICEABLE) or len(values) < 4 * _FEWEST_UPDATES
+    return "learning" if falling and latest < first else "levelled off"

@@ -1,0 +1,112 @@
+"""The Train and Try tabs in Chromium, on runs that exist already."""
+
+import json
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.support.browser import chart_points, choose_model, open_page, pick, running_app, wait_for_points
+from tests.support.commands import events, trickletune
+from tests.support.hub import TOKEN, stand_in_hub
+from ui.train.curves import MOST_POINTS
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def finished(chat_model, questions, tmp_path):
+    run = tmp_path / "home" / "runs" / "first"
+    flags = ("--steps", 40, "--rank", 8, "--lr", 0.01, "--batch", 4)
+    trickletune("train", "--model", chat_model, "--data", questions, "--out", run, *flags)
+    return run
+
+
+def test_side_by_side_chat(finished):
+    with running_app() as (address, _), open_page(address) as page:
+        page.get_by_role("tab", name="Try").click()
+        page.get_by_role("button", name="Skip").click()
+        page.get_by_placeholder("Ask both models").fill("What is number 99?")
+        page.get_by_role("button", name="Send").click()
+        expect(page.locator("#chat .learned")).to_have_text("After (tuned)the sea")
+        expect(page.get_by_role("button", name="Skip")).to_be_hidden()
+        assert not (finished / "answers.json").exists()
+        base = trickletune("chat", finished, "--prompt", "What is number 99?", "--base", "--max-new-tokens", 8).stdout
+        shown = page.locator("#chat .base").text_content().removeprefix("Before (base model)")
+        assert [c for c in shown if c.isalnum()][:3] == [c for c in base if c.isalnum()][:3]
+        assert not shown.startswith("the sea")
+
+        page.get_by_placeholder("Ask both models").fill("<b>And</b> 98?")
+        page.keyboard.press("Enter")
+        expect(page.locator("#chat .asked")).to_have_text(["What is number 99?", "<b>And</b> 98?"])
+
+
+def test_train_more_overlay_reuse_and_delete(finished):
+    adapter = (finished / "adapter" / "adapter_model.safetensors").read_bytes()
+    with running_app() as (address, _), open_page(address) as page:
+        page.get_by_role("tab", name="Train").click()
+        page.get_by_role("button", name="Train more").click()
+        expect(page.get_by_role("button", name="Pause")).to_be_visible()
+        expect(page.get_by_role("button", name="Train more")).to_be_visible()
+        [second] = set(finished.parent.iterdir()) - {finished}
+        assert events(second, "eval")[0]["loss"] == pytest.approx(events(finished, "eval")[-1]["loss"], rel=1e-4)
+        assert (finished / "adapter" / "adapter_model.safetensors").read_bytes() == adapter
+
+        page.get_by_role("button", name="Past runs").click()
+        pick(page, "Also draw on the chart", "first")
+        expect(page.locator("#loss-chart .legend")).to_contain_text("first")
+        pick(page, "Run", "first")
+        page.get_by_role("button", name="Start from its adapter").click()
+        page.get_by_role("button", name="Advanced").click()
+        expect(page.get_by_role("textbox", name="Learning rate")).to_have_value("0.01")
+        expect(page.get_by_role("textbox", name="Starting adapter")).to_have_value(str(finished / "adapter"))
+        page.get_by_role("button", name="Open", exact=True).click()
+        expect(page.locator("#status")).to_contain_text(str(finished / "adapter"))
+
+        page.get_by_role("button", name="Delete...").click()
+        expect(page.locator("#past-runs")).to_contain_text("Delete first?")
+        assert finished.exists()
+        page.get_by_role("button", name="Delete it for good").click()
+        expect(page.locator("#past-runs")).to_contain_text("first is deleted")
+        assert list(finished.parent.iterdir()) == [second]
+
+
+def test_a_history_of_100000_updates_sends_the_page_few_points(finished):
+    step = events(finished, "step")[0]
+    lines = (finished / "events.jsonl").read_text().splitlines()
+    steps = [json.dumps(step | {"step": n, "steps": 100_000, "loss": 3 - n / 1e5}) for n in range(1, 100_001)]
+    others = [line for line in lines if json.loads(line)["kind"] != "step"]
+    (finished / "events.jsonl").write_text("\n".join([*others[:-1], *steps, others[-1]]) + "\n")
+    with running_app() as (address, _), open_page(address) as page:
+        page.get_by_role("tab", name="Train").click()
+        expect(page.locator("#status")).to_contain_text("Finished")
+        wait_for_points(page, MOST_POINTS)
+        points = chart_points(page)
+        assert (len(points), points[0], points[-1]) == (
+            MOST_POINTS,
+            pytest.approx(3, abs=1e-3),
+            pytest.approx(2, abs=1e-3),
+        )
+        page.get_by_role("tab", name="Hardware").click()
+        expect(page.locator("#hardware")).to_be_visible()
+
+
+def test_a_token_opens_a_gated_model_and_is_written_nowhere(chat_model, tmp_path, monkeypatch):
+    repositories = {"org/gated-instruct": {path.name: path.read_bytes() for path in chat_model.iterdir()}}
+    with (
+        stand_in_hub(repositories, monkeypatch, tmp_path / "cache"),
+        running_app() as (address, _),
+        open_page(address) as page,
+    ):
+        page.get_by_role("tab", name="Estimate").click()
+        choose_model(page, "org/gated-instruct")
+        expect(page.locator("#estimate")).to_contain_text("is gated")
+        page.get_by_role("button", name="Advanced").click()
+        page.get_by_label("Hugging Face access token").fill(f" {TOKEN} ")
+        expect(page.locator("#estimate")).to_contain_text("All 3 of")
+        page.get_by_role("tab", name="Train").click()
+        page.get_by_role("radio", name="Quick test").check()
+        page.get_by_role("button", name="Start training").click()
+        expect(page.locator("#status")).to_contain_text("Finished")
+    [run] = (tmp_path / "home" / "runs").iterdir()
+    assert len(events(run, "step")) == 10
+    assert not [path for path in tmp_path.rglob("*") if path.is_file() and TOKEN.encode() in path.read_bytes()]

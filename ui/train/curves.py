@@ -1,0 +1,113 @@
+"""A run's charts. However long the run, a curve sends the page a bounded number of points."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import plotly.graph_objects as go
+from numpy.typing import NDArray
+
+from engine.runs.events import Event
+from ui.charts import LIMIT_LINE, ORANGE, TEAL, Figure, figure
+from ui.follower import RunView
+
+MOST_POINTS = 1000
+
+Series = NDArray[np.float64]
+
+
+def _column(events: Sequence[Event], name: str) -> Series:
+    return np.array([event.get(name) for event in events], dtype=float)
+
+
+def _line(steps: Sequence[Event], values: Series, name: str, **style: Any) -> Any:
+    """Past `MOST_POINTS`, each point is the mean of a run of updates."""
+    starts = np.arange(0, len(values), max(1, -(-len(values) // MOST_POINTS)))
+    ends = np.append(starts[1:], len(values))[: len(starts)]
+    means = np.add.reduceat(values, starts) / (ends - starts) if len(values) else values
+    mode = "lines+markers" if len(values) < 20 else "lines"
+    return go.Scatter(x=[steps[end - 1]["step"] for end in ends], y=means.tolist(), name=name, **{"mode": mode} | style)
+
+
+def _smoothed(values: Series) -> Series:
+    """The mean of the last twentieth of the run so far."""
+    width, finite = max(3, len(values) // 20), np.isfinite(values)
+    sums, counts = (np.append(0, np.cumsum(part)) for part in (np.where(finite, values, 0), finite))
+    ends = np.arange(1, len(values) + 1)
+    starts = np.maximum(0, ends - width)
+    inside = counts[ends] - counts[starts]
+    result: Series = np.where(inside > 0, (sums[ends] - sums[starts]) / np.maximum(1, inside), np.nan)
+    return result
+
+
+def _by_update(view: RunView, traces: list[Any], title: str, height: int = 190, **layout: Any) -> Figure:
+    total = max([view.planned_steps, *(max(trace.x, default=0) for trace in traces)])
+    xaxis = {
+        "title": "Update",
+        "range": [-0.02 * total, 1.02 * total],
+        "tickformat": ",d",
+        "dtick": 1 if total < 8 else None,
+    }
+    yaxis = {"title": title, "exponentformat": "e"} | layout.pop("yaxis", {})
+    return figure(traces, view.run.folder.name, height=height, xaxis=xaxis, yaxis=yaxis, **layout)
+
+
+def loss_chart(view: RunView, others: Mapping[str, Sequence[Event]]) -> Figure | None:
+    """`others` are earlier runs' steps, to draw alongside."""
+    if not view.steps and not view.evals:
+        return None
+    losses = _column(view.steps, "loss")
+    traces = [
+        _line(view.steps, losses, "Each update", line={"color": TEAL, "width": 1}, opacity=0.45),
+        go.Scatter(
+            x=[event["step"] for event in view.evals],
+            y=[event["loss"] for event in view.evals],
+            name="Held-out examples",
+            mode="lines+markers",
+            line={"color": ORANGE, "dash": "dot"},
+            marker={"size": 9, "symbol": "diamond"},
+        ),
+        _line(view.steps, _smoothed(losses), "Smoothed", mode="lines", line={"color": TEAL, "width": 3}),
+    ]
+    for name, steps in others.items():
+        traces.append(_line(steps, _smoothed(_column(steps, "loss")), name, mode="lines", line={"dash": "dash"}))
+    return _by_update(view, traces, "Loss (lower is better)", 290, showlegend=True)
+
+
+def detail_charts(view: RunView) -> list[Figure | None]:
+    """Speed, memory, learning rate, gradient norm, and where the time goes."""
+    steps = view.steps
+    if not steps:
+        return [None] * 5
+
+    def simple(values: Series, title: str, **layout: Any) -> Figure:
+        line = _line(steps, values, title, line_color=TEAL)
+        return _by_update(view, [line], title, **{"yaxis": {"rangemode": "tozero"}} | layout)
+
+    seconds, reading, optimizer = (_column(steps, name) for name in ("seconds", "reading_s", "optimizer_s"))
+    budget = view.budget_gib
+    times = {
+        "testing": np.nansum(_column(view.evals, "seconds")),
+        "saving": view.saving_s,
+        "optimizer": np.nansum(optimizer),
+        "computing": np.nansum(seconds - reading - optimizer),
+        "reading": np.nansum(reading),
+    }
+    bars = go.Bar(x=list(map(float, times.values())), y=list(times), orientation="h", marker_color=TEAL)
+    return [
+        simple(_column(steps, "tokens") / seconds, "Tokens a second"),
+        simple(
+            _column(steps, "peak_gib"),
+            "Memory, GiB",
+            yaxis={"range": [0, 1.15 * budget]},
+            shapes=[
+                {"type": "line", "x0": 0, "x1": 1, "xref": "paper", "y0": budget, "y1": budget, "line": LIMIT_LINE}
+            ],
+            annotations=[
+                {"x": 1, "xref": "paper", "y": budget, "yanchor": "top", "text": "allowed", "showarrow": False}
+            ],
+        ),
+        simple(_column(steps, "lr"), "Learning rate"),
+        simple(_column(steps, "grad_norm"), "Gradient norm"),
+        figure([bars], view.run.folder.name, height=190, xaxis={"title": "Seconds"}, yaxis={"automargin": True}),
+    ]

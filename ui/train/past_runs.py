@@ -1,0 +1,88 @@
+"""Past runs: reopen, compare, reuse, continue or delete."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import gradio as gr
+
+from engine.errors import UserError
+from engine.runs.folder import Run, past_runs
+from ui import markup
+from ui.follower import Follower
+from ui.form import Form
+
+
+class PastRuns:
+    def __init__(self, form: Form, follower: Follower) -> None:
+        self._form, self._follower = form, follower
+        with gr.Accordion("Past runs", open=False) as self._section:
+            with gr.Row():
+                self._chosen = gr.Dropdown([], label="Run", filterable=False, interactive=True)
+                self.overlaid = gr.Dropdown([], label="Also draw on the chart", multiselect=True, interactive=True)
+            with gr.Row():
+                self._open, self._reuse = gr.Button("Open"), gr.Button("Reuse its settings")
+                self._continue, self._delete = gr.Button("Start from its adapter"), gr.Button("Delete...")
+            self._message = gr.HTML(elem_id="past-runs")
+            with gr.Row(visible=False) as self._confirmation:
+                self._really, self._cancel = gr.Button("Delete it for good", variant="stop"), gr.Button("Keep it")
+        self._doomed = gr.State("")
+
+    def connect(self, tab: gr.Tab) -> list[Any]:
+        """Returns the events after which the run on show may have changed."""
+        lists, widgets = [self._chosen, self.overlaid], self._form.widgets
+        gr.on([tab.select, self._section.expand], _list, lists, lists, show_progress="hidden")
+
+        def on(button: gr.Button, source: Any, act: Callable[[Run], dict[Any, Any]], outputs: list[Any]) -> Any:
+            def handle(name: str | None) -> dict[Any, Any]:
+                try:
+                    return {self._message: "", self._confirmation: gr.Row(visible=False)} | act(_named(name))
+                except (UserError, OSError) as error:
+                    return {self._message: markup.failure(error), self._confirmation: gr.Row(visible=False)}
+
+            return button.click(handle, source, [self._message, self._confirmation, *outputs], show_progress="hidden")
+
+        on(self._reuse, self._chosen, self._fill, widgets)
+        on(self._continue, self._chosen, lambda run: self._fill(run, continuing=True), widgets)
+        on(self._delete, self._chosen, self._ask, [self._doomed])
+        self._cancel.click(lambda: ("", gr.Row(visible=False)), outputs=[self._message, self._confirmation])
+        deleted = on(self._really, self._doomed, self._remove, []).then(_list, lists, lists, show_progress="hidden")
+        return [on(self._open, self._chosen, self._show, []).then, deleted.then, self.overlaid.change]
+
+    def _show(self, run: Run) -> dict[Any, Any]:
+        self._follower.open(run)
+        return {}
+
+    def _fill(self, run: Run, continuing: bool = False) -> dict[Any, Any]:
+        settings = run.settings
+        if continuing:
+            if run.adapter is None:
+                raise UserError("That run has no adapter yet. Open it, and resume it first.")
+            settings = replace(settings, from_adapter=str(run.adapter))
+        what = "It will start from that adapter, with" if continuing else "The next run has"
+        message = markup.verdict("good", f"{what} the same model, data and settings. Change any, then click Start.")
+        return self._form.values(settings) | {self._message: message}
+
+    def _ask(self, run: Run) -> dict[Any, Any]:
+        question = markup.verdict("bad", f"Delete {run.folder.name}?", ["Its adapter goes too. This cannot be undone."])
+        return {self._message: question, self._confirmation: gr.Row(visible=True), self._doomed: run.folder.name}
+
+    def _remove(self, run: Run) -> dict[Any, Any]:
+        self._follower.delete(run)
+        return {self._message: markup.verdict("good", f"{run.folder.name} is deleted.")}
+
+
+def _named(name: str | None) -> Run:
+    """Names come from the page, so they are looked up and never joined to a path."""
+    for run in past_runs():
+        if run.folder.name == name:
+            return run
+    raise UserError("No run is chosen. Pick one from the list first.")
+
+
+def _list(chosen: str | None, overlaid: list[str] | None) -> tuple[gr.Dropdown, gr.Dropdown]:
+    names = [run.folder.name for run in past_runs()]
+    return (
+        gr.Dropdown(choices=names, value=chosen if chosen in names else next(iter(names), None)),
+        gr.Dropdown(choices=names, value=[name for name in overlaid or [] if name in names]),
+    )

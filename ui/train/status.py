@@ -1,0 +1,95 @@
+"""How a run is going, in words, and the strip that shows the block at work."""
+
+import time
+
+from engine.files import size_text
+from engine.runs.trend import Trend
+from ui import markup
+from ui.follower import RunView
+
+_RECENT_STEPS = 20
+_TRENDS: dict[Trend, str] = {
+    "too early": "",
+    "learning": "It is learning.",
+    "levelled off": "It has levelled off: more of the same will add little.",
+    "memorising": "It is memorising: better on your examples, but worse on ones that it has not seen.",
+    "diverging": "It is diverging: the loss is rising. Start again with a lower learning rate.",
+}
+
+
+def run_status(view: RunView) -> str:
+    if view.ending:
+        return _ending(view, view.ending["kind"])
+    if view.stopping:
+        return markup.verdict("info", "Saving what it has learned so far...") + markup.progress_bar(0, 0)
+    if view.steps and view.phase in ("train", "evaluate"):
+        return _training(view) + _strip(view)
+    details = []
+    if view.phase in ("download", "fingerprint", "convert") and view.total:
+        details.append(f"{size_text(view.done)} of {size_text(view.total)}.")
+        if view.done and view.phase_s > 1:
+            details[0] += f" About {markup.duration(view.phase_s * (view.total / view.done - 1))} left."
+    return (
+        markup.verdict("info", f"{view.message}...", details)
+        + markup.progress_bar(view.done, view.total)
+        + _strip(view)
+    )
+
+
+def _training(view: RunView) -> str:
+    done, total, recent = len(view.steps), view.planned_steps, view.steps[-_RECENT_STEPS:]
+    if len(recent) > 1 and recent[0]["time"] > view.started_at:  # by the clock, so that saves and tests count too
+        pace = (recent[-1]["time"] - recent[0]["time"]) / (len(recent) - 1)
+    else:
+        pace = sum(step["seconds"] for step in recent) / len(recent)
+    left = pace * (total - done)
+    finish = time.strftime("%H:%M" if left < 12 * 3600 else "%H:%M on %A", time.localtime(time.time() + left))
+    headline = f"Training: update {done:,} of {total:,}. About {markup.duration(left)} left, done at {finish}."
+    doing = f"{view.message}." if view.phase == "evaluate" else ""
+    detail = " ".join(filter(None, [_TRENDS[view.trend], doing, "You can close this page, and the app too."]))
+    return markup.verdict("info", headline, [detail]) + markup.progress_bar(done, total)
+
+
+def _strip(view: RunView) -> str:
+    if view.phase not in ("train", "evaluate") or not view.blocks:
+        return ""
+    at, backward = view.activity or (-1, False)
+    cells = "".join(
+        f'<i class="{"resident" if block in view.resident else ""} {"working" if block == at else ""}"></i>'
+        for block in range(view.blocks)
+    )
+    doing = f"Block {at + 1} of {view.blocks}, going {'back' if backward else 'forward'}. " if at >= 0 else ""
+    return f'<div class="strip" aria-hidden="true">{cells}</div>' + markup.hint(
+        f"{doing}Filled blocks stay in memory; hollow ones are read from disk; the tall one is at work."
+    )
+
+
+def _ending(view: RunView, kind: str) -> str:
+    assert view.ending
+    adapter = view.run.adapter
+    saved = f"The adapter, which holds what the model learned, is in {adapter}"
+    if kind == "failed":
+        safe = "Your data and the model are unchanged. Click Start to try again."
+        if view.steps:
+            safe = "Its checkpoints are safe. Click Resume to carry on from the last one."
+        return markup.verdict("bad", view.ending["message"], [safe])
+    if kind == "paused":
+        freed = "Its memory is free again, and you can turn the computer off. Click Resume to carry on."
+        return markup.verdict("info", f"Paused after {len(view.steps):,} updates.", [freed])
+    if adapter is None:
+        return markup.verdict("info", "Stopped before the first update, so there is no adapter.")
+    advice = _TRENDS[view.trend].replace("It is learning.", "It was still learning, so Train more may help.")
+    if view.better_checkpoint:
+        advice += (
+            f" It was at its best at update {view.best_step:,}: download that checkpoint, or choose it on the Try tab."
+        )
+    details = list(filter(None, [advice, saved]))
+    if kind == "stopped":
+        return markup.verdict("good", f"Stopped after {len(view.steps):,} of {view.planned_steps:,} updates.", details)
+    losses = [event["loss"] for event in view.evals if event["loss"] is not None]
+    if len(losses) < 2:
+        return markup.verdict("good", "Finished.", details)
+    change = f"from {losses[0]:.2f} to {losses[-1]:.2f}"
+    if losses[-1] < losses[0]:
+        return markup.verdict("good", f"Finished. On examples it never saw, the loss fell {change}.", details)
+    return markup.verdict("info", f"Finished, but on examples it never saw, the loss went {change}.", details)

@@ -1,0 +1,137 @@
+"""Try: what has changed? The base model and the tuned one, side by side."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import gradio as gr
+
+from engine.data.examples import Message
+from engine.errors import UserError
+from engine.files import read_json_object, write_json
+from engine.tasks import stream_task
+from ui import markup
+from ui.follower import Follower
+
+_REPLY_TOKENS = 256
+_FINAL, _BEST = "The last update", "The best checkpoint"
+
+Turn = list[str]
+"""A question, the base model's answer and the tuned model's."""
+
+
+class TryTab:
+    def __init__(self, follower: Follower) -> None:
+        self._follower = follower
+        self._work = object()
+        """Replaced to end whatever is being generated."""
+        self._status = gr.HTML(elem_id="try-status")
+        self._skip = gr.Button("Skip", visible=False)
+        with gr.Column(visible=False) as self._body:
+            self._which = gr.Radio([_FINAL, _BEST], value=_FINAL, label="Tuned model", visible=False)
+            self._held_out = gr.HTML(elem_id="held-out")
+            self._chat = gr.HTML(elem_id="chat")
+            with gr.Row(equal_height=True):
+                self._prompt = gr.Textbox(
+                    label="Ask both", placeholder="Ask both models something", container=False, scale=6
+                )
+                self._send = gr.Button("Send", variant="primary", min_width=90)
+                self._clear = gr.Button("New chat", min_width=90)
+        self._turns = gr.State([])
+
+    def connect(self, tab: gr.Tab) -> None:
+        shared = [self._status, self._skip]
+        options: dict[str, Any] = {"show_progress": "hidden", "concurrency_limit": None}
+        opened = [*shared, self._body, self._which, self._held_out]
+        gr.on([tab.select, self._which.input], self._open, self._which, opened, trigger_mode="multiple", **options)
+        chat = [self._chat, self._turns, self._prompt]
+        gr.on([self._send.click, self._prompt.submit], self._ask, [self._which, *chat[1:]], [*shared, *chat], **options)
+        self._skip.click(self._cancel, outputs=shared, queue=False)
+        self._clear.click(lambda: ("", []), outputs=chat[:2], queue=False)
+
+    def _cancel(self) -> tuple[str, gr.Button]:
+        self._work = object()
+        return "", gr.Button(visible=False)
+
+    def _adapter(self, which: str) -> tuple[Path, Path, bool]:
+        """The run, the adapter to try, and whether there is a best checkpoint to choose."""
+        view = self._follower.snapshot()
+        if view and not view.ending:
+            raise UserError(
+                "Training is using the memory. Come back when it has finished, or stop it on the Train tab."
+            )
+        if view is None or view.run.adapter is None:
+            raise UserError("There is nothing to try yet. Train a model first, or open a past run on the Train tab.")
+        best = view.better_checkpoint
+        return view.run.folder, best if best and which == _BEST else view.run.adapter, best is not None
+
+    def _generate(self, task: str, doing: str, **arguments: Any) -> Iterator[tuple[dict[Any, Any], Any]]:
+        """Yields the status, and what the task has published. The last status is empty, unless it was skipped."""
+        work = self._work = object()
+        with contextlib.closing(stream_task(f"engine.runs.chat:{task}", **arguments)) as stream:
+            for published in stream:
+                if self._work is not work:
+                    return
+                left = published and published["seconds_left"]
+                words = f"{doing} At most {markup.duration(left)} more." if left else "Opening the model..."
+                status = markup.verdict("info", words) + markup.progress_bar(0, 0)
+                yield {self._status: status, self._skip: gr.Button(visible=True)}, published
+        yield {self._status: "", self._skip: gr.Button(visible=False)}, None
+
+    def _open(self, which: str) -> Iterator[dict[Any, Any]]:
+        try:
+            run, adapter, has_best = self._adapter(which)
+        except UserError as error:
+            yield {self._status: markup.verdict("info", str(error)), self._body: gr.Column(visible=False)}
+            return
+        shown = {self._body: gr.Column(visible=True), self._which: gr.Radio(visible=has_best)}
+        yield shown | {self._status: "", self._held_out: ""}
+        try:
+            path, key = run / "answers.json", f"{adapter.name}/{(adapter / 'adapter_config.json').stat().st_mtime_ns}"
+            known = read_json_object(path) if path.exists() else {}
+            if key not in known:
+                rows: list[Turn] = []
+                doing = "Answering questions that it never saw in training."
+                for status, published in self._generate("compare", doing, run=str(run), adapter=str(adapter)):
+                    rows = published["rows"] if published else rows
+                    yield status | {self._held_out: _side_by_side(rows)}
+                    if not status[self._status]:
+                        known[key] = rows
+                        write_json(path, known)
+            if key in known:
+                headline = markup.verdict("good", "Before and after, on questions that it never saw in training.")
+                yield {self._status: headline, self._held_out: _side_by_side(known[key])}
+        except (UserError, OSError) as error:
+            yield {self._status: markup.failure(error), self._skip: gr.Button(visible=False)}
+
+    def _ask(self, which: str, turns: list[Turn], prompt: str) -> Iterator[dict[Any, Any]]:
+        def history(side: int) -> list[Message]:
+            said = [(("user", turn[0]), ("assistant", turn[side])) for turn in turns if turn[side]]
+            pairs = [*(pair for exchange in said for pair in exchange), ("user", prompt)]
+            return [{"role": role, "content": content} for role, content in pairs]
+
+        try:
+            if not prompt.strip():
+                raise UserError("Type something to ask first.")
+            run, adapter, _ = self._adapter(which)
+            turn = [prompt, "", ""]
+            yield {self._prompt: "", self._chat: _side_by_side([*turns, turn])}
+            sides = {"base": history(1), "tuned": history(2), "most_tokens": _REPLY_TOKENS}
+            for status, published in self._generate(
+                "converse", "Replying.", run=str(run), adapter=str(adapter), **sides
+            ):
+                turn = [prompt, *published["texts"]] if published else turn
+                yield status | {self._chat: _side_by_side([*turns, turn]), self._turns: [*turns, turn]}
+        except (UserError, OSError) as error:
+            restored = {self._prompt: prompt, self._chat: _side_by_side(turns), self._turns: turns}
+            yield restored | {self._status: markup.failure(error), self._skip: gr.Button(visible=False)}
+
+
+def _side_by_side(turns: list[Turn]) -> str:
+    return "".join(
+        f'<div class="pair"><div class="bubble asked">{markup.text(question[-1500:])}</div>'
+        f'<div class="bubble base"><small>Before (base model)</small>{markup.text(base)}</div>'
+        f'<div class="bubble learned"><small>After (tuned)</small>{markup.text(tuned)}</div></div>'
+        for question, base, tuned in turns
+    )
