@@ -138,8 +138,12 @@ class Follower:
                 self._view.stopping = True
                 self._view.changes += 1
 
+    @property
+    def is_training(self) -> bool:
+        return self._view is not None and self._view.ending is None
+
     def _require_idle(self) -> None:
-        if self._view and not self._view.ending:
+        if self.is_training:
             raise UserError("A run is already in progress. Let it finish, or stop it first.")
 
     def _follow(self, run: Run, worker: subprocess.Popen[bytes] | None) -> None:

@@ -71,7 +71,7 @@ class TryTab:
         work = self._work = object()
         with contextlib.closing(stream_task(f"engine.runs.chat:{task}", **arguments)) as stream:
             for published in stream:
-                if self._work is not work:
+                if self._work is not work or self._follower.is_training:  # a new run needs the device
                     return
                 left = published and published["seconds_left"]
                 words = f"{doing} At most {markup.duration(left)} more." if left else "Opening the model..."

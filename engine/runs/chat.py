@@ -86,7 +86,7 @@ class Talker:
         longest = int(lengths.max())
         if longest >= shape.context:
             raise UserError(f"The prompt has {longest:,} tokens, and the model reads {shape.context:,}. Shorten it.")
-        most, adapter = min(most, shape.context - longest), self._adapter and str(self._adapter)
+        most, adapter = min(most, shape.context - longest), str(self._adapter) if self._adapter else None
         settings = replace(self._settings, seq_len=max(8, longest), batch=len(prompts), dropout=0, from_adapter=adapter)
         target = find_target(settings.device)
         with device_to_ourselves(target.device):

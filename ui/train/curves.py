@@ -82,7 +82,8 @@ def detail_charts(view: RunView) -> list[Figure | None]:
 
     def simple(values: Series, title: str, **layout: Any) -> Figure:
         line = _line(steps, values, title, line_color=TEAL)
-        return _by_update(view, [line], title, **{"yaxis": {"rangemode": "tozero"}} | layout)
+        layout.setdefault("yaxis", {"rangemode": "tozero"})
+        return _by_update(view, [line], title, **layout)
 
     seconds, reading, optimizer = (_column(steps, name) for name in ("seconds", "reading_s", "optimizer_s"))
     budget = view.budget_gib

@@ -100,7 +100,8 @@ class TrainTab:
             self._try,
         ]
         live = [self._shown, self._timer, self._plan, self._status, *buttons, self._chart, *self._details, self._notes]
-        for trigger in (tab.select, self._timer.tick, *(event.then for event in begun), *self._past.connect(tab)):
+        triggers: list[Any] = [tab.select, self._timer.tick, *(event.then for event in begun), *self._past.connect(tab)]
+        for trigger in triggers:
             # Off the queue: it is quick, and a queued call that a reload interrupts makes Gradio print a traceback.
             trigger(self._refresh, [self._shown, self._past.overlaid], live, show_progress="hidden", queue=False)
 
