@@ -83,10 +83,10 @@ def test_a_full_disk_keeps_the_last_checkpoint(tiny, tmp_path, monkeypatch):
 
 
 def test_the_latest_the_milestones_and_the_best_are_kept(tiny, tmp_path):
-    recorder = train(tiny("llama"), tmp_path / "run", steps=14, eval_every=1, keep_every=5, lr=0.01, seed=1)
+    recorder = train(tiny("llama"), tmp_path / "run", steps=14, eval_every=1, keep_every=4, lr=0.01, seed=1)
     _, best = min(zip(recorder.of("eval", "loss"), recorder.of("eval", "step"), strict=True))
-    assert best not in (0, 5, 10, 12, 13, 14)
-    assert Checkpoints(tmp_path / "run").steps() == sorted([best, 5, 10, 12, 13, 14])
+    assert best not in (0, 4, 8, 12, 13, 14)
+    assert Checkpoints(tmp_path / "run").steps() == sorted([best, 4, 8, 12, 13, 14])
 
 
 def test_checkpoints_also_come_by_time(tiny, tmp_path):

@@ -100,8 +100,9 @@ def test_a_stop_or_a_failure_keeps_the_adapter_of_the_last_whole_update(tiny, tm
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "phi3", "gpt2"])
 def test_generation_is_the_stock_models_greedy_reply(tiny, tmp_path, family):
-    model, ids = streamed(tiny(family)), samples()[1].ids.tolist()
-    twin = stock_twin(model, stock_base(tiny(family)), tmp_path)
+    folder = tiny(family, tie_word_embeddings=False)  # a random model with a tied head only repeats its last token
+    model, ids = streamed(folder), samples()[1].ids.tolist()
+    twin = stock_twin(model, stock_base(folder), tmp_path)
     replies = [Reply(ids), Reply(ids[:4]), Reply(ids, base=True), Reply(ids[2:])]
     passes = list(generate(Runner(model), replies, set(), 14))  # crosses the sliding window, and longrope's switch
     assert len(passes) == 14
