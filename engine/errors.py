@@ -20,3 +20,7 @@ def explain_os_error(error: OSError) -> str:
         f"A file could not be read or written{where}: {error.strerror or error}. "
         "Check that the drive is connected, has free space and lets you write there."
     )
+
+
+class BrokeDown(UserError):
+    """Training cannot go on with these settings, so resuming would not help."""

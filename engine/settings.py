@@ -156,6 +156,7 @@ class Settings:
     batch: int | None = _setting(None, int, "Examples in each update.", low=1, high=65536)
     holdout: float | None = _setting(None, float, "The share of examples kept aside to test on; 0 for none.", high=0.9)
     seed: int = _setting(0, int, "Fixes the split, the order and the adapter's starting values.", high=2**32 - 1)
+    skip_updates: int = _setting(0, int, "Start so many updates into the order of examples, as Train more does.")
     save_every: int | None = _setting(None, int, "Also save a checkpoint after every so many updates.", low=1)
     save_minutes: float = _setting(3.0, float, "The longest time between checkpoints, in minutes.")
     keep_every: int | None = _setting(None, int, "Keep a checkpoint for good after every so many updates.", low=1)

@@ -87,7 +87,8 @@ class RunView:
     def better_checkpoint(self) -> Path | None:
         """The checkpoint to prefer to the last update, if there is one."""
         folder = Checkpoints(self.run.folder).folder(self.best_step)
-        worse_since = self.trend in ("memorising", "diverging") and self.best_step < len(self.steps)
+        stopped_early = self.ending and self.ending["kind"] == "finished" and len(self.steps) < self.planned_steps
+        worse_since = (stopped_early or self.trend in ("memorising", "diverging")) and self.best_step < len(self.steps)
         return folder if worse_since and folder.exists() else None
 
 

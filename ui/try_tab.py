@@ -1,6 +1,7 @@
 """Try: what has changed? The base model and the tuned one, side by side."""
 
 import contextlib
+import traceback
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,8 @@ class TryTab:
         self._follower = follower
         self._work = object()
         """Replaced to end whatever is being generated."""
+        self._begun: set[str] = set()
+        """Comparisons that were started. One that was skipped does not start again."""
         self._status = gr.HTML(elem_id="try-status")
         self._skip = gr.Button("Skip", visible=False)
         with gr.Column(visible=False) as self._body:
@@ -48,7 +51,7 @@ class TryTab:
         chat = [self._chat, self._turns, self._prompt]
         gr.on([self._send.click, self._prompt.submit], self._ask, [self._which, *chat[1:]], [*shared, *chat], **options)
         self._skip.click(self._cancel, outputs=shared, queue=False)
-        self._clear.click(lambda: ("", []), outputs=chat[:2], queue=False)
+        self._clear.click(lambda: (*self._cancel(), "", []), outputs=[*shared, *chat[:2]], queue=False)
 
     def _cancel(self) -> tuple[str, gr.Button]:
         self._work = object()
@@ -69,14 +72,20 @@ class TryTab:
     def _generate(self, task: str, doing: str, **arguments: Any) -> Iterator[tuple[dict[Any, Any], Any]]:
         """Yields the status, and what the task has published. The last status is empty, unless it was skipped."""
         work = self._work = object()
-        with contextlib.closing(stream_task(f"engine.runs.chat:{task}", **arguments)) as stream:
-            for published in stream:
-                if self._work is not work or self._follower.is_training:  # a new run needs the device
-                    return
-                left = published and published["seconds_left"]
-                words = f"{doing} At most {markup.duration(left)} more." if left else "Opening the model..."
-                status = markup.verdict("info", words) + markup.progress_bar(0, 0)
-                yield {self._status: status, self._skip: gr.Button(visible=True)}, published
+        try:
+            with contextlib.closing(stream_task(f"engine.runs.chat:{task}", **arguments)) as stream:
+                for published in stream:
+                    if self._work is not work or self._follower.is_training:  # a new run needs the device
+                        return
+                    left = published and published["seconds_left"]
+                    words = f"{doing} At most {markup.duration(left)} more." if left else "Opening the model..."
+                    status = markup.verdict("info", words) + markup.progress_bar(0, 0)
+                    yield {self._status: status, self._skip: gr.Button(visible=True)}, published
+        except RuntimeError as fault:
+            traceback.print_exception(fault)
+            raise UserError(
+                "The model ended unexpectedly, perhaps for lack of memory. Close other programs, and ask again."
+            ) from fault
         yield {self._status: "", self._skip: gr.Button(visible=False)}, None
 
     def _open(self, which: str) -> Iterator[dict[Any, Any]]:
@@ -90,7 +99,8 @@ class TryTab:
         try:
             path, key = run / "answers.json", f"{adapter.name}/{(adapter / 'adapter_config.json').stat().st_mtime_ns}"
             known = read_json_object(path) if path.exists() else {}
-            if key not in known:
+            if key not in known and key not in self._begun:
+                self._begun.add(key)
                 rows: list[Turn] = []
                 doing = "Answering questions that it never saw in training."
                 for status, published in self._generate("compare", doing, run=str(run), adapter=str(adapter)):

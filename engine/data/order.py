@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from itertools import count
+from itertools import count, islice
 
 import numpy as np
 from numpy.typing import NDArray
@@ -56,8 +56,12 @@ class Order:
         self._counts = [round(len(members) * each) for members, each in zip(self._members, times, strict=True)]
         self.epoch_samples = sum(self._counts)
 
-    def updates(self, batch: int) -> Iterator[Indices]:
-        for epoch in count(1):
+    def updates(self, batch: int, skipped: int = 0) -> Iterator[Indices]:
+        whole_epochs, within = divmod(skipped, math.ceil(self.epoch_samples / batch))
+        return islice(self._updates(batch, 1 + whole_epochs), within, None)
+
+    def _updates(self, batch: int, first_epoch: int) -> Iterator[Indices]:
+        for epoch in count(first_epoch):
             random = np.random.default_rng([self._seed, epoch])
             drawn = [np.resize(random.permutation(m), n) for m, n in zip(self._members, self._counts, strict=True)]
             order = random.permutation(np.concatenate(drawn))

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from engine.data.order import repeats, split
+from engine.data.order import repeats, split, total_updates
 from engine.data.prepare import Limits, Summary, prepare
 from engine.data.report import Report
 from engine.data.store import TokenStore
@@ -58,13 +58,17 @@ def exact_planner(settings: Settings, on_progress: Progress = no_progress) -> tu
     return planner, store, summary
 
 
-def preflight(planner: Planner, store: TokenStore, folder: Path) -> Plan:
-    """Refuse now whatever would otherwise be refused after a long download."""
+def preflight(planner: Planner, store: TokenStore, folder: Path, saved: int = 0) -> Plan:
+    """Refuse now whatever would otherwise be refused after a long download. `saved` checkpoints exist already."""
     plan = planner.require_fit()
     split(store.groups, plan.settings.holdout or 0, plan.settings.seed)
     tokens = sum(path.stat().st_size for path in store.folder.iterdir())
     # Each checkpoint holds the adapter and Adam's two moments; beside the latest are the best one and a new one.
-    saved_gib = plan.parts["adapter"] * (1 + 3 * (CHECKPOINTS_KEPT + 2))
+    chosen = plan.settings
+    checkpoints = CHECKPOINTS_KEPT + 2
+    if chosen.keep_every and chosen.batch and (chosen.steps or chosen.epochs):
+        checkpoints += total_updates(len(store), chosen.batch, chosen.epochs, chosen.steps) // chosen.keep_every
+    saved_gib = plan.parts["adapter"] * (1 + 3 * max(1, checkpoints - saved))
     require_space(folder, tokens + int((plan.scratch_gib + saved_gib) * GIB), "This run")
     return plan
 

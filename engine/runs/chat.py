@@ -23,10 +23,9 @@ from engine.hardware.target import find_target
 from engine.planning.catalogue import load_shape
 from engine.planning.planner import Planner
 from engine.runs.devices import device_to_ourselves
-from engine.runs.fingerprint import earlier_model_folder
+from engine.runs.fingerprint import model_folder
 from engine.runs.folder import Run
 from engine.tasks import publish
-from engine.weights.hub import fetch_model
 
 _HELD_OUT_SHOWN = 3
 _HELD_OUT_REPLY_TOKENS = 64
@@ -45,7 +44,7 @@ class Talker:
         if not run.data_folder.exists():
             raise UserError(f"{run.folder} has not trained yet. Let its training finish first.")
         prepare_for_torch()
-        self._folder = earlier_model_folder(run) or fetch_model(self._settings.model)
+        self._folder = model_folder(run)
         self._summary = Summary.open(run.data_folder)
         self._format = choose_format(load_encoder(self._folder), self._settings.model, self._summary.chat_format)
 

@@ -5,17 +5,26 @@ from pathlib import Path
 from engine.errors import UserError
 from engine.files import file_digest, read_json_object, write_json
 from engine.runs.folder import Run
-from engine.tasks import Progress
+from engine.tasks import Progress, no_progress
 from engine.weights.checkpoint import weight_files
-from engine.weights.hub import SMALL_FILES
+from engine.weights.hub import SMALL_FILES, fetch_model
+
+
+def _recorded_folder(run: Run) -> Path | None:
+    return Path(read_json_object(run.fingerprint_file)["folder"]) if run.fingerprint_file.exists() else None
 
 
 def earlier_model_folder(run: Run) -> Path | None:
     """Where the model was last time. The Hub's cache may have gained a newer revision beside it since."""
-    if not run.fingerprint_file.exists():
-        return None
-    folder = Path(read_json_object(run.fingerprint_file)["folder"])
-    return folder if (folder / "config.json").exists() else None
+    folder = _recorded_folder(run)
+    return folder if folder and (folder / "config.json").exists() else None
+
+
+def model_folder(run: Run, on_progress: Progress = no_progress) -> Path:
+    """The run's model. If it has been cleared from the Hub's cache, the same revision is downloaded again."""
+    recorded = _recorded_folder(run)
+    revision = recorded.name if recorded and recorded.parent.name == "snapshots" else None
+    return earlier_model_folder(run) or fetch_model(run.settings.model, on_progress, revision)
 
 
 def pin_model(run: Run, folder: Path, on_progress: Progress) -> None:

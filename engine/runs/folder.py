@@ -56,16 +56,15 @@ class Run:
             leftover.unlink(missing_ok=True)
         run.clear_request()
         (run.folder / "checkpoints").mkdir(parents=True, exist_ok=True)
-        run.save_settings(
-            replace(
-                settings,
-                model=str(local_folder(settings.model) or settings.model),
-                data=_absolute(settings.data),
-                sources=[replace(source, path=_absolute(source.path)) for source in settings.sources],
-                from_adapter=_absolute(settings.from_adapter),
-                out=str(run.folder),
-            )
+        given = replace(
+            settings,
+            model=str(local_folder(settings.model) or settings.model),
+            data=_absolute(settings.data),
+            sources=[replace(source, path=_absolute(source.path)) for source in settings.sources],
+            from_adapter=_absolute(settings.from_adapter),
+            out=str(run.folder),
         )
+        run.save_settings(given, given)
         return run
 
     def require_unused(self) -> None:
@@ -88,15 +87,24 @@ class Run:
 
     @property
     def settings(self) -> Settings:
+        return self._read_settings("settings")
+
+    @property
+    def settings_as_given(self) -> Settings:
+        """Before the planner filled in its choices."""
+        return self._read_settings("given")
+
+    def _read_settings(self, key: str) -> Settings:
         if not (self.folder / "run.json").is_file():
             raise UserError(f"{self.folder} is not a run: it has no run.json. Give the folder that training wrote.")
         stored = read_json_object(self.folder / "run.json")
         if stored.get("format_version") != FORMAT_VERSION or not isinstance(stored.get("settings"), dict):
             raise UserError(f"{self.folder} is in a format that this Trickletune cannot read. Update Trickletune.")
-        return Settings.from_json(stored["settings"])
+        return Settings.from_json(stored.get(key, stored["settings"]))
 
-    def save_settings(self, settings: Settings) -> None:
-        write_json(self.folder / "run.json", {"format_version": FORMAT_VERSION, "settings": settings.to_json()})
+    def save_settings(self, settings: Settings, given: Settings | None = None) -> None:
+        both = {"settings": settings.to_json(), "given": (given or self.settings_as_given).to_json()}
+        write_json(self.folder / "run.json", {"format_version": FORMAT_VERSION, **both})
 
     @property
     def events(self) -> list[Event]:

@@ -39,10 +39,12 @@ def rewind(run: Run, **changes: Any) -> None:
 
 
 def continuation(run: Run) -> Run:
-    """A new run with this one's adapter, model, examples and held-out split. This one stays as it is."""
+    """A new run with this one's adapter, model and held-out split, from the next example on. This one is unchanged."""
     if run.adapter is None:
         raise UserError(f"{run.folder} has no adapter yet. Resume it first.")
-    new = Run.create(replace(run.settings, out=None, from_adapter=str(run.adapter)))
+    done = run.settings.skip_updates + max(Checkpoints(run.folder).steps(), default=0)
+    new = Run.create(replace(run.settings_as_given, out=None, from_adapter=str(run.adapter)))
+    new.save_settings(replace(run.settings, out=str(new.folder), from_adapter=str(run.adapter), skip_updates=done))
     shutil.copyfile(run.fingerprint_file, new.fingerprint_file)
     with whole_folder(new.data_folder) as draft:
         shutil.copytree(run.data_folder, draft, dirs_exist_ok=True)

@@ -13,16 +13,18 @@ _NOTICEABLE = 0.02  # of the loss
 
 def judge(losses: Sequence[float | None], evals: Sequence[tuple[int, float | None]]) -> Trend:
     """From each update's training loss, and the held-out loss by step. None stands for a loss that was not finite."""
-    if len(losses) < _FEWEST_UPDATES:
+    values = np.array([loss for loss in losses if loss is not None])
+    if list(losses[-2:]) == [None, None]:
+        return "diverging"
+    if len(values) < _FEWEST_UPDATES:
         return "too early"
-    values = np.array(losses, dtype=float)
     held_out = [(step, loss) for step, loss in evals if loss is not None]
     quarter = len(values) // 4
     first, previous, latest = (
         part.mean() for part in (values[:quarter], values[-2 * quarter : -quarter], values[-quarter:])
     )
     noise = 2 * float(values[-2 * quarter :].std()) * (2 / quarter) ** 0.5  # batches differ even if nothing is learned
-    if np.isnan(values[-2:]).all() or latest > 1.3 * first + min(noise, first):
+    if latest > 1.3 * first + min(noise, first):
         return "diverging"
     if len(held_out) >= 2:
         now, best = held_out[-1][1], min(loss for _, loss in held_out)

@@ -18,18 +18,17 @@ from wakepy import keep
 
 from engine.data.prepare import Summary
 from engine.data.store import TokenStore
-from engine.errors import Paused, Stopped, UserError, explain_os_error
+from engine.errors import BrokeDown, Paused, Stopped, UserError, explain_os_error
 from engine.files import whole_folder
 from engine.hardware.process import prepare_for_torch
 from engine.planning.estimate import exact_planner, planner_for_store, preflight
 from engine.planning.planner import Planner
 from engine.runs.devices import device_to_ourselves
 from engine.runs.events import Event, append_event
-from engine.runs.fingerprint import earlier_model_folder, pin_model
+from engine.runs.fingerprint import earlier_model_folder, model_folder, pin_model
 from engine.runs.folder import Run
 from engine.training.checkpoints import Checkpoints
 from engine.training.observer import phase
-from engine.weights.hub import fetch_model
 
 _ACTIVITY_EVERY_S = 0.25
 _LOCK_WAIT_S = 3  # the app takes a lock for an instant to see whether it is free
@@ -77,6 +76,7 @@ def work(run: Run, listener: Callable[[Event], None] = lambda event: None) -> Ev
         except Exception as error:
             ending = {"kind": "failed", "message": explain(error, run)}
             ending["expected"] = isinstance(error, UserError | OSError)
+            ending["resumable"] = not isinstance(error, BrokeDown)
         with suppress(OSError):  # a full disk
             observer.emit(**ending)
     return ending
@@ -85,10 +85,12 @@ def work(run: Run, listener: Callable[[Event], None] = lambda event: None) -> Ev
 def _train(run: Run, observer: RunObserver) -> None:
     checkpoints = Checkpoints(run.folder)
     state, _ = checkpoints.recover()
+    if state.step:  # the last worker may have been killed, and this one may be stopped before it trains
+        checkpoints.publish(state.step)
     planner = _planner(run, observer, checkpoints.folder(state.step) if state.step else None)
     with device_to_ourselves(planner.target.device):
         downloading = phase(observer, "download", "Getting the model")
-        folder = earlier_model_folder(run) or fetch_model(planner.settings.model, downloading)
+        folder = model_folder(run, downloading)
         pin_model(run, folder, phase(observer, "fingerprint", "Checking the model's files"))
 
         phase(observer, "start", "Starting the engine")
@@ -110,7 +112,7 @@ def _planner(run: Run, observer: RunObserver, checkpoint: Path | None) -> Planne
     if run.data_folder.exists():
         store = TokenStore(run.data_folder)
         planner = planner_for_store(settings, store, Summary.open(run.data_folder), earlier_model_folder(run))
-        planner.require_fit()
+        preflight(planner, store, run.folder, len(Checkpoints(run.folder).steps()))
         return planner
     planner, store, summary = exact_planner(settings, phase(observer, "data", "Reading your examples"))
     preflight(planner, store, run.folder)

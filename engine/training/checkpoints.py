@@ -30,6 +30,8 @@ class State:
     """Updates that changed the adapter."""
     seconds: float = field(default=0.0, compare=False)
     """Spent so far, for the limit on time."""
+    fitted: int | None = field(default=None, compare=False)
+    """The run's length, as last fitted to a limit on time."""
     evals: list[tuple[int, float]] = field(default_factory=list)
     """Step and held-out loss."""
 
@@ -64,6 +66,12 @@ class Checkpoints:
         if folder.exists():
             _write_state(folder, state, read_json_object(folder / "state.json")["files"])
 
+    def publish(self, step: int) -> None:
+        """Make a checkpoint's adapter the run's."""
+        with whole_folder(self._root.parent / "adapter") as draft:
+            for path in self.folder(step).glob("adapter_*"):
+                shutil.copyfile(path, draft / path.name)
+
     def read(self, step: int) -> State | None:
         """None if any byte of the checkpoint has changed."""
         folder = self.folder(step)
@@ -73,7 +81,9 @@ class Checkpoints:
                 return None
             if any(file_digest(folder / name) != digest for name, digest in content["files"].items()):
                 return None
-        except (UserError, FileNotFoundError):
+        except (UserError, OSError) as error:
+            if isinstance(error.__cause__ or error, PermissionError):  # a virus scanner, perhaps; it is not damage
+                raise
             return None
         return State(**content["state"])
 

@@ -17,7 +17,7 @@ def planned_updates(settings: Settings, order: Order, lengths: NDArray[np.int64]
     limits = [settings.steps]
     if settings.max_tokens:
         seen = 0
-        for done, indices in enumerate(order.updates(settings.batch)):
+        for done, indices in enumerate(order.updates(settings.batch, settings.skip_updates)):
             seen += int(lengths[indices].sum())
             if seen > settings.max_tokens or done == settings.steps:
                 limits.append(max(1, done))
@@ -25,19 +25,19 @@ def planned_updates(settings: Settings, order: Order, lengths: NDArray[np.int64]
     return total_updates(order.epoch_samples, settings.batch, settings.epochs, min(filter(None, limits), default=None))
 
 
-def deadline(settings: Settings, spent_s: float, now: datetime.datetime) -> float | None:
-    """The moment to be done by, as a timestamp. `spent_s` is the training time before this start."""
-    moments = []
-    if settings.minutes:
-        moments.append(now.timestamp() + settings.minutes * 60 - spent_s)
-    if settings.stop_by:
-        moment = datetime.datetime.combine(now.date(), clock_time(settings.stop_by))
-        moments.append((moment + datetime.timedelta(days=moment <= now)).timestamp())
-    return min(moments, default=None)
+def deadline(settings: Settings, now: datetime.datetime) -> float:
+    """The timestamp that `stop_by` means."""
+    if not settings.stop_by:
+        return math.inf
+    moment = datetime.datetime.combine(now.date(), clock_time(settings.stop_by))
+    return (moment + datetime.timedelta(days=moment <= now)).timestamp()
 
 
-def fitted_total(planned: int, step: int, until: float | None, update_s: float, reserve_s: float) -> int:
+def seconds_left(settings: Settings, spent_s: float, until: float) -> float:
+    """`minutes` counts time spent training, so a pause or a closed lid does not use it up."""
+    return min(until - time.time(), (settings.minutes or math.inf) * 60 - spent_s)
+
+
+def fitted_total(planned: int, step: int, left_s: float, update_s: float) -> int:
     """The run's length at the present pace. The schedule uses it, so the rate still falls to nothing at the end."""
-    if until is None:
-        return planned
-    return min(planned, step + max(0, math.floor((until - time.time() - reserve_s) / update_s)))
+    return planned if left_s == math.inf else min(planned, step + max(0, math.floor(left_s / update_s)))

@@ -5,19 +5,18 @@ import math
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from itertools import islice
 from pathlib import Path
 
 from engine.data.order import Order, split
 from engine.data.packing import Sample
 from engine.data.store import TokenStore
-from engine.errors import Paused, Stopped, UserError
-from engine.files import GIB, whole_folder
+from engine.errors import BrokeDown, Stopped
+from engine.files import GIB
 from engine.settings import Settings
 from engine.streaming.model import StreamedModel
 from engine.streaming.passes import Runner
 from engine.training.checkpoints import OPTIMIZER_FILE, Checkpoints, State
-from engine.training.limits import deadline, fitted_total, planned_updates
+from engine.training.limits import deadline, fitted_total, planned_updates, seconds_left
 from engine.training.observer import Observer, phase
 from engine.training.optimizer import LossScale, Optimizer, learning_rate
 
@@ -52,9 +51,10 @@ class Trainer:
 
         training, self._held_out = split(store.groups, settings.holdout, settings.seed)
         order = Order(training, store.sources, settings.shares or [None], settings.seed)
-        self._updates = islice(order.updates(settings.batch), self.state.step, None)
-        self.total = self._planned = planned_updates(settings, order, store.lengths)
-        self._deadline = deadline(settings, self.state.seconds, datetime.datetime.now())
+        self._updates = order.updates(settings.batch, settings.skip_updates + self.state.step)
+        self._planned = planned_updates(settings, order, store.lengths)
+        self.total = self.state.fitted or self._planned
+        self._deadline = deadline(settings, datetime.datetime.now())
         self._began = (self.state.step, self.state.seconds, time.monotonic())
         self._evaluation_s = 0.0
         self._saved_step, self._saved_at = self.state.step, time.monotonic()
@@ -68,21 +68,16 @@ class Trainer:
         self._observer.emit("block", block=block, backward=backward)
 
     def train(self) -> None:
-        """However it ends, it leaves a checkpoint of the last whole update; and, unless paused, the adapter."""
+        """However it ends, it leaves a checkpoint and the adapter of the last whole update."""
         try:
             self._run()
-        except Paused:
-            self._checkpoint()
-            raise
         except Stopped:
-            self._checkpoint()
-            self._save_adapter()
+            self._keep()
             raise
         except Exception:
             if not self._mid_step:  # otherwise some parameters have moved and others have not
                 with suppress(OSError):  # the first cause is the one to report
-                    self._checkpoint()
-                    self._save_adapter()
+                    self._keep()
             raise
 
     def _run(self) -> None:
@@ -101,16 +96,19 @@ class Trainer:
         if state.step < self.total:
             message = f"Stopped early: the held-out loss has not improved since update {state.best_step}."
             self._observer.emit("note", message=message)
-        self._checkpoint()
-        self._save_adapter()
+        elif self.total < self._planned:
+            message = f"To keep to its time limit, the run took {self.total:,} of {self._planned:,} updates."
+            self._observer.emit("note", message=message)
+        self._keep()
         self._evaluate("Testing the tuned model")
 
     def _update(self, samples: Sequence[Sample]) -> None:
         state, started = self.state, time.perf_counter()
         step, waited = state.step + 1, self._model.window.waited_s
         rate = learning_rate(self._settings, step, self.total)
+        dropout_key = f"{self._settings.seed}/{self._settings.skip_updates + step}"
         while True:  # an fp16 overflow repeats the update, as there may be few of them
-            loss = self._runner.accumulate(samples, f"{self._settings.seed}/{step}", self._scale.value)
+            loss = self._runner.accumulate(samples, dropout_key, self._scale.value)
             self._mid_step, computed = True, time.perf_counter()
             norm = self._optimizer.step(rate, self._scale.value)
             if math.isfinite(norm) or not math.isfinite(loss) or not self._scale.shrink():
@@ -125,7 +123,8 @@ class Trainer:
         first_step, earlier_s, began = self._began
         state.seconds = earlier_s + time.monotonic() - began
         pace = (state.seconds - earlier_s) / (step - first_step)
-        self.total = fitted_total(self._planned, step, self._deadline, pace, self._evaluation_s)
+        left = seconds_left(self._settings, state.seconds, self._deadline) - self._evaluation_s
+        self.total = state.fitted = fitted_total(self._planned, step, left, pace)
         self._observer.emit(
             "step",
             step=step,
@@ -144,7 +143,7 @@ class Trainer:
     def _skip(self, step: int) -> None:
         if self.state.skipped_in_a_row + 1 >= min(_MOST_SKIPPED_IN_A_ROW, self.total):
             remedy = "Set dtype to fp32" if self._model.layout.dtype == "fp16" else "Lower the learning rate"
-            raise UserError(
+            raise BrokeDown(
                 f"Training broke down at update {step}: the gradients are no longer finite numbers. "
                 f"{remedy}; if it happens from the first update, download the model again."
             )
@@ -211,7 +210,7 @@ class Trainer:
         self._saved_step, self._saved_at = state.step, time.monotonic()
         self._observer.emit("saved", step=state.step, seconds=self._saved_at - started)
 
-    def _save_adapter(self) -> None:
-        if self.state.applied:
-            with whole_folder(self._folder / "adapter") as draft:
-                self._adapter.save(draft, self._settings.model)
+    def _keep(self) -> None:
+        self._checkpoint()
+        if self._saved_step:
+            self._checkpoints.publish(self._saved_step)

@@ -92,11 +92,11 @@ def fetch_tokenizer(model: str) -> Path:
         return Path(hf.snapshot_download(model, allow_patterns=SMALL_FILES, tqdm_class=_SilentBar))
 
 
-def fetch_model(model: str, on_progress: Progress = no_progress) -> Path:
+def fetch_model(model: str, on_progress: Progress = no_progress, revision: str | None = None) -> Path:
     """A folder with the whole model. One already on disk is used without asking the network."""
-    folder = local_folder(model) or _complete_snapshot(model)
+    folder = local_folder(model) or (None if revision else _complete_snapshot(model))
     # The Hub's client cannot be cancelled and buffers freely, so it gets a process of its own.
-    return folder or Path(run_task("engine.weights.hub:download", on_progress, model=model))
+    return folder or Path(run_task("engine.weights.hub:download", on_progress, model=model, revision=revision))
 
 
 def has_tokenizer(model: str) -> bool:
@@ -116,16 +116,18 @@ def _complete_snapshot(model: str) -> Path | None:
     return config.parent
 
 
-def download(model: str) -> str:
+def download(model: str, revision: str | None = None) -> str:
     """The task behind `fetch_model`."""
     with _explained(model):
-        names = hf.list_repo_files(model)
+        names = hf.list_repo_files(model, revision=revision)
         _require_safetensors(model, names)
         patterns = [*SMALL_FILES, SINGLE_FILE]
         if SINGLE_FILE not in names:
-            shards = shard_names(Path(hf.hf_hub_download(model, INDEX_FILE)))
+            shards = shard_names(Path(hf.hf_hub_download(model, INDEX_FILE, revision=revision)))
             patterns += [INDEX_FILE, *map(glob.escape, shards)]
-        files = hf.snapshot_download(model, allow_patterns=patterns, dry_run=True, tqdm_class=_SilentBar)
+        files = hf.snapshot_download(
+            model, revision=revision, allow_patterns=patterns, dry_run=True, tqdm_class=_SilentBar
+        )
         total = sum(file.file_size or 0 for file in files if file.will_download)
         require_space(Path(hf.constants.HF_HUB_CACHE), total, f"Downloading {model}")
 
@@ -137,7 +139,7 @@ def download(model: str) -> str:
 
         received: dict[int, float] = {}
         progress(0, total)
-        folder = hf.snapshot_download(model, allow_patterns=patterns, tqdm_class=Bar)
+        folder = hf.snapshot_download(model, revision=revision, allow_patterns=patterns, tqdm_class=Bar)
         progress(total, total)
         return folder
 

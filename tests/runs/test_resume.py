@@ -77,6 +77,7 @@ def test_resume_guards_the_run_and_needs_nothing_but_the_model(chat_model, quest
         assert f"has changed since this run began ({name} in" in trickletune("resume", run, status=2).stderr
         (model / name).write_bytes(content)
 
+    assert Run(run).adapter, "a worker that cannot train still offers what the killed one had learned"
     done = len(events(run, "step"))
     with killed_afterwards(run, "resume", run) as (process, wait_for):
         wait_for("step", 3)

@@ -27,3 +27,8 @@ def test_each_kind_of_curve(losses, evals, trend):
 
 def test_losses_that_are_no_longer_numbers():
     assert judge([*FALLING.tolist(), None, None], []) == "diverging"
+
+
+def test_one_skipped_update_does_not_change_the_verdict():
+    losses = [3.0, None, *FALLING.tolist()]
+    assert (judge(losses, []), judge(losses, [(0, 3), (50, 2), (100, 2.5)])) == ("learning", "memorising")

@@ -1,5 +1,6 @@
 """Stopping and resuming the loop, in this process."""
 
+import contextlib
 import errno
 
 import pytest
@@ -42,7 +43,7 @@ def test_paused_and_resumed_equals_unbroken_bit_for_bit(tiny, tmp_path, monkeypa
     unbroken = train(tiny("llama"), tmp_path / "unbroken", layout=layout)
     with pytest.raises(Paused):
         train(tiny("llama"), tmp_path / "run", Recorder(3, Paused), layout)
-    assert not (tmp_path / "run" / "adapter").exists()
+    assert weights(tmp_path / "run") != weights(tmp_path / "unbroken")
     resumed = train(tiny("llama"), tmp_path / "run", layout=layout)
     assert resumed.of("step", "loss") == unbroken.of("step", "loss")[3:]
     assert weights(tmp_path / "run") == weights(tmp_path / "unbroken")
@@ -99,3 +100,30 @@ def test_patience_stops_a_run_that_no_longer_improves(tiny, tmp_path):
     _, best = min(zip(recorder.of("eval", "loss"), recorder.of("eval", "step"), strict=True))
     assert recorder.of("step", "step")[-1] == best + 6 < 50
     assert f"since update {best}" in recorder.of("note", "message")[-1]
+
+
+def test_a_run_can_start_where_another_left_the_examples(tiny, tmp_path):
+    whole = train(tiny("llama"), tmp_path / "whole", steps=9, batch=1).of("step", "tokens")
+    later = train(tiny("llama"), tmp_path / "later", steps=4, batch=1, skip_updates=5).of("step", "tokens")
+    assert later == whole[5:] != whole[:4]
+
+
+def test_a_resumed_run_keeps_the_length_that_was_fitted_to_its_time(tiny, tmp_path):
+    with pytest.raises(Paused):
+        train(tiny("llama"), tmp_path / "run", paused := Recorder(2, Paused), steps=10**7, minutes=5)
+    with pytest.raises(Paused):
+        train(tiny("llama"), tmp_path / "run", resumed := Recorder(1, Paused), steps=10**7, minutes=5)
+    assert resumed.of("start", "steps") == paused.of("step", "steps")[-1:] != [10**7]
+
+
+@pytest.mark.parametrize(("number", "sound"), [(errno.EIO, False), (errno.EACCES, True)])
+def test_an_unreadable_checkpoint_is_damaged_but_a_locked_one_is_not(tiny, tmp_path, monkeypatch, number, sound):
+    train(tiny("llama"), tmp_path / "run", steps=1)
+
+    def fail(path):
+        raise OSError(number, "no")
+
+    monkeypatch.setattr("engine.training.checkpoints.file_digest", fail)
+    with contextlib.suppress(PermissionError):
+        Checkpoints(tmp_path / "run").recover()
+    assert Checkpoints(tmp_path / "run").steps() == [1] * sound

@@ -142,4 +142,4 @@ def test_a_limit_on_time_is_kept_and_the_schedule_is_fitted_to_it(tiny, tmp_path
 @pytest.mark.parametrize(("stop_by", "hours"), [("7 am", 9), ("22:30", 0.5), ("10 pm", 24), ("12am", 2)])
 def test_stop_by_means_the_next_such_time(stop_by, hours):
     now = datetime.datetime(2026, 1, 10, 22)
-    assert deadline(Settings(model="m", stop_by=stop_by), 0, now) - now.timestamp() == hours * 3600
+    assert deadline(Settings(model="m", stop_by=stop_by), now) - now.timestamp() == hours * 3600

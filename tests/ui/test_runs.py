@@ -5,6 +5,7 @@ import json
 import pytest
 from playwright.sync_api import expect
 
+from engine.runs.folder import Run
 from tests.support.browser import chart_points, choose_model, open_page, pick, running_app, wait_for_points
 from tests.support.commands import events, trickletune
 from tests.support.hub import TOKEN, stand_in_hub
@@ -50,6 +51,7 @@ def test_train_more_overlay_reuse_and_delete(finished):
         [second] = set(finished.parent.iterdir()) - {finished}
         assert events(second, "eval")[0]["loss"] == pytest.approx(events(finished, "eval")[-1]["loss"], rel=1e-4)
         assert (finished / "adapter" / "adapter_model.safetensors").read_bytes() == adapter
+        assert Run(second).settings.skip_updates == 40
 
         page.get_by_role("button", name="Past runs").click()
         pick(page, "Also draw on the chart", "first")
@@ -58,6 +60,7 @@ def test_train_more_overlay_reuse_and_delete(finished):
         page.get_by_role("button", name="Start from its adapter").click()
         page.get_by_role("button", name="Advanced").click()
         expect(page.get_by_role("textbox", name="Learning rate")).to_have_value("0.01")
+        expect(page.get_by_role("textbox", name="Held out")).to_have_value("")
         expect(page.get_by_role("textbox", name="Starting adapter")).to_have_value(str(finished / "adapter"))
         page.get_by_role("button", name="Open", exact=True).click()
         expect(page.locator("#status")).to_contain_text(str(finished / "adapter"))

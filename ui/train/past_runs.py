@@ -54,7 +54,7 @@ class PastRuns:
         return {}
 
     def _fill(self, run: Run, continuing: bool = False) -> dict[Any, Any]:
-        settings = run.settings
+        settings = run.settings_as_given
         if continuing:
             if run.adapter is None:
                 raise UserError("That run has no adapter yet. Open it, and resume it first.")

@@ -1,6 +1,7 @@
 """How a run is going, in words, and the strip that shows the block at work."""
 
 import time
+from itertools import pairwise
 
 from engine.files import size_text
 from engine.runs.trend import Trend
@@ -8,6 +9,7 @@ from ui import markup
 from ui.follower import RunView
 
 _RECENT_STEPS = 20
+_ASLEEP_AFTER = 10  # times an update's own length, which leaves out any sleep
 _TRENDS: dict[Trend, str] = {
     "too early": "",
     "learning": "It is learning.",
@@ -39,7 +41,8 @@ def run_status(view: RunView) -> str:
 def _training(view: RunView) -> str:
     done, total, recent = len(view.steps), view.planned_steps, view.steps[-_RECENT_STEPS:]
     if len(recent) > 1 and recent[0]["time"] > view.started_at:  # by the clock, so that saves and tests count too
-        pace = (recent[-1]["time"] - recent[0]["time"]) / (len(recent) - 1)
+        gaps = [(later["time"] - earlier["time"], later["seconds"]) for earlier, later in pairwise(recent)]
+        pace = sum(gap if gap < _ASLEEP_AFTER * own + 60 else own for gap, own in gaps) / len(gaps)
     else:
         pace = sum(step["seconds"] for step in recent) / len(recent)
     left = pace * (total - done)
@@ -70,7 +73,7 @@ def _ending(view: RunView, kind: str) -> str:
     saved = f"The adapter, which holds what the model learned, is in {adapter}"
     if kind == "failed":
         safe = "Your data and the model are unchanged. Click Start to try again."
-        if view.steps:
+        if view.steps and view.ending.get("resumable", True):
             safe = "Its checkpoints are safe. Click Resume to carry on from the last one."
         return markup.verdict("bad", view.ending["message"], [safe])
     if kind == "paused":

@@ -138,21 +138,24 @@ class TrainTab:
 
     def _buttons(self, view: RunView) -> dict[Any, Any]:
         kind, name = view.ending and view.ending["kind"], view.run.folder.name
-        adapter = view.run.adapter if kind in ("finished", "stopped") else None
+        adapter = view.run.adapter if kind else None
         best = view.better_checkpoint if kind else None
         resumable = kind == "paused" or (kind in ("stopped", "failed") and bool(view.steps))
+        resumable &= not view.ending or view.ending.get("resumable", True)
         working = not kind and not view.stopping
         return {
             self._setup: gr.Column(visible=bool(kind)),
             self._pause: gr.Button(visible=working),
             self._stop: gr.Button("Stop and keep" if view.steps else "Cancel", visible=working),
-            self._resume: gr.Button(visible=resumable, variant="secondary" if adapter else "primary"),
+            self._resume: gr.Button(visible=resumable, variant="secondary" if kind == "stopped" else "primary"),
             self._download: gr.DownloadButton(
                 value=adapter and zipped(adapter, f"{name}-adapter"), visible=bool(adapter)
             ),
             self._best: gr.DownloadButton(value=best and zipped(best, f"{name}-{best.name}"), visible=bool(best)),
             self._more: gr.Button(visible=kind == "finished"),
-            self._try: gr.Button(visible=bool(adapter)),
+            self._try: gr.Button(
+                visible=bool(adapter), variant="secondary" if resumable and kind != "stopped" else "primary"
+            ),
         }
 
 
