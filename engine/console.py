@@ -59,7 +59,7 @@ class RunPrinter:
             _say(f"Held-out loss {event['loss']:.4f}, perplexity {event['perplexity']:.2f}.")
         elif kind == "plan":
             _say(" ".join([event["verdict"], *event["notes"]]))
-        elif kind == "note":
+        elif kind in ("note", "tuned"):
             _say(event["message"])
         elif kind in ("finished", "stopped"):
             where = f"The adapter is in {self._run.adapter}" if self._run.adapter else "Nothing had been learned yet."

@@ -1,5 +1,7 @@
 """The exceptions that cross module boundaries."""
 
+import errno
+
 
 class UserError(Exception):
     """Something the user can put right. The message names the cause and the remedy, and is shown as it is."""
@@ -24,3 +26,10 @@ def explain_os_error(error: OSError) -> str:
 
 class BrokeDown(UserError):
     """Training cannot go on with these settings, so resuming would not help."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Only CUDA's allocator raises a class of its own."""
+    phrases = ("out of memory", "can't allocate memory", "not enough memory", "CUBLAS_STATUS_ALLOC_FAILED")
+    by_words = isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in phrases)
+    return by_words or isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno == errno.ENOMEM)

@@ -179,6 +179,8 @@ class Settings:
     optimizer: str = _setting("auto", str, "adamw8bit needs less memory.", "auto", "adamw", "adamw8bit")
     optimizer_on: str = _setting("auto", str, "Where a GPU run keeps the optimizer.", "auto", "device", "host")
     dtype: str = _setting("auto", str, "The number format for arithmetic.", "auto", "fp32", "bf16", "fp16")
+    window: str = _setting("auto", str, "auto tunes itself; static keeps its plan; a number keeps so many blocks.")
+    matmul: str = _setting("auto", str, "The library that multiplies on a CPU.", "auto", "blas", "onednn")
 
     prompt_column: str | None = _setting(None, str, _PROMPT_COLUMN)
     response_column: str | None = _setting(None, str, _RESPONSE_COLUMN)
@@ -186,7 +188,10 @@ class Settings:
     chat_format: str = _setting("auto", str, "The model's own template, or plain text.", "auto", "template", "plain")
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "window", str(self.window))  # a number of blocks may come as a number
         _validate(self)
+        if not re.fullmatch(r"auto|static|[0-9]{1,6}", self.window):
+            raise UserError(f"The setting window must be auto, static or a number of blocks, not {self.window!r}.")
         if not isinstance(self.sources, list | tuple):
             raise UserError("The setting sources must be a list.")
         object.__setattr__(self, "sources", tuple(map(_as_source, self.sources)))

@@ -66,6 +66,9 @@ class RunView:
             self.saving_s += event["seconds"]
         elif kind == "note":
             self.notes.append(event["message"])
+        elif kind == "tuned":
+            self.notes.append(f"After update {len(self.steps):,}: {event['message']}")
+            self.resident = event["resident"]
         elif kind == "plan":
             self.budget_gib = event["budget_gib"]
             self.notes += [note for note in event["notes"] if note not in self.notes]

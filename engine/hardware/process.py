@@ -1,21 +1,35 @@
 """This process's own memory: reading it, and keeping it equal to what its tensors need."""
 
-import contextlib
-import ctypes
 import logging
+import mmap
 import os
+import platform
 import re
 import sys
+from functools import cache
 from pathlib import Path
 
 import psutil
 
-_M_MMAP_THRESHOLD = -3
-_OWN_MAPPING_FROM_BYTES = 128 * 1024
+from engine.hardware import heap
+from engine.hardware.computer import torch_build
 
 
 def resident_bytes() -> int:
-    return psutil.Process().memory_info().rss
+    return resident_and_mapped()[0]
+
+
+def resident_and_mapped() -> tuple[int, int]:
+    """Resident bytes, and on Linux how many of them are pages of files. Called thousands of times an update."""
+    if sys.platform != "linux":
+        return psutil.Process().memory_info().rss, 0
+    _, resident, mapped = os.pread(_statm(os.getpid()), 128, 0).split()[:3]
+    return int(resident) * mmap.PAGESIZE, int(mapped) * mmap.PAGESIZE
+
+
+@cache
+def _statm(pid: int) -> int:
+    return os.open(f"/proc/{pid}/statm", os.O_RDONLY)
 
 
 def peak_resident_bytes() -> int:
@@ -29,14 +43,21 @@ def peak_resident_bytes() -> int:
     return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
 
 
+def under_windows() -> bool:
+    """Natively or through WSL. Either way, its driver moves what overflows a card into RAM instead of failing."""
+    return sys.platform == "win32" or "microsoft" in platform.release().lower()
+
+
+def has_expandable_segments() -> bool:
+    jetson = Path("/etc/nv_tegra_release").exists()
+    return torch_build() == "cuda" and not under_windows() and not jetson
+
+
 def prepare_for_torch() -> None:
     """Call once in a worker, before torch is imported."""
-    # glibc keeps freed tensors in its heap, where they fragment and count against the budget. A fixed threshold gives
-    # each tensor a mapping that is returned when it is freed, and huge pages make those mappings cheap to fill.
-    with contextlib.suppress(OSError, AttributeError, TypeError):
-        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, _OWN_MAPPING_FROM_BYTES)
-    if Path("/sys/kernel/mm/transparent_hugepage").exists():
-        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    heap.reuse_freed(False)
+    if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys() and has_expandable_segments():
+        os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
     # Below this share of its limit, MPS reserves memory a GiB at a time.
     os.environ.setdefault("PYTORCH_MPS_LOW_WATERMARK_RATIO", "0.001")
     os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")  # bitsandbytes' fallbacks would start a compiler

@@ -47,7 +47,7 @@ def count_tokens(settings: Settings, on_progress: Progress = no_progress) -> tup
 def planner_for_store(settings: Settings, store: TokenStore, summary: Summary, folder: Path | None = None) -> Planner:
     """`folder` is where the model is, if that is already settled."""
     shape = load_shape(str(folder or settings.model))
-    return Planner(replace(settings, seq_len=summary.limit), shape, find_target(settings.device), store.lengths)
+    return Planner(replace(settings, seq_len=summary.limit), shape, find_target(settings.device)).for_examples(store)
 
 
 def exact_planner(settings: Settings, on_progress: Progress = no_progress) -> tuple[Planner, TokenStore, Summary]:

@@ -4,7 +4,7 @@ Apart from `dtype` and `optimizer`, no choice here changes a result by more than
 """
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 Stash = Literal["device", "host", "disk"]
 
@@ -17,6 +17,14 @@ STAGING_BYTES = 32 * 2**20
 _MOST_HEAD_ROWS = 4096
 
 
+class PassSize(NamedTuple):
+    """A pass as it really was."""
+
+    tokens: int
+    micro_tokens: int
+    kept: int
+
+
 @dataclass(frozen=True, kw_only=True)
 class Layout:
     dtype: str = "fp32"
@@ -26,7 +34,7 @@ class Layout:
     ahead: int = 1
     """Streamed blocks that are read while another is at work."""
     kept: int = 0
-    """How many of the last blocks keep their activations, and so are not recomputed."""
+    """How many of the last blocks keep their activations, and so are not recomputed, in a full pass."""
     micro_tokens: int = 1024
     """Tokens that go through a block together. One longer example still goes whole."""
     pass_tokens: int = 8192
@@ -35,8 +43,18 @@ class Layout:
     """Where each block's input waits for the backward pass."""
     tile_weights: int = 2**22
     """Weights that are decoded at a time."""
+    direct: bool = False
+    """On a CPU, read streamed blocks past the page cache instead of mapping them."""
+    reuse: bool = False
+    """On a CPU, let freed tensors' memory stay with the process, to spare the page faults of getting it again."""
+    matmul: str = "blas"
+    share_prefixes: bool = True
     optimizer: str = "adamw"
     optimizer_on: str = "device"
 
     def head_tile_rows(self, hidden: int) -> int:
         return max(1, min(_MOST_HEAD_ROWS, self.tile_weights // hidden))
+
+    def kept_in_pass(self, tokens: int, blocks: int) -> int:
+        """A shorter pass keeps more blocks in the same memory."""
+        return min(blocks, max(self.kept, self.kept * self.pass_tokens // tokens))

@@ -17,6 +17,18 @@ _HEAP_PER_BLOCK = MIB  # modules, and autograd's nodes and small tensors
 _HEAP_PER_EXAMPLE = 128  # the token store's index, the split and an epoch's order
 # A share of the tensors' bytes: a caching allocator's rounding and splitting on a GPU, page rounding on a CPU.
 _MARGIN = {"cpu": 0.03, "cuda": 0.15, "mps": 0.15}
+_FRAGMENTED = 0.08  # of the activations, in a heap that reuses freed memory
+_HUGE_PAGES = 16 * MIB
+
+
+@dataclass(frozen=True, kw_only=True)
+class Usual:
+    examples: int
+    length: float
+    shared: float = 0
+    """Tokens at the start of each example that the others have too."""
+    supervised: float = 0.7
+    """The share of tokens that the loss covers."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +48,8 @@ class Workload:
     update_tokens: int
     """Tokens in the largest update that the run can meet."""
     examples: int = 0
+    usual: Usual | None = None
+    """An ordinary update, for its time; unless given, the largest."""
     reply_tokens: int = 0
     """Above zero when generating rather than training: no gradients, but a cache of keys and values."""
 
@@ -62,10 +76,33 @@ def device_parts(work: Workload, layout: Layout, target: Target) -> dict[str, in
         parts["block inputs"] = _stash(work, layout) if layout.stash == "device" else 0
     parts["activations"] = _activations(work, layout, target)
     parts["margin"] = int(sum(parts.values()) * _MARGIN[target.kind])
+    if layout.reuse:
+        parts["margin"] += _between_products(work, layout, target) + int(parts["activations"] * _FRAGMENTED)
     if target.kind == "cuda":
         return {"libraries": _GPU_WORKSPACE, **parts}
     heap = work.shape.layers * _HEAP_PER_BLOCK + work.examples * _HEAP_PER_EXAMPLE
     return {"libraries": target.library_bytes + heap, **parts}
+
+
+def peak_bytes(work: Workload, layout: Layout, target: Target) -> int:
+    return sum(device_parts(work, layout, target).values())
+
+
+def heap_ceiling(work: Workload, layout: Layout, target: Target) -> int | None:
+    """The size, without the streamed blocks' mappings, above which the heap must be trimmed to stay within the peak."""
+    if not layout.reuse:
+        return None
+    mapped = 0 if layout.direct else _streamed(work, layout, target)
+    return peak_bytes(work, layout, target) - mapped - _between_products(work, layout, target)
+
+
+def _between_products(work: Workload, layout: Layout, target: Target) -> int:
+    """The most that is allocated between two looks at the heap: the MLP's gradients, or attention and its rotation."""
+    shape = work.shape
+    per_token = max(4 * shape.intermediate, 8 * (shape.q_width + shape.kv_width), 10 * shape.hidden)
+    tile = min(layout.tile_weights, shape.block_weights) * work.quantised * 2 * _FP32
+    attention = 2 * _written_out_attention(work, target)
+    return _micro_tokens(work, layout) * per_token * _FP32 + attention + tile + _HUGE_PAGES
 
 
 def host_bytes(work: Workload, layout: Layout, target: Target) -> int:
@@ -80,18 +117,23 @@ def scratch_bytes(work: Workload, layout: Layout) -> int:
     return _stash(work, layout) if layout.stash == "disk" else 0
 
 
-def _weights(work: Workload, layout: Layout, target: Target) -> int:
+def _streamed(work: Workload, layout: Layout, target: Target) -> int:
     shape = work.shape
     head_tile = min(work.head_bytes, work.head_bytes * layout.head_tile_rows(shape.hidden) // shape.vocab)
     streamed = max(work.block_bytes * (layout.resident < shape.layers), head_tile * (not layout.head_resident))
     slots = 1 + layout.ahead + (target.kind == "mps")  # on MPS a block is both mapped and copied for a moment
+    return slots * streamed
+
+
+def _weights(work: Workload, layout: Layout, target: Target) -> int:
+    shape = work.shape
     largest = max(*(inputs * outputs for inputs, outputs in shape.linears()), shape.vocab * shape.hidden)
     # bitsandbytes dequantises into a tensor of its own; on MPS it has no kernel, and goes through int32 and fp32.
     dequantising = work.quantised * (shape.stored_bytes + 3 * _FP32 * (target.kind == "mps"))
     decoded = min(layout.tile_weights, largest) * (DTYPE_BYTES[layout.dtype] + dequantising)
     norms_and_biases = shape.layers * shape.family.block_norms * shape.hidden * _FP32
     pinned = layout.resident * work.block_bytes + work.head_bytes * layout.head_resident
-    return pinned + slots * streamed + decoded + norms_and_biases
+    return pinned + _streamed(work, layout, target) + decoded + norms_and_biases
 
 
 def _optimizer(work: Workload, layout: Layout) -> int:
@@ -104,17 +146,23 @@ def _pass_tokens(work: Workload, layout: Layout) -> int:
     return max(work.longest, min(limit, work.update_tokens))
 
 
+def _micro_tokens(work: Workload, layout: Layout) -> int:
+    return max(work.longest, min(layout.micro_tokens, _pass_tokens(work, layout)))
+
+
 def _stash(work: Workload, layout: Layout) -> int:
     recomputed = work.shape.layers - layout.kept
     return recomputed * _pass_tokens(work, layout) * work.shape.hidden * DTYPE_BYTES[layout.dtype]
 
 
-def saved_per_token(work: Workload, dtype: str) -> int:
+def saved_per_token(work: Workload, dtype: str, target: Target) -> int:
     """What autograd holds for one token in one block, from its forward pass until its backward pass."""
     shape, family, item = work.shape, work.shape.family, DTYPE_BYTES[dtype]
     norms = family.block_norms * shape.hidden + family.qk_norm * (shape.q_width + shape.kv_width)  # always in fp32
     linear_inputs = 2 * shape.hidden + shape.q_width + shape.intermediate
     attention = 4 * shape.q_width  # queries, repeated keys and values, output
+    if target.kind == "cpu" and not _written_out_attention(work, target):
+        attention = shape.q_width + 2 * shape.kv_width  # nothing is repeated, and the output is the next layer's input
     if family.fused_qkv:
         attention += shape.q_width + 2 * shape.kv_width  # a view keeps the whole projection alive
     mlp = (3 if family.gated else 4) * shape.intermediate  # gate, its activation and up; or GELU's steps
@@ -127,15 +175,17 @@ def saved_per_token(work: Workload, dtype: str) -> int:
 def _activations(work: Workload, layout: Layout, target: Target) -> int:
     shape, item = work.shape, DTYPE_BYTES[layout.dtype]
     tokens = _pass_tokens(work, layout)
-    micro = max(work.longest, min(layout.micro_tokens, tokens))
-    saved = saved_per_token(work, layout.dtype)
+    micro = _micro_tokens(work, layout)
+    saved = saved_per_token(work, layout.dtype, target)
 
     flowing = tokens * (shape.hidden + 4 * shape.head_dim) * item  # hidden states or their gradient; rotary tables
     kept = layout.kept * tokens * (saved + shape.hidden * item)
+    kept += bool(layout.kept) * tokens * (shape.hidden + shape.q_width) * item
     # Backward peaks in the MLP, where gradients as wide as it appear before the saved tensors go; or in attention,
-    # by when the MLP's four saved tensors have gone.
+    # by when the MLP's four saved tensors have gone. The last block also copies out its supervised rows.
     wide = micro * shape.intermediate * item
-    peak = max((3 + work.dropout + shape.family.fused_gate) * wide, _written_out_attention(work, target) - 4 * wide)
+    extras = work.dropout + shape.family.fused_gate + (layout.matmul == "onednn")
+    peak = max((4 + extras) * wide, _written_out_attention(work, target) - 4 * wide)
     block = micro * (4 * shape.hidden * _FP32 + saved * (layout.kept < shape.layers)) + peak
     # The loss holds normed states, the target rows of the head, the gradient, and a few tiles of logits.
     logits = min(LOSS_TOKENS, tokens) * (4 * min(shape.vocab, layout.head_tile_rows(shape.hidden)) + 2 * shape.hidden)

@@ -4,23 +4,26 @@ import math
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from engine.data.packing import bundle
+from engine.data.store import TokenStore
 from engine.errors import UserError
 from engine.files import GIB
 from engine.hardware.target import Target
 from engine.planning.adapters import describe_adapter
 from engine.planning.defaults import with_defaults
-from engine.planning.fitting import fit_layout, peak_bytes
+from engine.planning.fitting import Fitter, soft_limit
 from engine.planning.layout import Layout
-from engine.planning.memory import Workload, device_parts, host_bytes, scratch_bytes, stored_bytes
+from engine.planning.memory import Usual, Workload, device_parts, host_bytes, peak_bytes, scratch_bytes, stored_bytes
 from engine.planning.shapes import FAMILIES, ModelShape
 from engine.settings import Settings
 
 _FREE_SHARE = {"cpu": 0.75, "cuda": 0.88, "mps": 0.75}
+_SAMPLES_LOOKED_AT = 32
 _CHAT_LENGTHS = (2048, 1024, 512, 256)
 _TEXT_LENGTHS = (512, 256)
 
@@ -59,6 +62,18 @@ class Planner:
     """Bytes of the largest block and of the head, once the weights themselves have been seen."""
     reply_tokens: int = 0
     """Above zero to plan for generating that many tokens, with `lengths` the prompt's."""
+    shared: float = 0
+    supervised: float = Usual.supervised
+    """As in `Usual`, once the tokens themselves have been seen."""
+
+    def for_examples(self, store: TokenStore) -> Self:
+        if len(store) < 2:
+            return replace(self, lengths=store.lengths)
+        samples = store.read(np.unique(np.linspace(0, len(store) - 1, _SAMPLES_LOOKED_AT).astype(int)))
+        tokens = sum(map(len, samples))
+        shared = (tokens - sum(map(len, bundle(samples, tokens)))) / (len(samples) - 1)
+        supervised = sum(sample.supervised for sample in samples) / tokens
+        return replace(self, lengths=store.lengths, shared=shared, supervised=supervised)
 
     @property
     def budget(self) -> int:
@@ -79,9 +94,13 @@ class Planner:
             )
         return chosen
 
+    def fitter(self) -> Fitter:
+        return Fitter(*self._workload(replace(self.settings, seq_len=self.length_limit())), self.target)
+
     def plan(self) -> Plan:
-        settings, work = self._workload(replace(self.settings, seq_len=self.length_limit()))
-        layout, fits = fit_layout(settings, work, self.target, self.budget)
+        fitter = self.fitter()
+        best = fitter.best(self.budget, soft_limit(self.budget, self.target))
+        settings, work, layout, fits = fitter.settings, fitter.work, best or fitter.leanest(), best is not None
         parts = device_parts(work, layout, self.target)
         peak = sum(parts.values())
         if fits:
@@ -120,7 +139,8 @@ class Planner:
         settings = with_defaults(settings, shape, None if self.lengths is None else len(self.lengths))
         assert settings.seq_len and settings.batch
         lengths = np.full(settings.batch, settings.seq_len) if self.lengths is None else self.lengths
-        largest = np.sort(np.minimum(lengths, settings.seq_len))[-settings.batch :]
+        lengths = np.minimum(lengths, settings.seq_len)
+        largest, mean = np.sort(lengths)[-settings.batch :], float(lengths.mean())
         quantised = settings.method == "qlora"
         block, head = self.measured or stored_bytes(shape, quantised, quantised and settings.quantize_head)
         return settings, Workload(
@@ -134,12 +154,15 @@ class Planner:
             longest=int(largest[-1]),
             update_tokens=int(largest.sum()),
             examples=len(lengths),
+            usual=Usual(
+                examples=len(largest), length=mean, shared=min(self.shared, 0.95 * mean), supervised=self.supervised
+            ),
             reply_tokens=self.reply_tokens,
         )
 
     def _fits(self, base: Settings | None = None, /, **changes: Any) -> bool:
         settings, work = replace(self, measured=None)._workload(replace(base or self.settings, **changes))
-        return fit_layout(settings, work, self.target, self.budget)[1]
+        return Fitter(settings, work, self.target).floor(self.budget) is not None
 
     def _refusal(self, settings: Settings, work: Workload, leanest: Layout) -> str:
         least = peak_bytes(work, leanest, self.target)
@@ -161,6 +184,7 @@ class Planner:
     def _smaller_settings(self, settings: Settings, longest: int) -> Iterator[str]:
         """For each setting, the smallest change that would fit on its own."""
         options: dict[str, list[Any]] = {
+            "window": ["auto"] * settings.window.isdecimal(),
             "method": ["qlora"],
             "seq_len": [2**power for power in range(17, 5, -1) if 2**power < longest],
             "targets": ["attention"],

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from engine.errors import UserError
@@ -12,7 +13,7 @@ NF4_BYTES = 0.5 + 1 / 64 + 4 / (64 * 256)  # the weight, its block's 8-bit scale
 
 @dataclass(frozen=True)
 class Family:
-    """How a family's block differs from Llama's, as far as memory can tell."""
+    """How a family's block differs from Llama's, as far as memory and time can tell."""
 
     block_norms: int = 2
     qk_norm: bool = False
@@ -20,9 +21,11 @@ class Family:
     fused_qkv: bool = False
     fused_gate: bool = False
     overflows_fp16: bool = False
+    spares_last_product: bool = True
+    """No norm follows the block's last projection, so recomputing leaves it out."""
 
 
-_GEMMA3 = Family(block_norms=4, qk_norm=True, overflows_fp16=True)
+_GEMMA3 = Family(block_norms=4, qk_norm=True, overflows_fp16=True, spares_last_product=False)
 FAMILIES = {
     "llama": Family(),
     "mistral": Family(),
@@ -30,9 +33,9 @@ FAMILIES = {
     "smollm3": Family(),
     "granite": Family(),
     "qwen3": Family(qk_norm=True),
-    "olmo2": Family(qk_norm=True),
+    "olmo2": Family(qk_norm=True, spares_last_product=False),
     "phi3": Family(fused_qkv=True, fused_gate=True),
-    "gemma2": Family(block_norms=4, overflows_fp16=True),
+    "gemma2": Family(block_norms=4, overflows_fp16=True, spares_last_product=False),
     "gemma3": _GEMMA3,
     "gemma3_text": _GEMMA3,
     "gpt2": Family(gated=False, fused_qkv=True),
@@ -99,7 +102,7 @@ class ModelShape:
             sizes.append((self.intermediate, self.hidden))
         return sizes
 
-    @property
+    @cached_property
     def block_weights(self) -> int:
         return sum(inputs * outputs for inputs, outputs in self.linears())
 

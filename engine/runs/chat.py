@@ -89,7 +89,7 @@ class Talker:
         settings = replace(self._settings, seq_len=max(8, longest), batch=len(prompts), dropout=0, from_adapter=adapter)
         target = find_target(settings.device)
         with device_to_ourselves(target.device):
-            model, _ = open_model(
+            model, *_ = open_model(
                 Planner(settings, shape, target, lengths, reply_tokens=most), self._folder, _Unobserved()
             )
             replies, last = [Reply(ids, base) for ids, base in prompts], time.monotonic()

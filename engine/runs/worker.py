@@ -18,7 +18,7 @@ from wakepy import keep
 
 from engine.data.prepare import Summary
 from engine.data.store import TokenStore
-from engine.errors import BrokeDown, Paused, Stopped, UserError, explain_os_error
+from engine.errors import BrokeDown, Paused, Stopped, UserError, explain_os_error, is_out_of_memory
 from engine.files import whole_folder
 from engine.hardware.process import prepare_for_torch
 from engine.planning.estimate import exact_planner, planner_for_store, preflight
@@ -98,12 +98,12 @@ def _train(run: Run, observer: RunObserver) -> None:
         from engine.training.loop import Trainer
         from engine.training.setup import open_model
 
-        model, plan = open_model(planner, folder, observer)
+        model, plan, autotuner = open_model(planner, folder, observer)
         if not state.step:  # a checkpoint's optimizer state fits only the optimizer that wrote it
             chat_format = Summary.open(run.data_folder).chat_format
             run.save_settings(replace(plan.settings, chat_format=chat_format, optimizer=plan.layout.optimizer))
         observer.emit("plan", **{key: value for key, value in plan.to_json().items() if key != "settings"})
-        Trainer(model, plan.settings, TokenStore(run.data_folder), run.folder, observer, state).train()
+        Trainer(model, plan.settings, TokenStore(run.data_folder), run.folder, observer, state, autotuner).train()
 
 
 def _planner(run: Run, observer: RunObserver, checkpoint: Path | None) -> Planner:
@@ -130,7 +130,7 @@ def explain(error: Exception, run: Run) -> str:
         return explain_os_error(error)
     with suppress(OSError), run.log_file.open("a", encoding="utf-8") as log:
         traceback.print_exception(error, file=log)
-    if isinstance(error, MemoryError) or "out of memory" in str(error) or "can't allocate memory" in str(error):
+    if is_out_of_memory(error):
         return "The memory ran out. Close other programs, and resume the run."
     return f"Trickletune hit a fault of its own ({type(error).__name__}). The details are in {run.log_file}."
 

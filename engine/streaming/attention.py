@@ -4,16 +4,23 @@ transformers builds no mask for an attention function that it does not know, and
 block down to it. That is how the `Segments` arrive.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from itertools import islice
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
 from engine.planning.layout import ATTENTION_CHUNK
+from engine.streaming.cpu_attention import Bundles, attend_by_parts
+
+Kernel = Literal["parts", "fused", "written"]
+"""The CPU's kernel, whose partial results can be merged; torch's own choice of kernel; or none."""
 
 
 @dataclass
@@ -33,10 +40,10 @@ class KeyValueCache:
 
 @dataclass(frozen=True)
 class Segments:
-    lengths: list[int]
-    fused: bool
-    """Whether torch's own kernel may be used."""
+    bundles: Bundles
+    kernel: Kernel
     caches: list[KeyValueCache] | None = None
+    """One for each bundle, which is then a single sequence."""
 
 
 def register() -> str:
@@ -59,21 +66,46 @@ def segment_attention(
     **_: Any,
 ) -> tuple[Tensor, None]:
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    longest = max(shared + max(lengths) for shared, lengths in segments.bundles)
+    if segments.kernel == "parts" and not (softcap or segments.caches) and longest <= (sliding_window or longest):
+        return attend_by_parts(query, key, value, segments.bundles, scale), None
+
+    def attend(q: Tensor, *keys_and_values: Tensor) -> Tensor:
+        k, v = (
+            torch.cat(parts, dim=2) if len(parts) > 1 else parts[0]
+            for parts in (keys_and_values[::2], keys_and_values[1::2])
+        )
+        queries, keys = q.shape[2], k.shape[2]
+        # Only a card has a kernel for fewer queries than keys; elsewhere torch would build a dense mask.
+        fused = segments.kernel == "fused" or (segments.kernel == "parts" and queries == keys)
+        if not fused or softcap or keys > (sliding_window or keys) or (segments.caches and queries < keys):
+            return _by_chunks(q, k, v, scale, sliding_window, softcap)
+        groups = q.shape[1] // k.shape[1]
+        if groups > 1:  # the only kernel for older cards and for fp32 does not take grouped heads
+            k, v = k.repeat_interleave(groups, dim=1), v.repeat_interleave(groups, dim=1)
+        mask = None if queries == keys else causal_lower_right(queries, keys)
+        return scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scale)
+
+    sizes = [size for shared, lengths in segments.bundles for size in (shared, *lengths) if size]
+    pieces = zip(*(tensor.split(sizes, dim=2) for tensor in (query, key, value)), strict=True)
     outputs = []
-    pieces = zip(*(tensor.split(segments.lengths, dim=2) for tensor in (query, key, value)), strict=True)
-    for index, (q, k, v) in enumerate(pieces):
-        if segments.caches:
-            k, v = segments.caches[index].extend(module, k, v)
-        plain = not softcap and q.shape[2] == k.shape[2] <= (sliding_window or k.shape[2])
-        if plain and segments.fused:
-            groups = q.shape[1] // k.shape[1]
-            if groups > 1:  # the only kernel for older cards and for fp32 does not take grouped heads
-                k, v = k.repeat_interleave(groups, dim=1), v.repeat_interleave(groups, dim=1)
-            out = scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale)
-        else:
-            out = _by_chunks(q, k, v, scale, sliding_window, softcap)
-        outputs.append(out.transpose(1, 2))
-    return torch.cat(outputs, dim=1), None
+    for index, (shared, lengths) in enumerate(segments.bundles):
+        if shared:
+            q, *prefix = next(pieces)
+            outputs.append(attend(q, *prefix))
+        for q, k, v in islice(pieces, len(lengths)):
+            if segments.caches:
+                k, v = segments.caches[index].extend(module, k, v)
+            # Each example's copy of the prefix is made again in backward, not kept.
+            outputs.append(_recomputed(attend, q, *prefix, k, v) if shared else attend(q, k, v))
+    return torch.cat([out.transpose(1, 2) for out in outputs], dim=1), None
+
+
+def _recomputed(function: Callable[..., Tensor], *arguments: Any) -> Tensor:
+    if not torch.is_grad_enabled():
+        return function(*arguments)
+    result: Tensor = checkpoint(function, *arguments, use_reentrant=False, preserve_rng_state=False)
+    return result
 
 
 def _by_chunks(q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None, softcap: float | None) -> Tensor:
@@ -82,11 +114,7 @@ def _by_chunks(q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None
     position = k.shape[2] - q.shape[2]
     for chunk in q.split(ATTENTION_CHUNK, dim=2):
         seen = slice(max(0, position - window + 1) if window else 0, position + chunk.shape[2])
-        arguments = (chunk, k[:, :, seen], v[:, :, seen], scale, window, softcap)
-        if torch.is_grad_enabled():
-            outputs.append(checkpoint(_written_out, *arguments, use_reentrant=False, preserve_rng_state=False))
-        else:
-            outputs.append(_written_out(*arguments))
+        outputs.append(_recomputed(_written_out, chunk, k[:, :, seen], v[:, :, seen], scale, window, softcap))
         position += chunk.shape[2]
     return torch.cat(outputs, dim=2)
 

@@ -6,36 +6,80 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from engine.hardware.process import peak_resident_bytes, resident_bytes
-
-TORCH_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+from engine.hardware import heap
+from engine.hardware.computer import ram
+from engine.hardware.process import peak_resident_bytes, resident_and_mapped, resident_bytes, under_windows
+from engine.streaming.attention import Kernel
 
 
 class Device:
     """The CPU, which computes straight from the mapped file; and the base of every other device."""
 
+    may_spill = False
+    """Whether what overflows its memory goes silently, and slowly, to the host's."""
+    _kernel: Kernel = "parts"
+
     def __init__(self, name: str = "cpu", fused_attention: bool = True) -> None:
         self.torch = torch.device(name)
-        self.fused_attention = fused_attention
+        self.attention: Kernel = self._kernel if fused_attention else "written"
+        self._heap = heap.Growth()
+        self._heap_ceiling: int | None = None
+        self._recent_peak, self._reported_peak = 0, 0
 
     def limit_memory(self, budget: int) -> None:
         """Have the allocator enforce the budget, where it can."""
+
+    def reuse_freed(self, ceiling: int | None) -> None:
+        """Keep freed memory for reuse while the process, less any files that it maps later, is below `ceiling`."""
+        heap.reuse_freed(ceiling is not None)
+        self._heap_ceiling = ceiling and ceiling - resident_and_mapped()[1]
+
+    def watch(self) -> None:
+        """Called before each product, so that little is allocated between one call and the next."""
+        resident, mapped = resident_and_mapped()
+        self._recent_peak = max(self._recent_peak, resident)
+        if self._heap_ceiling is not None:
+            self._heap.follow()
+            if resident - mapped > self._heap_ceiling:
+                heap.trim()
+
+    def give_back(self) -> None:
+        """Return to the system what has been freed. Needed before any large allocation outside a pass."""
+        heap.trim()
 
     def peak_bytes(self) -> int:
         """The most that has been in use, in the measure that the budget bounds."""
         return peak_resident_bytes()
 
+    def recent_peak_bytes(self) -> int:
+        """The same, since the last call."""
+        peak = self.peak_bytes()
+        recent = peak if peak > self._reported_peak else self._recent_peak
+        self._recent_peak, self._reported_peak = 0, peak
+        return recent
+
+    def spare_bytes(self) -> int:
+        """What no program is using."""
+        return ram()[1]
+
 
 class MpsDevice(Device):
     """Apple's GPU. Its queue is not thread-safe, so weights are mapped ahead and copied by the computing thread."""
 
+    _kernel = "fused"
     _peak = 0
 
     def limit_memory(self, budget: int) -> None:
         torch.mps.set_per_process_memory_fraction(min(1.0, budget / torch.mps.recommended_max_memory()))
 
+    def watch(self) -> None:
+        self._recent_peak = max(self._recent_peak, torch.mps.driver_allocated_memory() + resident_bytes())
+
+    def give_back(self) -> None:
+        torch.mps.empty_cache()
+
     def peak_bytes(self) -> int:
-        self._peak = max(self._peak, torch.mps.driver_allocated_memory() + resident_bytes())  # MPS keeps no peak
+        self._peak = max(self._peak, self._recent_peak)  # MPS keeps no peak
         return self._peak
 
 
@@ -44,6 +88,8 @@ class StreamDevice(Device, ABC):
 
     A fence marks a point in a stream's work, and is whatever object the device likes.
     """
+
+    _kernel = "fused"
 
     @abstractmethod
     def staging(self, size: int) -> Tensor:
@@ -73,13 +119,29 @@ class CudaDevice(StreamDevice):
         super().__init__(name, fused_attention)
         torch.cuda.set_device(self.torch)
         self._copies = torch.cuda.Stream(self.torch)
+        self.may_spill = under_windows()
 
     def limit_memory(self, budget: int) -> None:
         total = torch.cuda.get_device_properties(self.torch).total_memory
         torch.cuda.set_per_process_memory_fraction(min(1.0, budget / total), self.torch)
 
+    def watch(self) -> None:
+        """The allocator keeps its own peak and its own limit."""
+
+    def give_back(self) -> None:
+        torch.cuda.synchronize(self.torch)  # a copy may still be writing to a buffer that has been let go
+        torch.cuda.empty_cache()
+
     def peak_bytes(self) -> int:
-        return torch.cuda.max_memory_reserved(self.torch)
+        return max(self._reported_peak, torch.cuda.max_memory_reserved(self.torch))
+
+    def recent_peak_bytes(self) -> int:
+        recent, self._reported_peak = torch.cuda.max_memory_reserved(self.torch), self.peak_bytes()
+        torch.cuda.reset_peak_memory_stats(self.torch)
+        return recent
+
+    def spare_bytes(self) -> int:
+        return torch.cuda.mem_get_info(self.torch)[0]
 
     def staging(self, size: int) -> Tensor:
         return torch.empty(size, dtype=torch.uint8, pin_memory=True)

@@ -29,7 +29,7 @@ class _Reached(Exception):
 
 
 @contextmanager
-def _standing_in(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
+def standing_in(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
     for module, forward in forwards.items():
         module.forward = forward
     try:
@@ -61,7 +61,7 @@ class Harness:
                 raise _Reached
             return hidden_states
 
-        with _standing_in(dict.fromkeys(self._blocks, note)):
+        with standing_in(dict.fromkeys(self._blocks, note)):
             self._model(input_ids=ids[None], position_ids=positions[None], use_cache=False)
         return inputs[0], calls
 
@@ -84,7 +84,7 @@ class Harness:
     def _finish(self, hidden: Tensor, head: Callable[[Tensor], Tensor]) -> Any:
         stand_ins: dict[nn.Module, Callable[..., Any]] = dict.fromkeys(self._blocks, lambda *_, **__: hidden)
         positions = torch.zeros(hidden.shape[:2], dtype=torch.long, device=hidden.device)
-        with _standing_in(stand_ins | {self._head: head}):
+        with standing_in(stand_ins | {self._head: head}):
             return self._model(inputs_embeds=hidden.detach(), position_ids=positions, use_cache=False)
 
 

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from engine.planning.layout import LOSS_TOKENS
+from engine.streaming.decoder import Decoder
 from engine.streaming.harness import Harness
-from engine.streaming.linear import Decoder
 from engine.streaming.window import Window
 from engine.weights.matrices import Matrix
 from engine.weights.skeleton import Unsupported
@@ -68,7 +68,7 @@ class TiledHead:
             first += piece.shape[0]
 
     def _logits(self, states: Tensor, first: int, tile: Tensor) -> Tensor:
-        raw = (states @ tile.T).float()
+        raw = self.decoder.product(states, tile.T).float()
         if self.bias is not None:
             raw += self.bias[first : first + len(tile)]
         return self.transform.apply_(raw)
@@ -88,6 +88,7 @@ class TiledHead:
 
         for first, tile in self._tiles():
             for start in range(0, count, LOSS_TOKENS):
+                self.decoder.watch()
                 part = slice(start, start + LOSS_TOKENS)
                 logits = self._logits(states[part], first, tile)
                 column = targets[part, None] - first
@@ -103,7 +104,8 @@ class TiledHead:
                 odds.scatter_(1, column, odds.gather(1, column) * ~here)
                 others[part] = others[part] * shrink + odds.sum(1, keepdim=True)
                 if with_gradient:
-                    weighted[part].mul_(shrink).add_(odds.mul_(slope).to(tile.dtype) @ tile)
+                    sloped = odds.mul_(slope) if self.transform != LogitTransform() else odds
+                    weighted[part].mul_(shrink).add_(self.decoder.product(sloped.to(tile.dtype), tile))
                     target_rows[part].addcmul_(tile[column[:, 0]], here)
 
         total = others + (target_logit - highest).exp()

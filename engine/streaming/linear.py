@@ -5,47 +5,14 @@ into one reused buffer. LoRA is fused in, so that only its input and its low-ran
 """
 
 import hashlib
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from engine.streaming.window import Window
-from engine.weights.matrices import Matrix, tile_rows
-
-
-class Decoder:
-    """Turns held matrices into tiles of the compute dtype."""
-
-    def __init__(self, window: Window, tile_weights: int, dtype: torch.dtype, device: torch.device) -> None:
-        self._window, self._tile_weights = window, tile_weights
-        self._buffer = torch.empty(0, dtype=dtype, device=device)
-
-    def tiles(self, matrix: Matrix) -> Iterator[tuple[slice, Tensor]]:
-        """Runs of rows. Each is valid until the next is asked for."""
-        rows, columns = matrix.shape
-        if matrix.is_stored_as(self._buffer.dtype):
-            yield slice(0, rows), self._window.fetch(matrix.spans[0])
-            return
-        step = tile_rows(matrix, self._tile_weights)
-        for first in range(0, rows, step):
-            count = min(step, rows - first)
-            if len(self._buffer) < count * columns:
-                self._buffer = self._buffer.new_empty(count * columns)
-            out = self._buffer[: count * columns].view(count, columns)
-            yield slice(first, first + count), matrix.decode(self._window.fetch, first, out)
-
-    def multiply(self, x: Tensor, matrix: Matrix, transposed: bool) -> Tensor:
-        """x @ matrix.T if `transposed`, else x @ matrix."""
-        result = x.new_empty(len(x), matrix.shape[0 if transposed else 1])
-        for rows, tile in self.tiles(matrix):
-            if transposed:
-                torch.mm(x, tile.T, out=result[:, rows])
-            else:
-                result.addmm_(x[:, rows], tile, beta=1 if rows.start else 0)
-        return result
+from engine.streaming.decoder import Decoder
+from engine.weights.matrices import Matrix
 
 
 @dataclass
@@ -72,6 +39,16 @@ class DropoutKeys:
 
 
 @dataclass
+class Shortcuts:
+    """Says which products nobody will look at."""
+
+    rows: Tensor | None = None
+    """The only tokens whose output matters, in the last block: those that the loss covers."""
+    recomputing: bool = False
+    """The block runs for its graph alone."""
+
+
+@dataclass
 class Lora:
     """PEFT's parameters for one layer."""
 
@@ -92,6 +69,9 @@ class FrozenLinear:
     lora: Lora | None
     decoder: Decoder
     keys: DropoutKeys
+    shortcuts: Shortcuts
+    after_attention: bool
+    dispensable: bool
 
     def __call__(self, x: Tensor) -> Tensor:
         flat, lora = x.reshape(-1, x.shape[-1]), None if self.keys.base else self.lora
@@ -100,7 +80,12 @@ class FrozenLinear:
         if lora and lora.dropout and self.keys.examples:
             mask = self.keys.mask(self.name, flat.shape[1], lora.dropout, x.device)
             scale /= 1 - lora.dropout
+        rows = self.shortcuts.rows if self.after_attention else None
+        if rows is not None:
+            flat, mask = flat[rows], None if mask is None else mask[rows]
         y: Tensor = _Product.apply(flat, a, b, mask, scale, self)  # type: ignore[no-untyped-call]
+        if rows is not None:
+            y = y.new_zeros(x.shape[-2], y.shape[1]).index_put_((rows,), y)
         return y.view(*x.shape[:-1], -1)
 
 
@@ -112,12 +97,19 @@ class _Product(torch.autograd.Function):
         ctx: Any, x: Tensor, a: Tensor | None, b: Tensor | None, mask: Tensor | None, scale: float, layer: FrozenLinear
     ) -> Tensor:
         ctx.layer, ctx.scale = layer, scale
-        y = layer.decoder.multiply(x, layer.matrix, transposed=not layer.flipped)
+        spared = layer.dispensable and layer.shortcuts.recomputing
+        if spared:
+            layer.decoder.watch()
+            y = x.new_zeros(len(x), layer.matrix.shape[layer.flipped])
+        else:
+            y = layer.decoder.multiply(x, layer.matrix, transposed=not layer.flipped)
         if layer.bias is not None:
             y += layer.bias
         if a is not None and b is not None:
             low = (x if mask is None else x * mask) @ a.to(x.dtype).T
-            y.addmm_(low, b.to(x.dtype).T, alpha=scale)
+            if not spared:
+                y.addmm_(low, b.to(x.dtype).T, alpha=scale)
+            layer.decoder.flop += 2 * len(x) * (a.numel() + b.numel() * (not spared))
             ctx.save_for_backward(x, low, a, b, mask)
         return y
 
@@ -127,8 +119,9 @@ class _Product(torch.autograd.Function):
         grad_x = grad_a = grad_b = None
         if ctx.needs_input_grad[0]:
             grad_x = layer.decoder.multiply(grad, layer.matrix, transposed=layer.flipped)
-        if ctx.saved_tensors:
-            x, low, a, b, mask = ctx.saved_tensors
+        if saved := ctx.saved_tensors:
+            x, low, a, b, mask = saved
+            layer.decoder.flop += 2 * len(x) * (2 * b.numel() + a.numel() * (1 + (grad_x is not None)))
             grad_low = (grad @ b.to(grad.dtype)).mul_(ctx.scale)
             grad_b = (grad.T @ low).to(b.dtype).mul_(ctx.scale)
             grad_a = (grad_low.T @ (x if mask is None else x * mask)).to(a.dtype)

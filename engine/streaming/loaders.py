@@ -1,4 +1,4 @@
-"""The two ways in which stored tensors reach a device: mapped, or copied through staging buffers."""
+"""How stored tensors reach a device: mapped, read past the page cache, or copied through staging buffers."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -10,6 +10,7 @@ from torch import Tensor
 from engine.planning.layout import STAGING_BYTES
 from engine.streaming.devices import Device, StreamDevice
 from engine.weights.checkpoint import Span
+from engine.weights.direct import direct_bytes, page_buffer, read_direct
 from engine.weights.mapping import DTYPES, map_span, read_into
 
 _ALIGNMENT = 256
@@ -21,6 +22,10 @@ class Load(Protocol):
     def read(self) -> None: ...
     def claim(self) -> dict[Span, Tensor]: ...
     def release(self) -> None: ...
+
+
+class Loader(Protocol):
+    def start(self, spans: Sequence[Span], resident: bool) -> Load: ...
 
 
 class MappingLoader:
@@ -46,6 +51,34 @@ class _MappedLoad:
 
     def release(self) -> None:
         self._tensors.clear()
+
+
+class DirectLoader:
+    """For a CPU and a model too large for the page cache, where filling that cache only costs processor time."""
+
+    def __init__(self, slots: int, slot_bytes: int) -> None:
+        self._free = deque(page_buffer(slot_bytes) for _ in range(slots))
+
+    def start(self, spans: Sequence[Span], resident: bool) -> Load:
+        # A resident unit gets memory of its own too: the system could drop mapped pages behind our back.
+        return _DirectLoad(spans, page_buffer(direct_bytes(spans)) if resident else self._free.popleft(), self._free)
+
+
+class _DirectLoad:
+    def __init__(self, spans: Sequence[Span], buffer: Tensor, free: deque[Tensor]) -> None:
+        self._spans, self._buffer, self._free = spans, buffer, free
+        self._tensors: dict[Span, Tensor] = {}
+
+    def read(self) -> None:
+        pieces = self._buffer[: direct_bytes(self._spans)].split([direct_bytes([span]) for span in self._spans])
+        self._tensors = {span: read_direct(span, piece) for span, piece in zip(self._spans, pieces, strict=True)}
+
+    def claim(self) -> dict[Span, Tensor]:
+        return self._tensors
+
+    def release(self) -> None:
+        self._tensors.clear()
+        self._free.append(self._buffer)
 
 
 class StagingLoader:
@@ -110,5 +143,9 @@ def packed_bytes(spans: Sequence[Span]) -> int:
     return sum(-(-span.nbytes // _ALIGNMENT) * _ALIGNMENT for span in spans)
 
 
-def loader_for(device: Device, slots: int, slot_bytes: int) -> MappingLoader | StagingLoader:
-    return StagingLoader(device, slots, slot_bytes) if isinstance(device, StreamDevice) else MappingLoader(device)
+def loader_for(device: Device, slots: int, streamed: Sequence[Sequence[Span]], direct: bool) -> Loader:
+    if isinstance(device, StreamDevice):
+        return StagingLoader(device, slots, max(map(packed_bytes, streamed), default=0))
+    if direct and streamed:
+        return DirectLoader(slots, max(map(direct_bytes, streamed)))
+    return MappingLoader(device)

@@ -6,13 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from engine.hardware.probes import TORCH_DTYPES
 from engine.planning.layout import Layout
 from engine.streaming import attention
 from engine.streaming.adapter import Adapter, AdapterSpec
-from engine.streaming.devices import TORCH_DTYPES, Device
+from engine.streaming.anatomy import study
+from engine.streaming.decoder import Decoder
+from engine.streaming.devices import Device
 from engine.streaming.harness import Harness
 from engine.streaming.head import TiledHead, find_transform
-from engine.streaming.linear import Decoder, DropoutKeys, FrozenLinear
+from engine.streaming.linear import DropoutKeys, FrozenLinear, Shortcuts
 from engine.streaming.loaders import packed_bytes
 from engine.streaming.window import Window, spread
 from engine.weights.checkpoint import Span
@@ -30,7 +33,8 @@ class StreamedModel:
         self.config = skeleton.model.config.get_text_config()
         self.blocks = skeleton.blocks
         self.harness = Harness(skeleton)
-        self.dropout_keys = DropoutKeys()
+        self.dropout_keys, self.shortcuts = DropoutKeys(), Shortcuts()
+        self.dropout = bool(adapter and adapter.dropout)
 
         linears = [
             dict(linears_in(block, f"{skeleton.blocks_name}.{index}")) for index, block in enumerate(self.blocks)
@@ -42,25 +46,46 @@ class StreamedModel:
 
         units = [[span for linear in block.values() for span in matrices[linear][0].spans] for block in linears]
         head_units = range(len(units), len(units) + len(pieces))
-        resident = spread(layout.resident, len(units)) | set(head_units if layout.head_resident else ())
-        self.window = Window(units + [piece.spans for piece in pieces], resident, layout.ahead, device)
-        decoder = Decoder(self.window, layout.tile_weights, self.dtype, device.torch)
+        self.window = Window(units + [piece.spans for piece in pieces], device)
+        self.decoder = decoder = Decoder(self.window, layout, device)
 
         self._fill(skeleton, streamed={*matrices, skeleton.head})
+        two = torch.arange(2, device=device.torch)
+        hidden, calls = self.harness.enter(two, two)
+        anatomies = [
+            study(block, own.values(), hidden, call)
+            for block, own, call in zip(self.blocks, linears, calls, strict=True)
+        ]
         self.adapter = Adapter(skeleton, adapter, device.torch) if adapter else None
         self.first_adapted = len(self.blocks)
         """The backward pass ends at this block."""
-        for index, block in enumerate(linears):
+        for index, (block, anatomy) in enumerate(zip(linears, anatomies, strict=True)):
             for name, linear in block.items():
                 lora = self.adapter.lora(name) if self.adapter else None
-                frozen = FrozenLinear(name, *matrices[linear], _bias(linear), lora, decoder, self.dropout_keys)
-                skeleton.model.get_submodule(name).forward = frozen
+                skeleton.model.get_submodule(name).forward = FrozenLinear(
+                    name,
+                    *matrices[linear],
+                    _bias(linear),
+                    lora,
+                    decoder,
+                    self.dropout_keys,
+                    self.shortcuts,
+                    after_attention=linear in anatomy.after_attention,
+                    dispensable=linear is anatomy.dispensable,
+                )
                 if lora:
                     self.first_adapted = min(self.first_adapted, index)
 
         one_token = torch.ones(1, 1, self.config.hidden_size, dtype=self.dtype, device=device.torch)
         transform = find_transform(self.harness, skeleton.model.config, one_token)
         self.head = TiledHead(pieces, head_units, _bias(skeleton.head), transform, self.window, decoder)
+        self.arrange(layout)
+
+    def arrange(self, layout: Layout) -> None:
+        """Spend memory differently from the next pass on. The number format and the tiles' size stay as they were."""
+        self.layout = layout
+        resident = spread(layout.resident, len(self.blocks)) | set(self.head.units if layout.head_resident else ())
+        self.window.arrange(resident, layout.ahead, layout.direct)
 
     def _fill(self, skeleton: Skeleton, streamed: set[nn.Module]) -> None:
         """Load the small tensors, and leave placeholders for the large ones."""
@@ -101,6 +126,10 @@ class StreamedModel:
 
         embedding.register_forward_pre_hook(before)
         embedding.register_forward_hook(after)
+
+    @property
+    def resident_blocks(self) -> list[int]:
+        return sorted(unit for unit in self.window.resident if unit < len(self.blocks))
 
     @property
     def long_from(self) -> int | None:

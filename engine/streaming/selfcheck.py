@@ -2,7 +2,8 @@
 
 The real model may not fit in memory even once, so the proof uses a miniature: the same config and classes with
 small sizes and random weights. Whatever could hide at ordinary values is exaggerated (windows of a few tokens, low
-soft caps, uneven replies), and the engine must match stock transformers + PEFT run one example at a time.
+soft caps, uneven replies, a shared prefix), and the engine must match stock transformers + PEFT run one example at a
+time.
 """
 
 import copy
@@ -41,11 +42,11 @@ _SMALL = {
 }
 
 
-def self_check(folder: Path, device: Device) -> float:
+def self_check(folder: Path, device: Device, matmul: str = "blas") -> float:
     """Return the worst relative error, or refuse the model."""
     config = load_config(folder)
     if device.torch.type == "cpu":
-        return _check(config, device)
+        return _check(config, device, matmul)
     try:
         return _check(config, device)
     except Unsupported as failure:
@@ -56,10 +57,10 @@ def self_check(folder: Path, device: Device) -> float:
         ) from failure
 
 
-def _check(config: Any, device: Device) -> float:
+def _check(config: Any, device: Device, matmul: str = "blas") -> float:
     try:
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-            error = _compare(miniature(config), Path(scratch), device)
+            error = _compare(miniature(config), Path(scratch), device, matmul)
     except (UserError, OSError):
         raise
     except Exception as failure:  # an unknown family can fail in any way at all
@@ -106,7 +107,7 @@ def miniature(config: Any) -> Any:
     return small
 
 
-def _compare(config: Any, scratch: Path, device: Device) -> float:
+def _compare(config: Any, scratch: Path, device: Device, matmul: str) -> float:
     logging.disable_progress_bar()
     torch.manual_seed(0)
     stock = AutoModelForCausalLM.from_config(config, dtype=torch.float32, attn_implementation="eager")
@@ -118,7 +119,7 @@ def _compare(config: Any, scratch: Path, device: Device) -> float:
                 weight.add_(torch.randn_like(weight) / 5)
     stock.save_pretrained(scratch / "model")
 
-    layout = Layout(micro_tokens=24, tile_weights=4096)
+    layout = Layout(micro_tokens=24, tile_weights=4096, matmul=matmul)
     model = StreamedModel(scratch / "model", layout, device, AdapterSpec(rank=4, alpha=8))
     assert model.adapter
     with torch.no_grad():
@@ -129,8 +130,9 @@ def _compare(config: Any, scratch: Path, device: Device) -> float:
     random = np.random.default_rng(0)
     samples = [
         Sample(random.integers(_VOCABULARY, size=length), np.arange(length) >= length - reply)
-        for length, reply in ((13, 2), (9, 6), (21, 17))
+        for length, reply in ((13, 2), (9, 6), (21, 17), (15, 4))
     ]
+    samples[-1].ids[:9] = samples[0].ids[:9]  # a shared prefix
     loss = Runner(model).accumulate(samples)
     stock = PeftModel.from_pretrained(stock, scratch / "adapter", is_trainable=True, torch_device="cpu")
     stock_loss, expected = _stock_gradients(stock, samples)

@@ -14,16 +14,17 @@ from contextlib import contextmanager
 from torch import Tensor
 
 from engine.streaming.devices import Device
-from engine.streaming.loaders import Load, loader_for, packed_bytes
+from engine.streaming.loaders import Load, Loader, MappingLoader, loader_for
 from engine.weights.checkpoint import Span
 
 
 class Window:
-    def __init__(self, units: Sequence[Sequence[Span]], resident: Collection[int], ahead: int, device: Device) -> None:
-        self._units = units
-        self._slots = 1 + ahead
-        largest = max((packed_bytes(spans) for unit, spans in enumerate(units) if unit not in resident), default=0)
-        self._loader = loader_for(device, self._slots, largest)
+    _loader: Loader
+
+    def __init__(self, units: Sequence[Sequence[Span]], device: Device) -> None:
+        """Call `arrange` before use."""
+        self._units, self._device = units, device
+        self._slots = 0
         self._reader = ThreadPoolExecutor(1, "trickletune-reader")
         self._upcoming: deque[int] = deque()
         self._loads: deque[tuple[int, Load, Future[None]]] = deque()
@@ -31,8 +32,16 @@ class Window:
         self.waited_s = 0.0
         """How long computation has stood still for the reader."""
         self.resident: dict[int, dict[Span, Tensor]] = {}
-        for unit in resident:
-            load = self._loader.start(units[unit], resident=True)
+
+    def arrange(self, resident: Collection[int], ahead: int, direct: bool) -> None:
+        """Between passes. What is no longer wanted goes before anything new comes."""
+        self.resident = {unit: tensors for unit, tensors in self.resident.items() if unit in resident}
+        self._slots, self._loader = 1 + ahead, MappingLoader(self._device)  # which holds no buffer
+        self._device.give_back()
+        streamed = [spans for unit, spans in enumerate(self._units) if unit not in resident]
+        self._loader = loader_for(self._device, self._slots, streamed, direct)
+        for unit in sorted(set(resident) - self.resident.keys()):
+            load = self._loader.start(self._units[unit], resident=True)
             load.read()
             self.resident[unit] = load.claim()
 

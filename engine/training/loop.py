@@ -3,8 +3,9 @@
 import datetime
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from engine.data.order import Order, split
@@ -13,6 +14,7 @@ from engine.data.store import TokenStore
 from engine.errors import BrokeDown, Stopped
 from engine.files import GIB
 from engine.settings import Settings
+from engine.streaming.autotuner import Autotuner
 from engine.streaming.model import StreamedModel
 from engine.streaming.passes import Runner
 from engine.training.checkpoints import OPTIMIZER_FILE, Checkpoints, State
@@ -35,12 +37,13 @@ class Trainer:
         folder: Path,
         observer: Observer,
         state: State | None = None,
+        autotuner: Autotuner | None = None,
     ) -> None:
         """To resume, pass a checkpoint's state and a model that was opened with that checkpoint's adapter."""
         assert model.adapter and settings.batch and settings.holdout is not None
         self._model, self._adapter, self._settings = model, model.adapter, settings
         self._store, self._folder, self._observer = store, folder, observer
-        self._runner = Runner(model, folder, self._on_block)
+        self._runner, self._autotuner = Runner(model, folder, self._on_block), autotuner
         self._checkpoints, self.state = Checkpoints(folder), state or State()
         self._optimizer = Optimizer(model.adapter.parameters, settings, model.layout)
         self._scale = LossScale.for_dtype(model.layout.dtype)
@@ -60,12 +63,16 @@ class Trainer:
         self._saved_step, self._saved_at = self.state.step, time.monotonic()
         self._evaluate_after = 0.0
         self._mid_step = False
-        resident = sorted(unit for unit in model.window.resident if unit < len(model.blocks))
-        observer.emit("start", steps=self.total, done=self.state.step, blocks=len(model.blocks), resident=resident)
+        observer.emit(
+            "start", steps=self.total, done=self.state.step, blocks=len(model.blocks), resident=model.resident_blocks
+        )
 
     def _on_block(self, block: int, backward: bool) -> None:
         self._observer.check()
         self._observer.emit("block", block=block, backward=backward)
+
+    def _attempt(self, work: Callable[[], float]) -> float:
+        return self._autotuner.attempt(work, self._optimizer.clear) if self._autotuner else work()
 
     def train(self) -> None:
         """However it ends, it leaves a checkpoint and the adapter of the last whole update."""
@@ -104,11 +111,13 @@ class Trainer:
 
     def _update(self, samples: Sequence[Sample]) -> None:
         state, started = self.state, time.perf_counter()
-        step, waited = state.step + 1, self._model.window.waited_s
+        step, waited, flop = state.step + 1, self._model.window.waited_s, self._model.decoder.flop
         rate = learning_rate(self._settings, step, self.total)
         dropout_key = f"{self._settings.seed}/{self._settings.skip_updates + step}"
         while True:  # an fp16 overflow repeats the update, as there may be few of them
-            loss = self._runner.accumulate(samples, dropout_key, self._scale.value)
+            loss = self._attempt(partial(self._runner.accumulate, samples, dropout_key, self._scale.value))
+            if not state.applied:  # the optimizer is about to make its state
+                self._model.device.give_back()
             self._mid_step, computed = True, time.perf_counter()
             norm = self._optimizer.step(rate, self._scale.value)
             if math.isfinite(norm) or not math.isfinite(loss) or not self._scale.shrink():
@@ -136,9 +145,12 @@ class Trainer:
             grad_norm=norm,
             reading_s=self._model.window.waited_s - waited,
             optimizer_s=time.perf_counter() - computed,
+            flop=self._model.decoder.flop - flop,
             steps=self.total,
         )
         state.step, self._mid_step = step, False  # only now, so that no checkpoint is ever ahead of the events
+        if self._autotuner and step < self.total:
+            self._autotuner.after_update(self._runner.passes, computed - started)
 
     def _skip(self, step: int) -> None:
         if self.state.skipped_in_a_row + 1 >= min(_MOST_SKIPPED_IN_A_ROW, self.total):
@@ -182,7 +194,7 @@ class Trainer:
         total = supervised = 0.0
         for first in range(0, len(self._held_out), _EVALUATED_TOGETHER):
             samples = self._store.read(self._held_out[first : first + _EVALUATED_TOGETHER])
-            total += self._runner.evaluate(samples)
+            total += self._attempt(partial(self._runner.evaluate, samples))
             supervised += sum(sample.supervised for sample in samples)
         loss = total / supervised
         self._evaluation_s = time.monotonic() - started
@@ -205,6 +217,7 @@ class Trainer:
         if self._scale.dynamic:
             state.loss_scale, state.clean_updates = self._scale.value, self._scale.clean_updates
         started = time.monotonic()
+        self._model.device.give_back()
         self._observer.emit("saving", step=state.step)
         self._checkpoints.save(state, write_tensors, self._settings.keep_every)
         self._saved_step, self._saved_at = state.step, time.monotonic()

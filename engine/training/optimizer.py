@@ -54,9 +54,13 @@ class Optimizer:
             if self._on_host:
                 for parameter, own in zip(self._parameters, self._own, strict=True):
                     parameter.data.copy_(own.data)
-        for gradient in gradients:
-            gradient.zero_()
+        self.clear()
         return norm
+
+    def clear(self) -> None:
+        for parameter in self._parameters:
+            assert parameter.grad is not None
+            parameter.grad.zero_()
 
     def save(self, path: Path) -> None:
         """A tensor at a time, so that saving needs no memory of its own."""

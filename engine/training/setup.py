@@ -1,13 +1,16 @@
 """From a plan to a streamed model that is ready for work."""
 
 import gc
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from engine.files import MIB
 from engine.hardware.process import resident_bytes
 from engine.planning.planner import Plan, Planner
 from engine.streaming.adapter import AdapterSpec
+from engine.streaming.autotuner import Autotuner
+from engine.streaming.decoder import faster_matmul, has_onednn
 from engine.streaming.devices import open_device
 from engine.streaming.model import StreamedModel, measure_weights
 from engine.streaming.selfcheck import self_check
@@ -15,16 +18,28 @@ from engine.training.observer import Observer, phase
 from engine.weights.nf4 import cached_nf4
 
 _STILL_TO_LOAD = 30 * MIB  # library code and buffers that only real work touches
+_WORTH_PROBING = 10**6  # weights in a block
 
 
-def open_model(planner: Planner, folder: Path, observer: Observer) -> tuple[StreamedModel, Plan]:
+class Opened(NamedTuple):
+    model: StreamedModel
+    plan: Plan
+    autotuner: Autotuner
+
+
+def open_model(planner: Planner, folder: Path, observer: Observer) -> Opened:
     """Plans once more, with the weights' real sizes and this process's real size."""
-    settings, target = planner.require_fit().settings, planner.target
+    first, target = planner.require_fit(), planner.target
+    settings, matmul = first.settings, first.settings.matmul
+    if (target.kind, first.layout.dtype) != ("cpu", "fp32") or not has_onednn():
+        matmul = "blas"
+    elif matmul == "auto":
+        matmul = faster_matmul() if planner.shape.block_weights >= _WORTH_PROBING else "blas"
     device = open_device(target.device, target.fused_attention)
     device.limit_memory(planner.budget - target.library_bytes * (target.kind == "mps"))  # there, they share it
     if not planner.reply_tokens:
         phase(observer, "check", "Checking the engine against transformers")
-        observer.emit("self_check", error=self_check(folder, device))
+        observer.emit("self_check", error=self_check(folder, device, matmul))
     if settings.method == "qlora":
         converting = phase(observer, "convert", "Shrinking the model to 4 bits (once for each model)")
         folder = cached_nf4(folder, settings.quantize_head, converting)
@@ -33,7 +48,13 @@ def open_model(planner: Planner, folder: Path, observer: Observer) -> tuple[Stre
     measured = measure_weights(folder)
     gc.collect()
     libraries = max(target.library_bytes, resident_bytes() + _STILL_TO_LOAD)
-    plan = replace(planner, measured=measured, target=replace(target, library_bytes=libraries)).require_fit()
+    planner = replace(
+        planner,
+        settings=replace(planner.settings, matmul=matmul),
+        measured=measured,
+        target=replace(target, library_bytes=libraries),
+    )
+    plan = planner.require_fit()
     assert settings.alpha
     adapter = AdapterSpec(
         rank=settings.rank,
@@ -45,4 +66,9 @@ def open_model(planner: Planner, folder: Path, observer: Observer) -> tuple[Stre
         saved=Path(settings.from_adapter) if settings.from_adapter else None,
     )
     bare = planner.reply_tokens and not adapter.saved
-    return StreamedModel(folder, plan.layout, device, None if bare else adapter), plan
+    model = StreamedModel(folder, plan.layout, device, None if bare else adapter)
+
+    def say(message: str) -> None:
+        observer.emit("tuned", message=message, resident=model.resident_blocks, layout=asdict(model.layout))
+
+    return Opened(model, plan, Autotuner(model, planner.fitter(), planner.budget, say))

@@ -1,6 +1,7 @@
 """Spans of a checkpoint as tensors: mapped read-only, or read into memory."""
 
 import mmap
+import sys
 import warnings
 from collections.abc import Sequence
 from io import FileIO
@@ -34,13 +35,21 @@ def map_span(span: Span) -> Tensor:
     if span.start % ITEM_BYTES[span.dtype]:  # older writers did not align tensors, and kernels assume it
         return read_span(span)
     lead = span.start % mmap.ALLOCATIONGRANULARITY
-    with span.path.open("rb") as file:
+    with FileIO(span.path) as file:
         try:
-            view = mmap.mmap(file.fileno(), lead + span.nbytes, access=mmap.ACCESS_READ, offset=span.start - lead)
+            view = _map(file.fileno(), span.start - lead, lead + span.nbytes)
         except ValueError:
-            raise _cut_short(span) from None
-    np.frombuffer(view, np.uint8)[:: mmap.PAGESIZE].sum()  # touches each page, without holding the GIL
+            raise cut_short(span) from None
     return torch.frombuffer(view, dtype=DTYPES[span.dtype], offset=lead).view(span.shape)
+
+
+def _map(descriptor: int, offset: int, size: int) -> mmap.mmap:
+    if sys.platform == "linux":
+        flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
+        return mmap.mmap(descriptor, size, flags=flags, prot=mmap.PROT_READ, offset=offset)
+    view = mmap.mmap(descriptor, size, access=mmap.ACCESS_READ, offset=offset)
+    np.frombuffer(view, np.uint8)[:: mmap.PAGESIZE].sum()  # touches each page, without holding the GIL
+    return view
 
 
 def read_span(span: Span) -> Tensor:
@@ -69,9 +78,9 @@ def _fill(file: FileIO, span: Span, raw: Tensor) -> None:
     while rest:
         count = file.readinto(rest)
         if not count:
-            raise _cut_short(span)
+            raise cut_short(span)
         rest = rest[count:]
 
 
-def _cut_short(span: Span) -> UserError:
+def cut_short(span: Span) -> UserError:
     return UserError(f"{span.path} became shorter while it was in use. Download the model again.")

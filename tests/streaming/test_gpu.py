@@ -1,13 +1,38 @@
-"""Parity on a real card. Run with `-m gpu`."""
+"""Parity, the budget and running out of memory, on a real card. Run with `-m gpu`."""
+
+import gc
 
 import pytest
 import torch
+from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+from transformers import AutoModelForCausalLM
 
+from benchmarks.contenders.ours import Examples
+from benchmarks.random_models import catalogue_config, random_examples, write_random_model
+from engine.files import MIB
+from engine.hardware.target import find_target
+from engine.planning.catalogue import load_shape
+from engine.planning.planner import Planner
+from engine.settings import Settings
 from engine.streaming.devices import open_device
 from engine.streaming.passes import Runner
 from engine.streaming.selfcheck import self_check
+from engine.training.loop import Trainer
+from engine.training.setup import open_model
 from engine.weights.nf4 import cached_nf4
-from tests.support.models import FAMILIES, LAYERS, LINEARS, gradients, samples, streamed, worst_error
+from engine.weights.skeleton import linears_in
+from tests.support.models import (
+    FAMILIES,
+    LAYERS,
+    LINEARS,
+    gradients,
+    samples,
+    stock_gradients,
+    stock_twin,
+    streamed,
+    worst_error,
+)
+from tests.support.observer import Recorder
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA or ROCm card")]
 
@@ -26,3 +51,51 @@ def test_the_card_gives_the_cpus_gradients(tiny, family, quantised, dtype, toler
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_self_check_passes_on_the_card(tiny, family):
     assert self_check(tiny(family), open_device("cuda:0")) < 1e-4
+
+
+def wide_model(folder, layers):
+    """Blocks of a 32B model's size, with a small vocabulary."""
+    config = catalogue_config("Qwen/Qwen2.5-32B") | {"num_hidden_layers": layers, "vocab_size": 1024}
+    write_random_model(str(folder), config)
+    return folder
+
+
+@pytest.mark.parametrize("quantised", [False, True])
+def test_parity_at_a_32b_layers_size(tmp_path, quantised):
+    folder = wide_model(tmp_path / "model", 3)
+    base = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    if quantised:
+        folder = cached_nf4(folder, head=False)
+        for _, linear in linears_in(base.model.layers, ""):
+            packed, state = quantize_4bit(linear.weight.bfloat16(), quant_type="nf4", compress_statistics=True)
+            linear.weight.data = dequantize_4bit(packed, state).float()
+    layout = {"dtype": "bf16", "tile_weights": 2**25, "micro_tokens": 128}
+    model, batch = streamed(folder, open_device("cuda:0"), **layout), samples([(100, 50), (120, 2), (64, 63)])
+    with torch.no_grad():  # at this width, the usual test values would drown the base model
+        for parameter in model.adapter.parameters.values():
+            parameter.mul_(0.1)
+    loss = Runner(model).accumulate(batch)
+    expected_loss, expected = stock_gradients(stock_twin(model, base, tmp_path), batch)
+    assert loss == pytest.approx(expected_loss, rel=0.01)
+    assert worst_error(gradients(model), expected, 42) <= 0.1
+
+
+@pytest.mark.parametrize("squeezed", [False, True])
+def test_the_budget_holds_and_running_out_of_memory_is_survived(tmp_path, squeezed):
+    folder, recorder = wide_model(tmp_path / "model", 6), Recorder()
+    store = Examples(random_examples(8, 512))
+    settings = Settings(model=str(folder), device="cuda:0", memory_gib=7, batch=2, steps=4, holdout=0, seq_len=512)
+    planner = Planner(settings, load_shape(str(folder)), find_target("cuda:0")).for_examples(store)
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    try:
+        model, plan, autotuner = open_model(planner, folder, recorder)
+        if squeezed:  # as if another program had taken the rest
+            model.device.limit_memory(torch.cuda.memory_reserved() + 64 * MIB)
+        Trainer(model, plan.settings, store, tmp_path, recorder, autotuner=autotuner).train()
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert recorder.of("step", "step") == [1, 2, 3, 4]
+    assert max(recorder.of("step", "peak_gib")) <= 7
+    assert any("ran out" in message for message in recorder.of("tuned", "message")) == squeezed

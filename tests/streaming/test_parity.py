@@ -15,6 +15,7 @@ from tests.support.models import (
     FAMILIES,
     LAYERS,
     LINEARS,
+    check_against_stock,
     gradients,
     samples,
     stock_base,
@@ -30,14 +31,6 @@ LAYOUTS = {
     "all blocks": {"resident": LAYERS, "head_resident": True},
     "mixed": {"resident": 1, "kept": 2, "pass_tokens": 50, "stash": "disk"},
 }
-
-
-def check_against_stock(model, folder, scratch, count, batch=None, tolerance=1e-4):
-    batch = batch or samples()
-    loss = Runner(model).accumulate(batch)
-    expected_loss, expected = stock_gradients(stock_twin(model, stock_base(folder), scratch), batch)
-    assert loss == pytest.approx(expected_loss, rel=tolerance / 10)
-    assert worst_error(gradients(model), expected, count) <= tolerance
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -60,7 +60,7 @@ def run(folder, device=None, **layout):
 
 
 @pytest.mark.parametrize(
-    "layout", [{"ahead": 0}, {"ahead": 1}, {"ahead": 3, "resident": 1, "kept": 2, "stash": "host"}]
+    "layout", [{"ahead": 0}, {"ahead": 1}, {"ahead": 3, "resident": 1, "kept": 2, "pass_tokens": 99, "stash": "host"}]
 )
 @pytest.mark.parametrize("kind", ["fp32", "bf16", "nf4"])
 def test_late_copies_and_poisoned_buffers_change_no_gradient(tiny, kind, layout):
@@ -98,9 +98,9 @@ def test_a_weight_is_read_twice_however_many_micro_batches(tiny, monkeypatch, mi
 def test_no_more_is_mapped_than_the_window_allows_and_only_for_reading(tiny, monkeypatch, ahead, most_blocks):
     live, counts, original = weakref.WeakSet(), [], mmap.mmap
 
-    def tracked(*args, access, **kwargs):
-        assert access == mmap.ACCESS_READ
-        live.add(view := original(*args, access=access, **kwargs))
+    def tracked(*args, **kwargs):
+        live.add(view := original(*args, **kwargs))
+        assert memoryview(view).readonly
         counts.append(len(live))
         return view
 

@@ -1,6 +1,7 @@
 """Tiny random models of each family, and stock transformers + PEFT as the reference for them."""
 
 import numpy as np
+import pytest
 import torch
 from peft import PeftModel
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -10,6 +11,7 @@ from engine.planning.layout import Layout
 from engine.streaming.adapter import AdapterSpec
 from engine.streaming.devices import Device
 from engine.streaming.model import StreamedModel
+from engine.streaming.passes import Runner
 
 VOCAB = 320
 LAYERS = 3
@@ -136,3 +138,11 @@ def worst_error(actual, expected, count):
     assert all(gradient.norm() > 0 for gradient in expected.values())
     errors = [(actual[name] - expected[name]).norm() / expected[name].norm() for name in expected]
     return float(torch.stack(errors).max())
+
+
+def check_against_stock(model, folder, scratch, count, batch=None, tolerance=1e-4):
+    batch = batch or samples()
+    loss = Runner(model).accumulate(batch)
+    expected_loss, expected = stock_gradients(stock_twin(model, stock_base(folder), scratch), batch)
+    assert loss == pytest.approx(expected_loss, rel=tolerance / 10)
+    assert worst_error(gradients(model), expected, count) <= tolerance

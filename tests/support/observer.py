@@ -1,8 +1,12 @@
-"""An observer that remembers events, and can end the work after some updates."""
+"""An observer that remembers events, and can end the work after some updates; and a trainer to watch."""
 
 import math
 
+from engine.data.store import TokenStore, write_store
 from engine.errors import Stopped
+from engine.settings import Settings
+from engine.training.loop import Trainer
+from tests.support.models import samples
 
 
 class Recorder:
@@ -18,3 +22,17 @@ class Recorder:
 
     def of(self, kind, field=None):
         return [event[field] if field else event for event in self.events if event["kind"] == kind]
+
+
+def trainer(model, folder, recorder, autotuner=None, **values):
+    values = {
+        "model": "m",
+        "batch": 3,
+        "holdout": 0.2,
+        "steps": 5,
+        "lr": 3e-3,
+        "weight_decay": 0.1,
+        "eval_every": 99,
+    } | values
+    write_store(folder, ((sample, sample.key, 0) for sample in samples()))
+    return Trainer(model, Settings(**values), TokenStore(folder), folder, recorder, None, autotuner), Settings(**values)

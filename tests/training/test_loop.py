@@ -10,30 +10,15 @@ import torch
 from safetensors.torch import load_file
 
 from engine.data.order import Order, split
-from engine.data.store import TokenStore, write_store
+from engine.data.store import TokenStore
 from engine.errors import Stopped, UserError
 from engine.settings import Settings
 from engine.streaming.passes import Runner
 from engine.training.generation import Reply, generate
 from engine.training.limits import deadline
-from engine.training.loop import Trainer
 from engine.training.optimizer import learning_rate
 from tests.support.models import samples, stock_base, stock_loss, stock_twin, streamed, worst_error
-from tests.support.observer import Recorder
-
-
-def trainer(model, folder, recorder, **values):
-    values = {
-        "model": "m",
-        "batch": 3,
-        "holdout": 0.2,
-        "steps": 5,
-        "lr": 3e-3,
-        "weight_decay": 0.1,
-        "eval_every": 99,
-    } | values
-    write_store(folder, ((sample, sample.key, 0) for sample in samples()))
-    return Trainer(model, Settings(**values), TokenStore(folder), folder, recorder), Settings(**values)
+from tests.support.observer import Recorder, trainer
 
 
 def test_a_run_equals_a_stock_training_loop(tiny, tmp_path):

@@ -59,7 +59,7 @@ def test_train_more_overlay_reuse_and_delete(finished):
         pick(page, "Run", "first")
         page.get_by_role("button", name="Start from its adapter").click()
         page.get_by_role("button", name="Advanced").click()
-        expect(page.get_by_role("textbox", name="Learning rate")).to_have_value("0.01")
+        expect(page.get_by_role("textbox", name="Learning rate The")).to_have_value("0.01")
         expect(page.get_by_role("textbox", name="Held out")).to_have_value("")
         expect(page.get_by_role("textbox", name="Starting adapter")).to_have_value(str(finished / "adapter"))
         page.get_by_role("button", name="Open", exact=True).click()

@@ -28,7 +28,7 @@ _ADVANCED = (
     {"lr": "Learning rate", "schedule": "Schedule", "warmup": "Warm-up", "weight_decay": "Weight decay"},
     {"alpha": "Alpha", "dropout": "Dropout", "rslora": "rsLoRA", "clip": "Clipping"},
     {"optimizer": "Optimizer", "dtype": "Number format", "seed": "Seed", "chat_format": "Chat format"},
-    {"save_minutes": "Save time", "keep_every": "Milestones", "from_adapter": "Starting adapter"},
+    {"save_minutes": "Save time", "keep_every": "Milestones", "from_adapter": "Starting adapter", "window": "Window"},
 )
 
 

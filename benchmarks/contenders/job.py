@@ -1,0 +1,58 @@
+"""What a contender is asked and what it answers. Uses only the standard library, as Soup's environment needs."""
+
+import json
+import sys
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+RANK, ALPHA, WARMUP, WEIGHT_DECAY = 16, 32, 0.05, 0.01
+UNLEARNED = -100
+
+Example = dict[str, list[int]]
+"""`input_ids` and `labels`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """One epoch of LoRA on all linears."""
+
+    model: str
+    """A folder."""
+    examples: list[Example]
+    batch: int
+    device: str
+    order: list[int] = field(default_factory=list)
+    """The order in which Trickletune takes the examples."""
+    held_out: list[Example] = field(default_factory=list)
+    lr: float = 2e-4
+    options: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outcome:
+    seconds: float
+    """From the start of the first update to the end of the last."""
+    peak_gib: float
+    flop: float | None = None
+    reading_s: float | None = None
+    held_out_loss: float | None = None
+
+
+def peak_gib(device: str) -> float:
+    import resource
+
+    import torch
+
+    if device.startswith("cuda"):
+        return torch.cuda.max_memory_reserved() / 2**30
+    if sys.platform == "linux":  # getrusage would report the parent's peak, if that was higher
+        return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) / 2**20
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**30
+
+
+def serve(train: Callable[[Job], Outcome]) -> None:
+    """The job and its outcome are files in the working directory."""
+    outcome = train(Job(**json.loads(Path("job.json").read_text())))
+    Path("outcome.json").write_text(json.dumps(asdict(outcome)))

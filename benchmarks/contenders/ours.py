@@ -1,0 +1,80 @@
+"""Trickletune, as its worker runs it. The option `layout` overrides fields of the plan; the rest are settings."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarks.contenders.job import ALPHA, RANK, UNLEARNED, Example, Job, Outcome, peak_gib, serve
+from engine.data.packing import Sample
+from engine.data.store import TokenStore
+from engine.hardware.process import prepare_for_torch
+from engine.hardware.target import find_target
+from engine.planning.catalogue import load_shape
+from engine.planning.planner import Planner
+from engine.settings import Settings
+
+
+class Examples(TokenStore):
+    """In memory, because writing a store needs `datasets`."""
+
+    def __init__(self, examples: list[Example]) -> None:
+        self._examples = examples
+        self.lengths = np.array([len(example["input_ids"]) for example in examples])
+        self.groups, self.sources = np.arange(len(examples), dtype=np.uint64), np.zeros(len(examples), np.int32)
+
+    def read(self, indices: Iterable[int]) -> list[Sample]:
+        rows = [(self._examples[index], int(index)) for index in indices]
+        return [Sample(np.array(row["input_ids"]), np.array(row["labels"]) != UNLEARNED, key) for row, key in rows]
+
+
+class Steps:
+    def __init__(self) -> None:
+        self.events: list[dict[str, Any]] = []
+
+    def emit(self, kind: str, **fields: Any) -> None:
+        if kind == "step":
+            self.events.append(fields)
+
+    def check(self) -> None:
+        """Nobody stops a benchmark."""
+
+
+def train(job: Job) -> Outcome:
+    prepare_for_torch()
+    from engine.streaming.passes import Runner
+    from engine.training.loop import Trainer
+    from engine.training.setup import open_model
+
+    store, steps, options = Examples(job.examples), Steps(), dict(job.options)
+    overrides = options.pop("layout", {})
+    settings = Settings(
+        model=job.model,
+        device=job.device,
+        batch=job.batch,
+        seq_len=int(store.lengths.max()),
+        epochs=1,
+        holdout=0,
+        rank=RANK,
+        alpha=ALPHA,
+        lr=job.lr,
+        save_minutes=1e6,
+        **options,
+    )
+    planner = Planner(settings, load_shape(job.model), find_target(job.device)).for_examples(store)
+    model, plan, autotuner = open_model(planner, Path(job.model), steps)
+    if overrides:
+        model.arrange(replace(model.layout, **overrides))
+    print(model.layout, plan.parts, flush=True)
+    Trainer(model, plan.settings, store, Path.cwd(), steps, autotuner=autotuner).train()
+    seconds, flop, reading = (sum(step[key] for step in steps.events) for key in ("seconds", "flop", "reading_s"))
+    peak = max(step["peak_gib"] for step in steps.events) if job.device != "cpu" else peak_gib(job.device)
+    held_out = Examples(job.held_out).read(range(len(job.held_out)))
+    loss = Runner(model).evaluate(held_out) / sum(sample.supervised for sample in held_out) if held_out else None
+    return Outcome(seconds=seconds, peak_gib=peak, flop=flop, reading_s=reading, held_out_loss=loss)
+
+
+if __name__ == "__main__":
+    serve(train)

@@ -1,0 +1,100 @@
+"""TRL's SFTTrainer with PEFT; or, with the option `soup`, soup-cli's streaming trainer. Both get our token ids."""
+
+import time
+from typing import Any
+
+import torch
+from datasets import Dataset
+from transformers import TrainerCallback
+
+from benchmarks.contenders.job import ALPHA, RANK, UNLEARNED, WARMUP, WEIGHT_DECAY, Job, Outcome, peak_gib, serve
+
+_LINEARS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+
+
+class Stopwatch(TrainerCallback):  # type: ignore[misc]
+    began = ended = 0.0
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        self.began = self.began or time.perf_counter()
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+        self.ended = time.perf_counter()
+
+
+def trl_trainer(job: Job, data: Any, micro_batch: int) -> Any:
+    from peft import LoraConfig
+    from trl import SFTConfig, SFTTrainer
+
+    on_cpu = job.device == "cpu"
+    config = SFTConfig(
+        output_dir="out",
+        per_device_train_batch_size=micro_batch,
+        gradient_accumulation_steps=job.batch // micro_batch,
+        gradient_checkpointing=job.options["checkpointing"],
+        num_train_epochs=1,
+        train_sampling_strategy="sequential",
+        learning_rate=job.lr,
+        lr_scheduler_type="cosine",
+        warmup_steps=WARMUP,
+        weight_decay=WEIGHT_DECAY,
+        max_length=None,
+        use_cpu=on_cpu,
+        bf16=not on_cpu,
+        model_init_kwargs={"dtype": torch.float32 if on_cpu else torch.bfloat16},
+        save_strategy="no",
+        report_to="none",
+    )
+    lora = LoraConfig(r=RANK, lora_alpha=ALPHA, target_modules=_LINEARS, task_type="CAUSAL_LM")
+    return SFTTrainer(job.model, config, train_dataset=data, peft_config=lora)
+
+
+def soup_trainer(job: Job, data: Any, micro_batch: int) -> Any:
+    from soup_cli.config.schema import SoupConfig
+    from soup_cli.trainer.sft import SFTTrainerWrapper
+
+    data.save_to_disk("tokens")
+    config = SoupConfig(
+        base=job.model,
+        task="sft",
+        output="out",
+        data={"train": "tokens", "format": "pre_tokenized", "tokenized_path": "tokens", "val_split": 0},
+        training={
+            "epochs": 1,
+            "lr": job.lr,
+            "batch_size": micro_batch,
+            "gradient_accumulation_steps": job.batch // micro_batch,
+            "quantization": "none",
+            "stream_layers": True,
+            "lora": {"r": RANK, "alpha": ALPHA, "dropout": 0.0, "target_modules": _LINEARS},
+        },
+    )
+    wrapper = SFTTrainerWrapper(config, device=job.device.partition(":")[0])
+    wrapper.setup({"train": data.to_list()})
+    return wrapper.trainer
+
+
+@torch.no_grad()
+def held_out_loss(model: Any, job: Job) -> float:
+    total = supervised = 0.0
+    for example in job.held_out:
+        ids, labels = (torch.tensor(example[key], device=model.device) for key in ("input_ids", "labels"))
+        logits = model.eval()(input_ids=ids[None]).logits[0, :-1].float()
+        total += float(torch.nn.functional.cross_entropy(logits, labels[1:], reduction="sum"))
+        supervised += int((labels[1:] != UNLEARNED).sum())
+    return total / supervised
+
+
+def train(job: Job) -> Outcome:
+    data = Dataset.from_list([job.examples[index] for index in job.order])
+    trainer = (soup_trainer if job.options.get("soup") else trl_trainer)(job, data, job.options["micro_batch"])
+    trainer.add_callback(stopwatch := Stopwatch())
+    trainer.train()
+    peak, loss = peak_gib(job.device), held_out_loss(trainer.model, job) if job.held_out else None
+    return Outcome(seconds=stopwatch.ended - stopwatch.began, peak_gib=peak, held_out_loss=loss)
+
+
+if __name__ == "__main__":
+    serve(train)

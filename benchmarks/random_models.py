@@ -1,0 +1,46 @@
+"""Models of a real size with random weights, and random examples for them."""
+
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from assets import ASSETS
+from benchmarks.contenders.job import Example
+from engine.files import read_json_object
+
+_POOL = 2**24
+
+
+def catalogue_config(model: str) -> dict[str, Any]:
+    entries = read_json_object(ASSETS / "catalogue.json")["models"]
+    return next(entry["config"] for entry in entries if model in entry["ids"]) | {"dtype": "bfloat16"}  # type: ignore[no-any-return]
+
+
+def write_random_model(folder: str, config: dict[str, Any]) -> None:
+    """In bf16, a piece at a time. Each piece is a different stretch of one pool of random numbers."""
+    import torch
+
+    from engine.weights.skeleton import build_empty, load_config
+    from engine.weights.writer import TensorWriter
+
+    path, random = Path(folder), np.random.default_rng(0)
+    path.mkdir(parents=True, exist_ok=True)
+    (path / "config.json").write_text(json.dumps(config))
+    model = build_empty(load_config(path), torch.bfloat16, "eager")
+    shapes = {name: tuple(weight.shape) for name, weight in model.named_parameters()}
+    pool = (torch.randn(2 * _POOL, generator=torch.Generator().manual_seed(0)) * 0.02).bfloat16()
+    with (path / "model.safetensors").open("wb") as file:
+        writer = TensorWriter(file, len(shapes))
+        for name, shape in shapes.items():
+            size = math.prod(shape)
+            pieces = (pool[random.integers(_POOL) :][: min(_POOL, size - done)] for done in range(0, size, _POOL))
+            writer.add_pieces(name, torch.bfloat16, shape, (piece + ("norm" in name) for piece in pieces))
+        writer.finish()
+
+
+def random_examples(count: int, length: int) -> list[Example]:
+    rows = np.random.default_rng(0).integers(1000, size=(count, length)).tolist()
+    return [{"input_ids": row, "labels": row} for row in rows]

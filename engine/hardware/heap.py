@@ -1,0 +1,58 @@
+"""What glibc's allocator does with freed tensors. With any other allocator, these calls do nothing.
+
+Left alone, it keeps them in its heap, where they fragment and count against the budget. Made to return each one, it
+pays a page fault for every page of every new tensor. So a run lets it keep them, and trims a heap that is too large.
+"""
+
+import ctypes
+import mmap
+import platform
+from functools import cache
+
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -2, -3, -4
+_MADV_HUGEPAGE = 14
+_GROW_BY_BYTES = 256 * 2**20  # of addresses, which cost nothing until they are used
+_SMALL_BYTES = 128 * 1024
+_USUAL_MMAP_MAX = 65536
+_NEVER = 2**31 - 1
+
+
+@cache
+def _glibc() -> ctypes.CDLL | None:
+    return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+
+
+def reuse_freed(reuse: bool) -> None:
+    """Otherwise each tensor gets a mapping of its own, which is returned when it is freed."""
+    if library := _glibc():
+        library.mallopt(_M_MMAP_THRESHOLD, _SMALL_BYTES)
+        library.mallopt(_M_MMAP_MAX, 0 if reuse else _USUAL_MMAP_MAX)
+        library.mallopt(_M_TRIM_THRESHOLD, _NEVER if reuse else _SMALL_BYTES)
+        library.mallopt(_M_TOP_PAD, _GROW_BY_BYTES if reuse else _SMALL_BYTES)
+
+
+def trim() -> None:
+    """Return every free page of the heap to the system."""
+    if library := _glibc():
+        library.malloc_trim(ctypes.c_size_t(0))
+
+
+class Growth:
+    """Asks for huge pages for whatever the heap gains from now on. A trimmed heap is then quick to fill again."""
+
+    def __init__(self) -> None:
+        self._start = self._end = _heap_end()
+
+    def follow(self) -> None:
+        end, library = _heap_end(), _glibc()
+        if library and self._end != end > self._start:
+            library.madvise(ctypes.c_void_p(self._start), ctypes.c_size_t(end - self._start), _MADV_HUGEPAGE)
+        self._end = end
+
+
+def _heap_end() -> int:
+    library = _glibc()
+    if library is None:
+        return 0
+    library.sbrk.restype = ctypes.c_size_t
+    return int(library.sbrk(ctypes.c_ssize_t(0))) // mmap.PAGESIZE * mmap.PAGESIZE

@@ -1,0 +1,138 @@
+"""Adjusts the layout between updates, from what the memory really does.
+
+The plan that a run starts with fits its largest update, by the memory model. After each update the autotuner compares
+the real peak with the model's figure for that very update, and carries the difference over to the largest one. It adds
+blocks while that stays below the soft limit, and lets go of them when it nears the hard one, when another program wants
+the memory, or when the memory runs out. A size that has once proved too large is never tried again.
+"""
+
+import gc
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import TypeVar
+
+from engine.errors import is_out_of_memory
+from engine.files import MIB, size_text
+from engine.planning.fitting import Fitter, soft_limit
+from engine.planning.layout import Layout, PassSize
+from engine.planning.memory import heap_ceiling, peak_bytes
+from engine.streaming.model import StreamedModel
+
+Result = TypeVar("Result")
+
+_RESERVE = {"cpu": 400 * MIB, "mps": 400 * MIB, "cuda": 128 * MIB}  # with less free, the system is short
+_BACK_OFF = 0.85
+_WORTH_A_CHANGE = 0.995
+_SPILLING_SLOWS_BY = 2.5
+_FIRST_WAIT = 4  # updates, before memory that was given back is taken again; it doubles each time
+_MOST_BLOCK_COST = 2.0
+
+
+class Autotuner:
+    def __init__(self, model: StreamedModel, fitter: Fitter, budget: int, say: Callable[[str], None]) -> None:
+        layout = model.layout
+        settled = replace(fitter.settings, optimizer=layout.optimizer, optimizer_on=layout.optimizer_on)
+        self._model, self._fitter, self._say = model, replace(fitter, settings=settled), say
+        self._hard, self._soft = budget, soft_limit(budget, fitter.target)
+        # Only a GPU's allocator enforces the budget. Elsewhere the model's word is the guarantee, and is never passed.
+        self._ceiling = math.inf if fitter.target.kind == "cuda" else budget
+        self._excess: float | None = None
+        """The most by which a real peak has passed the model's, with this layout."""
+        self._before_growing: tuple[int, float] | None = None
+        self._block_cost = 1.0
+        """Real bytes for each byte that the model gives to a block."""
+        self._resting, self._next_rest = 0, _FIRST_WAIT
+        self._best_pace = math.inf
+        model.device.recent_peak_bytes()
+
+    def attempt(self, work: Callable[[], Result], undo: Callable[[], None] = lambda: None) -> Result:
+        """Do the work; whenever the memory runs out, undo it, shrink, and do it again."""
+        while True:
+            self._model.device.reuse_freed(heap_ceiling(self._fitter.work, self._model.layout, self._fitter.target))
+            try:
+                return work()
+            except Exception as error:
+                if not is_out_of_memory(error) or not (smaller := self._within(self._planned * _BACK_OFF)):
+                    raise
+            gc.collect()  # only now has the traceback let go of the failed pass
+            undo()
+            self._ceiling = self._fitter.peak(smaller)
+            self._change(smaller, "The memory ran out, so that work is being repeated with less.")
+
+    def after_update(self, passes: Sequence[PassSize], seconds: float) -> None:
+        fitter, device = self._fitter, self._model.device
+        excess = device.recent_peak_bytes() - max(map(self._predicted, passes))
+        if fitter.settings.window != "auto":
+            return
+        self._learn(excess)
+        worst, spare, reserve = self._planned + (self._excess or 0), device.spare_bytes(), _RESERVE[fitter.target.kind]
+        pace = seconds / sum(size.tokens for size in passes)
+        crawling, self._best_pace = pace > _SPILLING_SLOWS_BY * self._best_pace, min(pace, self._best_pace)
+        self._resting -= 1
+        if device.may_spill and crawling and spare < 2 * reserve:
+            reason = "Windows is moving the card's memory into RAM, which is very slow."
+            self._shrink(self._planned * (1 - _BACK_OFF), reason, for_good=True)
+        elif spare < reserve:
+            self._resting, self._next_rest = self._next_rest, 2 * self._next_rest
+            self._shrink(3 * reserve - spare, "Another program needs memory, so Trickletune gave some back.")
+        elif worst > (self._soft + self._hard) / 2:
+            self._shrink(worst - self._soft, "Memory came close to the limit.", for_good=True)
+        elif self._resting <= 0:
+            self._grow(min(self._soft - worst, spare - 3 * reserve))
+
+    @property
+    def _planned(self) -> int:
+        return self._fitter.peak(self._model.layout)
+
+    def _predicted(self, size: PassSize) -> int:
+        work, layout = self._fitter.work, self._model.layout
+        work = replace(work, longest=min(work.longest, size.micro_tokens), update_tokens=size.tokens)
+        actual = replace(layout, kept=size.kept, micro_tokens=size.micro_tokens, pass_tokens=size.tokens)
+        # Freed memory that is kept for reuse fills the plan, whatever the update's size.
+        return self._planned if layout.reuse else peak_bytes(work, actual, self._fitter.target)
+
+    def _learn(self, excess: float) -> None:
+        self._excess = excess if self._excess is None else max(self._excess, excess)
+        if self._before_growing:
+            planned, earlier = self._before_growing
+            cost = 1 + (self._excess - earlier) / max(1, self._planned - planned)
+            self._block_cost = min(_MOST_BLOCK_COST, max(1.0, cost))
+
+    def _grow(self, room: float) -> None:
+        fitter, layout, planned = self._fitter, self._model.layout, self._planned
+        larger = fitter.fill(layout, int(min(self._ceiling, planned + room / self._block_cost)))
+        if room > 0 and fitter.seconds(larger) < _WORTH_A_CHANGE * fitter.seconds(layout):
+            before = planned, self._excess or 0
+            try:
+                self._change(larger, f"There is {size_text(room)} to spare.")
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+                self._ceiling = planned
+                self._change(layout, "That memory was not there after all.")
+            else:
+                self._before_growing = before
+
+    def _shrink(self, amount: float, reason: str, for_good: bool = False) -> None:
+        if smaller := self._within(self._planned - amount):
+            self._ceiling = self._fitter.peak(smaller) if for_good else self._ceiling
+            self._change(smaller, reason)
+
+    def _within(self, limit: float) -> Layout | None:
+        """The best smaller layout within the limit, or else the leanest. None if there is nothing smaller."""
+        fitter, layout, limit = self._fitter, self._model.layout, int(limit)
+        if fitter.fits(fitter.bare(layout), limit):
+            return fitter.fill(layout, limit)
+        smaller = fitter.best(limit, limit) or fitter.leanest()
+        return smaller if fitter.peak(smaller) < self._planned else None
+
+    def _change(self, layout: Layout, reason: str) -> None:
+        earlier, blocks = self._model.layout, self._fitter.work.shape.layers
+        self._model.arrange(layout)
+        self._model.device.recent_peak_bytes()
+        self._excess = self._before_growing = None
+        now = f"Now {layout.resident} of {blocks} blocks stay in memory, and {layout.kept} are not worked out twice."
+        if layout.pass_tokens != earlier.pass_tokens:
+            now += f" It takes {layout.pass_tokens:,} tokens at a time."
+        self._say(f"{reason} {now}")

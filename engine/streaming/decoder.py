@@ -1,0 +1,93 @@
+"""Products with a frozen matrix, which is decoded a tile at a time into one reused buffer."""
+
+import time
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from engine.hardware.probes import TORCH_DTYPES
+from engine.planning.layout import Layout
+from engine.streaming.devices import Device
+from engine.streaming.window import Window
+from engine.weights.matrices import Matrix, tile_rows
+
+_ONEDNN_MUST_WIN_BY = 1.15
+_PROBE_ROUNDS = 5
+_PROBE_TOKENS = 256
+_PROBE_WIDTH = 1024
+
+
+class Decoder:
+    def __init__(self, window: Window, layout: Layout, device: Device) -> None:
+        self._window, self._tile_weights, self._device = window, layout.tile_weights, device
+        self._onednn = layout.matmul == "onednn"
+        self._buffer = torch.empty(0, dtype=TORCH_DTYPES[layout.dtype], device=device.torch)
+        self.flop = 0
+        """Arithmetic done so far in the linear layers, their adapters and the head."""
+
+    def watch(self) -> None:
+        """For work that goes on with one tile for long."""
+        self._device.watch()
+
+    def tiles(self, matrix: Matrix) -> Iterator[tuple[slice, Tensor]]:
+        """Runs of rows. Each is valid until the next is asked for."""
+        rows, columns = matrix.shape
+        if matrix.is_stored_as(self._buffer.dtype):
+            self._device.watch()
+            yield slice(0, rows), self._window.fetch(matrix.spans[0])
+            return
+        step = tile_rows(matrix, self._tile_weights)
+        for first in range(0, rows, step):
+            self._device.watch()
+            count = min(step, rows - first)
+            if len(self._buffer) < count * columns:
+                self._buffer = self._buffer.new_empty(count * columns)
+            out = self._buffer[: count * columns].view(count, columns)
+            yield slice(first, first + count), matrix.decode(self._window.fetch, first, out)
+
+    def product(self, x: Tensor, weight: Tensor) -> Tensor:
+        self.flop += 2 * x.numel() * weight.shape[1]
+        return _by_onednn(x, weight) if self._onednn and len(x) else x @ weight
+
+    def multiply(self, x: Tensor, matrix: Matrix, transposed: bool) -> Tensor:
+        """x @ matrix.T if `transposed`, else x @ matrix."""
+        width, result = matrix.shape[0 if transposed else 1], None
+        for rows, tile in self.tiles(matrix):
+            if len(tile) == matrix.shape[0]:
+                return self.product(x, tile.T if transposed else tile)
+            result = x.new_empty(len(x), width) if result is None else result
+            if self._onednn and transposed:
+                result[:, rows] = self.product(x, tile.T)
+            elif self._onednn:
+                (result.add_ if rows.start else result.copy_)(self.product(x[:, rows], tile))
+            else:
+                self.flop += 2 * len(x) * tile.numel()
+                if transposed:
+                    torch.mm(x, tile.T, out=result[:, rows])
+                else:
+                    result.addmm_(x[:, rows], tile, beta=1 if rows.start else 0)
+        assert result is not None
+        return result
+
+
+def _by_onednn(x: Tensor, weight: Tensor) -> Tensor:
+    result: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight.T, None, "none", [], "")
+    return result
+
+
+def has_onednn() -> bool:
+    return hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
+
+def faster_matmul() -> str:
+    """In fp32 on this CPU. Torch's BLAS leaves some processors' widest instructions unused, and oneDNN does not."""
+    if not has_onednn():
+        return "blas"
+    x, weight = torch.ones(_PROBE_TOKENS, _PROBE_WIDTH), torch.ones(_PROBE_WIDTH, _PROBE_WIDTH)
+    best: dict[Callable[[Tensor, Tensor], Tensor], float] = {torch.mm: float("inf"), _by_onednn: float("inf")}
+    for route in [*best] * _PROBE_ROUNDS:  # in turn, so that a busy moment slows both
+        started = time.perf_counter()
+        route(route(x, weight.T), weight)
+        best[route] = min(best[route], time.perf_counter() - started)
+    return "onednn" if best[_by_onednn] * _ONEDNN_MUST_WIN_BY < best[torch.mm] else "blas"

@@ -1,0 +1,41 @@
+"""Read a span straight from the disk into a reused buffer. Such reads must cover whole, aligned pages."""
+
+import mmap
+from collections.abc import Iterable
+from contextlib import suppress
+
+import torch
+from torch import Tensor
+
+from engine.hardware.disk import PAGE, open_uncached
+from engine.weights.checkpoint import ITEM_BYTES, Span
+from engine.weights.mapping import DTYPES, cut_short, read_into
+
+
+def direct_bytes(spans: Iterable[Span]) -> int:
+    return sum(-(-(span.start % PAGE + span.nbytes) // PAGE) * PAGE for span in spans)
+
+
+def page_buffer(size: int) -> Tensor:
+    memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)  # private, since shared memory gets no huge pages
+    with suppress(AttributeError, OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(memory, dtype=torch.uint8)
+
+
+def read_direct(span: Span, into: Tensor) -> Tensor:
+    """`into` starts on a page, and has `direct_bytes` for the span."""
+    lead = span.start % PAGE
+    if lead % ITEM_BYTES[span.dtype]:  # it would lie unaligned in the buffer, which kernels do not allow
+        lead = 0
+        read_into(span, into[: span.nbytes])
+    else:
+        with open_uncached(span.path) as file:
+            file.seek(span.start - lead)
+            done, room = 0, into.numpy().data
+            while done < lead + span.nbytes:
+                count = 0 if done % PAGE else file.readinto(room[done:])  # only the file's end is not a whole page
+                if not count:
+                    raise cut_short(span)
+                done += count
+    return into[lead : lead + span.nbytes].view(DTYPES[span.dtype]).view(span.shape)

@@ -1,0 +1,124 @@
+"""Work that the engine spares: it must really be spared, and the gradients must not notice."""
+
+import numpy as np
+import pytest
+import torch
+
+from engine.streaming.adapter import AdapterSpec
+from engine.streaming.decoder import faster_matmul, has_onednn
+from engine.streaming.devices import Device
+from engine.streaming.linear import FrozenLinear
+from engine.streaming.passes import Runner
+from engine.weights.nf4 import cached_nf4
+from tests.support.models import (
+    FAMILIES,
+    LAYERS,
+    LINEARS,
+    check_against_stock,
+    gradients,
+    samples,
+    streamed,
+    worst_error,
+)
+
+COUNT = 2 * LAYERS * 7
+
+
+def with_prefixes():
+    """Two prefixes that begin alike, one that reaches into a reply, and an example with none."""
+    batch = samples([(30, 5), (24, 2), (41, 18), (15, 3), (14, 1), (33, 4), (36, 3), (26, 20), (9, 4)])
+    for sample in batch[1:5] + batch[7:8]:
+        sample.ids[:20] = batch[0].ids[: len(sample.ids[:20])]
+    batch[5].ids[:3] = batch[0].ids[:3]
+    batch[6].ids[:25] = batch[5].ids[:25]
+    return batch
+
+
+def flop(model, batch):
+    Runner(model).accumulate(batch, "key")
+    return model.decoder.flop
+
+
+@pytest.mark.parametrize("kernel", ["parts", "fused", "written"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_shared_prefixes_give_stock_gradients(tiny, tmp_path, family, kernel):
+    device, batch = Device(), with_prefixes()
+    device.attention = kernel
+    runner = Runner(model := streamed(tiny(family), device, micro_tokens=70, pass_tokens=100, kept=1))
+    check_against_stock(model, tiny(family), tmp_path, 2 * LAYERS * LINEARS[family], batch)
+    runner.accumulate(batch)
+    assert sum(size.tokens for size in runner.passes) <= sum(map(len, batch)) - 50
+
+
+def test_a_prefix_is_computed_once(tiny):
+    batch = samples([(110, 5)] * 8)
+    for sample in batch:
+        sample.ids[:100] = batch[0].ids[:100]
+    runner = Runner(model := streamed(tiny("llama"), micro_tokens=999))
+    runner.accumulate(batch)
+    assert [size.tokens for size in runner.passes] == [100 + 8 * 10]
+    assert flop(streamed(tiny("llama"), share_prefixes=False), batch) > 4 * model.decoder.flop
+
+
+def test_dropout_shares_no_prefix_but_evaluation_does(tiny):
+    spec, batch = AdapterSpec(rank=4, dropout=0.2), with_prefixes()
+    one, other = (streamed(tiny("llama"), spec=spec, micro_tokens=99, share_prefixes=on) for on in (True, False))
+    assert flop(one, batch) == flop(other, batch)
+    assert worst_error(gradients(one), gradients(other), COUNT) == 0
+    assert Runner(one).evaluate(batch) == pytest.approx(Runner(other).evaluate(batch), rel=1e-5)
+    assert one.decoder.flop < other.decoder.flop
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_which_products_are_spared(tiny, family):
+    forwards = [module.forward for module in streamed(tiny(family)).blocks[-1].modules()]
+    linears = [forward for forward in forwards if isinstance(forward, FrozenLinear)]
+    norm_follows = family.startswith(("gemma", "olmo"))
+    spared = [linear.name.split(".")[-2:] for linear in linears if linear.dispensable]
+    assert spared == ([] if norm_follows else [["mlp", "c_proj" if family == "gpt2" else "down_proj"]])
+    before = {linear.name.rpartition(".")[2] for linear in linears if not linear.after_attention}
+    assert before == {"gpt2": {"c_attn"}, "phi3": {"qkv_proj"}}.get(family, {"q_proj", "k_proj", "v_proj"})
+
+
+def test_the_arithmetic_is_what_the_shortcuts_leave(tiny):
+    tokens, supervised, qkv, o, up, rank = 40, 10, 64 * 128, 64 * 64, 64 * 320, 4
+    rest, lora_qkv, lora_rest = o + 3 * up, rank * (3 * 64 + 128), rank * (128 + 3 * 384)
+    later_tokens = (LAYERS - 1) * tokens + supervised
+    frozen = qkv * tokens * (3 * LAYERS - 1) + (3 * rest - up) * later_tokens + 2 * 64 * 320 * supervised
+    lora = 4 * (lora_qkv * tokens * LAYERS + lora_rest * later_tokens) - rank * 64 * (3 * tokens + later_tokens)
+    assert flop(streamed(tiny("llama")), samples([(tokens, supervised)])) == 2 * (frozen + lora)
+
+
+def test_kept_and_resident_blocks_change_no_bit_and_a_short_pass_keeps_more(tiny):
+    plain, roomy = (streamed(tiny("llama"), pass_tokens=80, kept=n, resident=n) for n in (0, 1))
+    runner = Runner(roomy)
+    runner.accumulate(samples())
+    Runner(plain).accumulate(samples())
+    assert worst_error(gradients(roomy), gradients(plain), COUNT) == 0
+    assert [(size.tokens, size.kept) for size in runner.passes] == [(78, 1), (21, LAYERS)]
+
+
+@pytest.mark.skipif(not has_onednn(), reason="this torch has no oneDNN")
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_onednn_gives_stock_gradients(tiny, tmp_path, family, dtype):
+    folder = tiny(family, dtype=dtype)
+    check_against_stock(streamed(folder, matmul="onednn"), folder, tmp_path, 2 * LAYERS * LINEARS[family])
+
+
+@pytest.mark.skipif(not has_onednn(), reason="this torch has no oneDNN")
+@pytest.mark.parametrize(("onednn_s", "chosen"), [(0.5, "onednn"), (0.95, "blas")])
+def test_onednn_is_chosen_only_when_clearly_faster(monkeypatch, onednn_s, chosen):
+    clock = iter(np.cumsum([0, 1, 0, onednn_s] * 9))
+    monkeypatch.setattr("engine.streaming.decoder.time.perf_counter", lambda: next(clock))
+    assert faster_matmul() == chosen
+
+
+@pytest.mark.parametrize("kind", ["bf16", "nf4"])
+def test_direct_reads_give_the_mappings_gradients(tiny, kind):
+    folder = tiny("llama", dtype=torch.bfloat16, shard="100KB")
+    folder = cached_nf4(folder, head=True) if kind == "nf4" else folder
+    mapped, direct = (streamed(folder, direct=direct, resident=1) for direct in (False, True))
+    for model in (mapped, direct):
+        Runner(model).accumulate(samples())
+    assert worst_error(gradients(direct), gradients(mapped), COUNT) <= 1e-6
