@@ -19,11 +19,11 @@ from engine.settings import Settings
 __all__ = ["Settings", "TrainingJob", "UserError", "launch"]
 
 
-def launch(port: int | None = None, browser: bool = True) -> None:
+def launch(port: int | None = None, browser: bool = True, estimator_only: bool = False) -> None:
     """Open the app, on this computer only. In a notebook it appears inline; elsewhere this returns when it closes."""
     from ui.server import serve  # Gradio takes seconds to import, and the commands do not need it
 
-    serve(port, browser)
+    serve(port, browser, estimator_only)
 
 
 def main() -> None:

@@ -20,4 +20,5 @@ function draw() {
 }
 
 watch("value", draw);
+new MutationObserver(draw).observe(document.body, { attributeFilter: ["class"] }); // light or dark
 new ResizeObserver(() => requestAnimationFrame(draw)).observe(plot.parentElement);

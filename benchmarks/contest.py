@@ -18,6 +18,8 @@ from engine.data.order import Order
 from engine.hardware.target import find_target
 from engine.tasks import python_environment, run_task
 
+_CEILING = "engine.hardware.speed_test:matmul_ceiling"
+
 
 @dataclass(frozen=True)
 class Contender:
@@ -51,30 +53,36 @@ def contest(
     """`before` is called before each run. Speeds are also given as a multiple of the first contender's."""
     target, tokens = find_target(job.device), sum(len(example["input_ids"]) for example in job.examples)
     outcomes: dict[str, list[Outcome]] = {name: [] for name in contenders}
+    shares: dict[str, list[float]] = {name: [] for name in contenders}
     ceilings = []
+
+    def ceiling() -> float:
+        ceilings.append(run_task(_CEILING, device=target.device, dtype=target.fast_dtype))
+        return float(ceilings[-1])
+
     for done in range(rounds):
-        ceilings.append(
-            run_task("engine.hardware.probes:matmul_ceiling", device=target.device, dtype=target.fast_dtype)
-        )
         for name, contender in contenders.items():
             if done < (contender.rounds or rounds):
                 before()
-                outcomes[name].append(run_once(contender, job))
-                print(f"  round {done + 1}, {name}: {outcomes[name][-1]}", file=sys.stderr, flush=True)
+                earlier = ceiling() if contender.module == "ours" else 0  # on both sides, as a machine's speed drifts
+                outcomes[name].append(outcome := run_once(contender, job))
+                if outcome.flop:
+                    shares[name].append(outcome.flop / outcome.seconds / statistics.mean([earlier, ceiling()]))
+                print(f"  round {done + 1}, {name}: {outcome} {ceilings[-2:]}", file=sys.stderr, flush=True)
 
     def median(name: str, key: str) -> float | None:
         values = [getattr(outcome, key) for outcome in outcomes[name]]
         return None if None in values else float(statistics.median(values))
 
-    ceiling, first = statistics.median(ceilings), median(next(iter(contenders)), "seconds") or 0
-    print(f"{title}: {tokens:,} tokens on {target.name}; ceiling {ceiling / 1e9:,.0f} GFLOP/s in {target.fast_dtype}")
+    top, first = statistics.median(ceilings), median(next(iter(contenders)), "seconds") or 0
+    print(f"{title}: {tokens:,} tokens on {target.name}; ceiling {top / 1e9:,.0f} GFLOP/s in {target.fast_dtype}")
     for name, runs in outcomes.items():
         seconds, slowest, fastest = (pick([run.seconds for run in runs]) for pick in (statistics.median, max, min))
         line = f"  {name:<36}{tokens / seconds:9.1f} tokens/s ({tokens / slowest:.1f} to {tokens / fastest:.1f})"
         line += f"  x{first / seconds:.2f}  {max(run.peak_gib for run in runs):.2f} GiB"
-        if flop := median(name, "flop"):
+        if shares[name]:
             waiting = statistics.median((run.reading_s or 0) / run.seconds for run in runs)
-            line += f"  {flop / seconds / ceiling:.0%} of the ceiling  {waiting:.0%} waiting"
+            line += f"  {statistics.median(shares[name]):.0%} of the ceiling  {waiting:.0%} waiting"
         if loss := median(name, "held_out_loss"):
             line += f"  held-out loss {loss:.4f}"
         print(line, flush=True)

@@ -1,4 +1,4 @@
-"""Time and memory to prepare a file, at two sizes: python benchmarks/data_preparation.py [ROWS ...]
+"""Time and memory to prepare a file, at two sizes: python -m benchmarks.data_preparation [ROWS ...]
 
 Each size runs in a fresh process with an empty cache. Memory is the peak of that process and its tokenising task
 together, sampled ten times a second.

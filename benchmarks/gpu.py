@@ -1,6 +1,6 @@
 """A random 32B-shaped model in NF4 on a card: python -m benchmarks.gpu
 
-Needs 80 GB of disk while it converts, a card that can hold 18 GB of weights for the resident run, and no download.
+Needs 90 GB of disk, a card that can hold 18 GB of weights for the resident run, and no download.
 """
 
 import argparse
@@ -10,7 +10,8 @@ from pathlib import Path
 
 from benchmarks.contenders.job import Job
 from benchmarks.contest import contest, ours
-from benchmarks.random_models import catalogue_config, random_examples
+from benchmarks.random_models import random_examples
+from engine.planning.catalogue import catalogue
 from engine.tasks import run_task
 
 
@@ -23,7 +24,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory(dir=".") as scratch:
         os.environ["TRICKLETUNE_HOME"] = os.fspath(Path(scratch).resolve())  # so that the 4-bit copy goes with it
         model = os.fspath(Path(scratch).resolve() / "model")
-        config = catalogue_config("Qwen/Qwen2.5-32B") | {"num_hidden_layers": arguments.layers}
+        config = catalogue()["Qwen/Qwen2.5-32B"].config | {"num_hidden_layers": arguments.layers}
         run_task("benchmarks.random_models:write_random_model", folder=model, config=config)
 
         def job(batch: int) -> Job:

@@ -1,4 +1,4 @@
-"""Peak memory against a budget, by GNU time: python benchmarks/memory_budget.py FILE.jsonl
+"""Peak memory against a budget, by GNU time: python -m benchmarks.memory_budget FILE.jsonl
 
 For LoRA and QLoRA, each with an empty cache so that conversion counts: three ordinary updates; then one update of the
 file's four longest rows, with an evaluation before and after it and a save.

@@ -7,16 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from assets import ASSETS
 from benchmarks.contenders.job import Example
-from engine.files import read_json_object
 
 _POOL = 2**24
-
-
-def catalogue_config(model: str) -> dict[str, Any]:
-    entries = read_json_object(ASSETS / "catalogue.json")["models"]
-    return next(entry["config"] for entry in entries if model in entry["ids"]) | {"dtype": "bfloat16"}  # type: ignore[no-any-return]
 
 
 def write_random_model(folder: str, config: dict[str, Any]) -> None:

@@ -17,10 +17,12 @@ import numpy as np
 from assets import ASSETS
 from benchmarks.contenders.job import UNLEARNED, Example, Job
 from benchmarks.contest import Contender, contest, ours
-from benchmarks.random_models import catalogue_config, random_examples
+from benchmarks.random_models import random_examples
 from engine.data.order import split
-from engine.files import home, sync
+from engine.files import sync
 from engine.hardware.target import find_target
+from engine.places import home
+from engine.planning.catalogue import catalogue
 from engine.planning.estimate import count_tokens
 from engine.settings import Settings
 from engine.tasks import run_task
@@ -77,12 +79,12 @@ class Cases:
         contenders = {
             "TRL, 1 at a time": trl(1, False),
             "TRL, 2 at a time": trl(2, False, rounds=1),
-            "TRL, 8 at a time, checkpointing": trl(8, True),
+            "TRL, 8 at a time, checkpointing": trl(8, True, rounds=1),
             "Soup, 1 at a time": Contender("peers", {"soup": True, "micro_batch": 1}, python),
             "Soup, 8 at a time": Contender("peers", {"soup": True, "micro_batch": 8}, python, rounds=1),
             "Trickletune, 1.4 GiB": ours(memory_gib=1.4),
         }
-        contest("SmolLM2-135M, GSM8K", self._job(SMALL, GSM8K, 8, 3), contenders, self.rounds)
+        contest("SmolLM2-135M, GSM8K", self._job(SMALL, GSM8K, 8, 4), contenders, self.rounds)
 
     def large(self) -> None:
         contenders = {
@@ -93,7 +95,7 @@ class Cases:
             "Trickletune, 6 GiB, window 0": ours(memory_gib=6, window=0),
             "Trickletune, 6 GiB, window 24": replace(ours(memory_gib=6, window=24), rounds=1),
         }
-        contest("SmolLM2-1.7B, GSM8K", self._job(LARGE, GSM8K, 4, 2), contenders, self.rounds)
+        contest("SmolLM2-1.7B, GSM8K", self._job(LARGE, GSM8K, 4, 1), contenders, self.rounds)
 
     def prefix(self) -> None:
         prompt = (ASSETS / "samples" / "lighthouse.txt").read_text(encoding="utf-8")[:_SYSTEM_PROMPT_CHARACTERS]
@@ -104,7 +106,7 @@ class Cases:
     def disk(self) -> None:
         with tempfile.TemporaryDirectory(dir=".") as folder:
             model = str(Path(folder).resolve())
-            config = catalogue_config("Qwen/Qwen2.5-14B")
+            config = catalogue()["Qwen/Qwen2.5-14B"].config
             run_task("benchmarks.random_models:write_random_model", folder=model, config=config)
 
             def evict() -> None:

@@ -13,20 +13,29 @@ from typing import Any
 from engine.console import RunPrinter, print_computer, print_plan
 from engine.data.report import Report
 from engine.errors import UserError, explain_os_error
+from engine.files import GIB
+from engine.hardware.cards import read_nvidia
 from engine.hardware.computer import describe_computer
+from engine.hardware.diagnoses import diagnose
+from engine.hardware.target import find_target
 from engine.job import TrainingJob, create_run, raise_if_failed
+from engine.planning.catalogue import load_shape
+from engine.planning.outlook import outlook
+from engine.planning.stock import Stack, StockPlan, stock_plan
 from engine.runs.chat import reply
+from engine.runs.devices import tested_when_idle
 from engine.runs.folder import Run
 from engine.runs.resuming import rewind
 from engine.runs.worker import work
-from engine.settings import RULES, SOURCE_RULES, Rule, Settings, Source, read_settings_file
+from engine.settings import RULES, SOURCE_RULES, Rule, Settings, Source, read_settings_file, rules_of
 
-OpenApp = Callable[[int | None, bool], None]
-"""Serves the app on a port, perhaps opening a browser. Passed in, since the engine never imports the interface."""
+OpenApp = Callable[[int | None, bool, bool], None]
+"""Serves the app on a port, perhaps in a browser, perhaps the estimator alone. The engine never imports it."""
 
 _INTERRUPTED = 130
 _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}  # which JSON leaves raw in a string
 _READING = {name: rule for name, rule in SOURCE_RULES.items() if name not in ("path", "share")}
+_STOCK_ONLY = {name: rule for name, rule in rules_of(Stack).items() if name not in RULES}
 
 
 def main(open_app: OpenApp, argv: Sequence[str] | None = None) -> int:
@@ -36,7 +45,7 @@ def main(open_app: OpenApp, argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     try:
         if arguments.command is None:
-            open_app(arguments.port, not arguments.no_browser)
+            open_app(arguments.port, not arguments.no_browser, arguments.estimator_only)
             return 0
         status: int | None = arguments.command(arguments)
         return status or 0
@@ -58,6 +67,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--port", type=int, help="the app's port; the first free one from 7860 unless set")
     parser.add_argument("--no-browser", action="store_true", help="do not open a browser")
+    parser.add_argument("--estimator-only", action="store_true", help="serve the estimator alone; needs no torch")
     parser.set_defaults(command=None)
     commands = parser.add_subparsers(metavar="COMMAND")
 
@@ -74,6 +84,9 @@ def _parser() -> argparse.ArgumentParser:
     for sub in (estimate, train):
         sub.add_argument("--settings", type=Path, metavar="FILE", help="a JSON file of settings; flags override it")
         _add_flags(sub, RULES)
+    hardware.add_argument("--retest", action="store_true", help="repeat the speed test")
+    estimate.add_argument("--stack", choices=("trickletune", "peft"), help="peft is plain transformers + PEFT on CUDA")
+    _add_flags(estimate.add_argument_group("with --stack peft"), _STOCK_ONLY)
     data.add_argument("path", nargs="*", metavar="FILE", help="files, or folders of files")
     _add_flags(data, _READING | {"system_prompt": RULES["system_prompt"]})
     for sub in (resume, chat):
@@ -85,7 +98,7 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _add_flags(parser: argparse.ArgumentParser, rules: dict[str, Rule]) -> None:
+def _add_flags(parser: argparse._ActionsContainer, rules: dict[str, Rule]) -> None:
     for name, rule in rules.items():
         flag = f"--{name.replace('_', '-')}"
         if rule.kind is bool:
@@ -98,24 +111,43 @@ def _given(arguments: argparse.Namespace) -> dict[str, Any]:
     return {name: value for name, value in vars(arguments).items() if name in RULES and value is not None}
 
 
-def _settings(arguments: argparse.Namespace) -> Settings:
+def _values(arguments: argparse.Namespace) -> dict[str, Any]:
     stored = read_settings_file(arguments.settings) if arguments.settings else {}
     flags = _given(arguments)
-    return Settings.from_json(stored | flags | ({"sources": []} if "data" in flags else {}))
+    return stored | flags | ({"sources": []} if "data" in flags else {})
 
 
 def _hardware(arguments: argparse.Namespace) -> None:
-    """Show what this computer has."""
-    computer = describe_computer()
+    """Show what this computer has, and what it can train. The first time, test its speed."""
+    computer, target = describe_computer(), find_target()
+    if computer.torch_build and (arguments.retest or not target.rates):
+        try:
+            target = tested_when_idle(target)
+        except UserError as error:  # the rest is still worth showing
+            print(error, file=sys.stderr)
+    prospects, diagnoses = outlook(target) if target.rates else None, list(diagnose(computer, target))
     if arguments.json:
-        print(json.dumps(asdict(computer), indent=2))
+        found = {"rates": target.rates and asdict(target.rates), "outlook": prospects and asdict(prospects)}
+        print(json.dumps(asdict(computer) | found | {"diagnoses": list(map(asdict, diagnoses))}, indent=2))
     else:
-        print_computer(computer)
+        print_computer(computer, target, prospects, diagnoses)
+
+
+def _stock_plan(values: dict[str, Any], own: dict[str, Any]) -> StockPlan:
+    shared = {name: values[name] for name in rules_of(Stack) if values.get(name) not in (None, "auto")}
+    settings, stack = Settings.from_json(values | {"method": "lora"}), Stack(**shared, **own)
+    cards = [card.free_gib for card in read_nvidia().cards if card.free_gib]
+    budget_gib = settings.memory_gib or max(cards, default=None)
+    return stock_plan(load_shape(settings.model), stack, budget_gib and budget_gib * GIB)
 
 
 def _estimate(arguments: argparse.Namespace) -> None:
-    """Say whether a run would fit, before anything is downloaded."""
-    plan = TrainingJob(_settings(arguments)).plan()
+    """Say whether a run would fit and how long it would take, before anything is downloaded."""
+    values = _values(arguments)
+    own = {name: value for name in _STOCK_ONLY if (value := getattr(arguments, name)) is not None}
+    if own and arguments.stack != "peft":
+        raise UserError(f"--{next(iter(own)).replace('_', '-')} describes plain transformers. Add --stack peft.")
+    plan = _stock_plan(values, own) if arguments.stack == "peft" else TrainingJob(Settings.from_json(values)).plan()
     if arguments.json:
         print(json.dumps(plan.to_json(), indent=2))
     else:
@@ -134,7 +166,7 @@ def _data(arguments: argparse.Namespace) -> None:
 
 def _train(arguments: argparse.Namespace) -> int:
     """Train in the foreground. Ctrl-C saves, and stops."""
-    return _work(create_run(_settings(arguments)))
+    return _work(create_run(Settings.from_json(_values(arguments))))
 
 
 def _resume(arguments: argparse.Namespace) -> int:

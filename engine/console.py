@@ -7,22 +7,30 @@ from typing import Any
 from tqdm import tqdm
 
 from engine.hardware.computer import Computer
-from engine.planning.planner import Plan
+from engine.hardware.diagnoses import Diagnosis
+from engine.hardware.target import Target, speed_facts
+from engine.planning.outlook import Outlook
+from engine.planning.planner import Plan, speed_text
+from engine.planning.stock import StockPlan
 from engine.runs.events import ENDINGS, Event
 from engine.runs.folder import Run
 
 
-def print_computer(computer: Computer) -> None:
-    for label, value in computer.facts():
-        print(f"{label:<12}{value}")
+def print_computer(computer: Computer, target: Target, outlook: Outlook | None, diagnoses: list[Diagnosis]) -> None:
+    for label, value in [*computer.facts(), *speed_facts(target)]:
+        print(f"{label:<15}{value}")
+    if outlook:
+        print(f"\nTier: {outlook.tier}.", *outlook.lines, sep="\n")
+    for diagnosis in diagnoses:
+        print(f"\n{diagnosis.problem} {diagnosis.remedy}")
 
 
-def print_plan(plan: Plan) -> None:
+def print_plan(plan: Plan | StockPlan) -> None:
     print(plan.verdict)
     for name, size in plan.parts.items():
         print(f"  {name:<14}{size:7.2f} GiB")
-    for note in plan.notes:
-        print(note)
+    if isinstance(plan, Plan):
+        print(*[speed_text(plan)] * plan.fits, *plan.notes, sep="\n")
 
 
 class RunPrinter:

@@ -1,4 +1,4 @@
-"""Where the app keeps its own files, and how it writes them so that they appear whole or not at all."""
+"""Disk space, checksums, and writing files so that they appear whole or not at all."""
 
 import errno
 import hashlib
@@ -12,8 +12,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import platformdirs
-
 from engine.errors import UserError
 
 GIB = 2**30
@@ -21,23 +19,31 @@ MIB = 2**20
 _RENAME_TRIES = 40
 
 
-def home() -> Path:
-    chosen = os.environ.get("TRICKLETUNE_HOME")
-    return Path(chosen).expanduser().resolve() if chosen else platformdirs.user_data_path("trickletune", False)
-
-
 def size_text(size: float) -> str:
     return f"{size / GIB:.1f} GiB" if size >= GIB else f"{size / MIB:.0f} MiB"
 
 
-def free_space(path: Path) -> int:
-    """Free bytes on the drive that holds `path`, which need not exist yet."""
+def duration_text(seconds: float) -> str:
+    minutes = round(seconds / 60)
+    if seconds < 60:
+        return f"{max(1, round(seconds))} s"
+    if minutes >= 48 * 60:
+        return f"{minutes / 60 / 24:,.0f} days"
+    return f"{minutes} min" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
+
+
+def disk_usage(path: Path) -> tuple[int, int]:
+    """Total and free bytes of the drive that holds `path`, which need not exist yet. Nothing, if it is unplugged."""
     path = path.absolute()
-    return shutil.disk_usage(next(place for place in (path, *path.parents) if place.exists())).free
+    for place in (path, *path.parents):
+        if place.exists():
+            usage = shutil.disk_usage(place)
+            return usage.total, usage.free
+    return 0, 0
 
 
 def require_space(path: Path, size: int, purpose: str) -> None:
-    free = free_space(path)
+    _, free = disk_usage(path)
     if free < size:
         raise UserError(
             f"{purpose} needs {size_text(size)} of disk space, but the drive that holds {path} has "

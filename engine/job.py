@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from engine.errors import UserError
-from engine.files import home
+from engine.places import home
 from engine.planning.estimate import estimate, exact_planner, preflight
 from engine.planning.planner import Plan
 from engine.runs.events import Event

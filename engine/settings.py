@@ -54,7 +54,7 @@ class Rule:
 _NOUNS: dict[type, str] = {str: "text", bool: "true or false"}
 
 
-def _setting(default: Any, kind: type, help: str, *choices: str, low: float = 0, high: float = math.inf) -> Any:
+def setting(default: Any, kind: type, help: str, *choices: str, low: float = 0, high: float = math.inf) -> Any:
     return field(default=default, metadata={"rule": Rule(kind, help, choices, low, high)})
 
 
@@ -68,7 +68,7 @@ def clock_time(text: str) -> datetime.time:
     raise UserError(f"The setting stop-by must be a time of day, such as 7 am or 22:30, not {text!r}.")
 
 
-def _validate(instance: Any) -> None:
+def validate(instance: Any) -> None:
     for item in fields(instance):
         value = getattr(instance, item.name)
         if "rule" in item.metadata and (value is not None or item.default is not None):
@@ -94,23 +94,23 @@ _RESPONSE_COLUMN = "The column that holds the answers."
 class Source:
     """Where some examples come from, and how to read them. Exactly one of `path` and `hub` is required."""
 
-    path: str | None = _setting(None, str, "A file, or a folder of files.")
-    hub: str | None = _setting(None, str, "A Hugging Face data set's id.")
-    config: str | None = _setting(None, str, "Which part of the data set.")
-    split: str | None = _setting(None, str, "Which split of the data set; train unless set.")
-    max_rows: int | None = _setting(None, int, f"Read no more rows; {HUB_ROWS:,} for a data set unless set.", low=1)
-    share: float | None = _setting(None, float, "Its share of the examples seen, from 0 to 1.", low=0.001, high=1)
+    path: str | None = setting(None, str, "A file, or a folder of files.")
+    hub: str | None = setting(None, str, "A Hugging Face data set's id.")
+    config: str | None = setting(None, str, "Which part of the data set.")
+    split: str | None = setting(None, str, "Which split of the data set; train unless set.")
+    max_rows: int | None = setting(None, int, f"Read no more rows; {HUB_ROWS:,} for a data set unless set.", low=1)
+    share: float | None = setting(None, float, "Its share of the examples seen, from 0 to 1.", low=0.001, high=1)
 
-    prompt_column: str | None = _setting(None, str, _PROMPT_COLUMN)
-    context_column: str | None = _setting(None, str, "A column whose text is added below each question.")
-    response_column: str | None = _setting(None, str, _RESPONSE_COLUMN)
-    text_column: str | None = _setting(None, str, "The column that holds plain text, or whole conversations.")
-    header: bool | None = _setting(None, bool, "Whether a table starts with its columns' names.")
-    sheet: str | None = _setting(None, str, "Which sheet of a workbook.")
-    encoding: str | None = _setting(None, str, "A text file's encoding, such as cp1250.")
+    prompt_column: str | None = setting(None, str, _PROMPT_COLUMN)
+    context_column: str | None = setting(None, str, "A column whose text is added below each question.")
+    response_column: str | None = setting(None, str, _RESPONSE_COLUMN)
+    text_column: str | None = setting(None, str, "The column that holds plain text, or whole conversations.")
+    header: bool | None = setting(None, bool, "Whether a table starts with its columns' names.")
+    sheet: str | None = setting(None, str, "Which sheet of a workbook.")
+    encoding: str | None = setting(None, str, "A text file's encoding, such as cp1250.")
 
     def __post_init__(self) -> None:
-        _validate(self)
+        validate(self)
         if bool(self.path) == bool(self.hub):
             raise UserError("A source needs either a path or a hub id, and not both.")
         if self.hub and self.max_rows is None:
@@ -136,60 +136,60 @@ def _as_source(value: Any) -> Source:
 class Settings:
     """What to train, on what, and how. Only `model` is required."""
 
-    model: str = _setting("", str, "A Hugging Face model id, or a folder that holds a model.")
-    data: str | None = _setting(None, str, "The file, or folder of files, to learn from.")
+    model: str = setting("", str, "A Hugging Face model id, or a folder that holds a model.")
+    data: str | None = setting(None, str, "The file, or folder of files, to learn from.")
     sources: Sequence[Any] = ()
     """More data: each a path, or a mapping of `Source`'s fields. They become `Source`s."""
-    out: str | None = _setting(None, str, "A new folder for the run.")
+    out: str | None = setting(None, str, "A new folder for the run.")
 
-    method: str = _setting("lora", str, "qlora first shrinks the frozen model to 4 bits a weight.", "lora", "qlora")
-    device: str = _setting("auto", str, "auto, cpu, cuda, cuda:N (NVIDIA and AMD cards) or mps (Apple).")
-    memory_gib: float | None = _setting(None, float, "The most memory that training may use, in GiB.", low=0.01)
+    method: str = setting("lora", str, "qlora first shrinks the frozen model to 4 bits a weight.", "lora", "qlora")
+    device: str = setting("auto", str, "auto, cpu, cuda, cuda:N (NVIDIA and AMD cards) or mps (Apple).")
+    memory_gib: float | None = setting(None, float, "The most memory that training may use, in GiB.", low=0.01)
 
-    preset: str = _setting("balanced", str, "How long to train, scaled to the data.", "quick", "balanced", "thorough")
-    max_tokens: int | None = _setting(None, int, "Stop before more than this many tokens are seen.", low=1)
-    minutes: float | None = _setting(None, float, "Stop after this many minutes of training.", low=0.01)
-    stop_by: str | None = _setting(None, str, "Be done by this time of day, such as 7 am or 22:30.")
-    steps: int | None = _setting(None, int, "Stop after this many updates.", low=1)
-    epochs: float | None = _setting(None, float, "How many times to go through the examples.", low=0.001, high=1e4)
-    seq_len: int | None = _setting(None, int, "The longest example, in tokens (word pieces).", low=8)
-    batch: int | None = _setting(None, int, "Examples in each update.", low=1, high=65536)
-    holdout: float | None = _setting(None, float, "The share of examples kept aside to test on; 0 for none.", high=0.9)
-    seed: int = _setting(0, int, "Fixes the split, the order and the adapter's starting values.", high=2**32 - 1)
-    skip_updates: int = _setting(0, int, "Start so many updates into the order of examples, as Train more does.")
-    save_every: int | None = _setting(None, int, "Also save a checkpoint after every so many updates.", low=1)
-    save_minutes: float = _setting(3.0, float, "The longest time between checkpoints, in minutes.")
-    keep_every: int | None = _setting(None, int, "Keep a checkpoint for good after every so many updates.", low=1)
-    eval_every: int | None = _setting(None, int, "Test on the held-out examples every so many updates.", low=1)
-    patience: int | None = _setting(None, int, "Stop once this many tests in a row bring no improvement.", low=1)
+    preset: str = setting("balanced", str, "How long to train, scaled to the data.", "quick", "balanced", "thorough")
+    max_tokens: int | None = setting(None, int, "Stop before more than this many tokens are seen.", low=1)
+    minutes: float | None = setting(None, float, "Stop after this many minutes of training.", low=0.01)
+    stop_by: str | None = setting(None, str, "Be done by this time of day, such as 7 am or 22:30.")
+    steps: int | None = setting(None, int, "Stop after this many updates.", low=1)
+    epochs: float | None = setting(None, float, "How many times to go through the examples.", low=0.001, high=1e4)
+    seq_len: int | None = setting(None, int, "The longest example, in tokens (word pieces).", low=8)
+    batch: int | None = setting(None, int, "Examples in each update.", low=1, high=65536)
+    holdout: float | None = setting(None, float, "The share of examples kept aside to test on; 0 for none.", high=0.9)
+    seed: int = setting(0, int, "Fixes the split, the order and the adapter's starting values.", high=2**32 - 1)
+    skip_updates: int = setting(0, int, "Start so many updates into the order of examples, as Train more does.")
+    save_every: int | None = setting(None, int, "Also save a checkpoint after every so many updates.", low=1)
+    save_minutes: float = setting(3.0, float, "The longest time between checkpoints, in minutes.")
+    keep_every: int | None = setting(None, int, "Keep a checkpoint for good after every so many updates.", low=1)
+    eval_every: int | None = setting(None, int, "Test on the held-out examples every so many updates.", low=1)
+    patience: int | None = setting(None, int, "Stop once this many tests in a row bring no improvement.", low=1)
 
-    rank: int = _setting(16, int, "The adapter's size. Larger learns more and needs more memory.", low=1, high=1024)
-    alpha: float | None = _setting(None, float, "The adapter's strength; twice the rank unless set.", low=0.001)
-    dropout: float = _setting(0.0, float, "The share of the adapter's inputs hidden at random.", high=0.9)
-    targets: str = _setting("all", str, "Which of the model's linear layers get an adapter.", "attention", "all")
-    rslora: bool = _setting(False, bool, "Scale the adapter by the rank's square root (rsLoRA).")
-    from_adapter: str | None = _setting(None, str, "Continue from this PEFT LoRA folder, with its rank and targets.")
-    quantize_head: bool = _setting(False, bool, "With qlora, also shrink the output layer to 4 bits.")
+    rank: int = setting(16, int, "The adapter's size. Larger learns more and needs more memory.", low=1, high=1024)
+    alpha: float | None = setting(None, float, "The adapter's strength; twice the rank unless set.", low=0.001)
+    dropout: float = setting(0.0, float, "The share of the adapter's inputs hidden at random.", high=0.9)
+    targets: str = setting("all", str, "Which of the model's linear layers get an adapter.", "attention", "all")
+    rslora: bool = setting(False, bool, "Scale the adapter by the rank's square root (rsLoRA).")
+    from_adapter: str | None = setting(None, str, "Continue from this PEFT LoRA folder, with its rank and targets.")
+    quantize_head: bool = setting(False, bool, "With qlora, also shrink the output layer to 4 bits.")
 
-    lr: float | None = _setting(None, float, "The learning rate: how far each update moves.", high=1)
-    schedule: str = _setting("cosine", str, "How the learning rate falls after the warm-up.", "cosine", "linear")
-    warmup: float = _setting(0.05, float, "The share of updates over which the learning rate rises.", high=1)
-    weight_decay: float = _setting(0.01, float, "How strongly the adapter is pulled toward zero.", high=1)
-    clip: float = _setting(1.0, float, "The largest gradient norm; 0 for no clipping.")
-    optimizer: str = _setting("auto", str, "adamw8bit needs less memory.", "auto", "adamw", "adamw8bit")
-    optimizer_on: str = _setting("auto", str, "Where a GPU run keeps the optimizer.", "auto", "device", "host")
-    dtype: str = _setting("auto", str, "The number format for arithmetic.", "auto", "fp32", "bf16", "fp16")
-    window: str = _setting("auto", str, "auto tunes itself; static keeps its plan; a number keeps so many blocks.")
-    matmul: str = _setting("auto", str, "The library that multiplies on a CPU.", "auto", "blas", "onednn")
+    lr: float | None = setting(None, float, "The learning rate: how far each update moves.", high=1)
+    schedule: str = setting("cosine", str, "How the learning rate falls after the warm-up.", "cosine", "linear")
+    warmup: float = setting(0.05, float, "The share of updates over which the learning rate rises.", high=1)
+    weight_decay: float = setting(0.01, float, "How strongly the adapter is pulled toward zero.", high=1)
+    clip: float = setting(1.0, float, "The largest gradient norm; 0 for no clipping.")
+    optimizer: str = setting("auto", str, "adamw8bit needs less memory.", "auto", "adamw", "adamw8bit")
+    optimizer_on: str = setting("auto", str, "Where a GPU run keeps the optimizer.", "auto", "device", "host")
+    dtype: str = setting("auto", str, "The number format for arithmetic.", "auto", "fp32", "bf16", "fp16")
+    window: str = setting("auto", str, "auto tunes itself; static keeps its plan; a number keeps so many blocks.")
+    matmul: str = setting("auto", str, "The library that multiplies on a CPU.", "auto", "blas", "onednn")
 
-    prompt_column: str | None = _setting(None, str, _PROMPT_COLUMN)
-    response_column: str | None = _setting(None, str, _RESPONSE_COLUMN)
-    system_prompt: str | None = _setting(None, str, "Standing instructions, for conversations that have none.")
-    chat_format: str = _setting("auto", str, "The model's own template, or plain text.", "auto", "template", "plain")
+    prompt_column: str | None = setting(None, str, _PROMPT_COLUMN)
+    response_column: str | None = setting(None, str, _RESPONSE_COLUMN)
+    system_prompt: str | None = setting(None, str, "Standing instructions, for conversations that have none.")
+    chat_format: str = setting("auto", str, "The model's own template, or plain text.", "auto", "template", "plain")
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "window", str(self.window))  # a number of blocks may come as a number
-        _validate(self)
+        validate(self)
         if not re.fullmatch(r"auto|static|[0-9]{1,6}", self.window):
             raise UserError(f"The setting window must be auto, static or a number of blocks, not {self.window!r}.")
         if not isinstance(self.sources, list | tuple):
@@ -227,8 +227,11 @@ class Settings:
         return cls(**values)
 
 
-RULES: dict[str, Rule] = {item.name: item.metadata["rule"] for item in fields(Settings) if item.metadata}
-SOURCE_RULES: dict[str, Rule] = {item.name: item.metadata["rule"] for item in fields(Source)}
+def rules_of(kind: Any) -> dict[str, Rule]:
+    return {item.name: item.metadata["rule"] for item in fields(kind) if item.metadata}
+
+
+RULES, SOURCE_RULES = rules_of(Settings), rules_of(Source)
 
 
 def read_settings_file(path: Path) -> dict[str, Any]:

@@ -28,6 +28,10 @@ Progress = Callable[[float, float], None]
 _channel: IO[str] | None = None
 
 
+class TaskKilled(RuntimeError):
+    """The task's process was ended from outside, or crashed without a traceback."""
+
+
 def no_progress(done: float, total: float) -> None:
     """The `Progress` for callers with nothing to show."""
 
@@ -88,7 +92,8 @@ def _messages(task: str, arguments: dict[str, object]) -> Generator[dict[str, An
                 if "ended" in message:
                     status = process.wait()
                     log.seek(0)
-                    raise RuntimeError(f"{task} ended with status {status}:\n{log.read().decode(errors='replace')}")
+                    fault = RuntimeError if status == 1 else TaskKilled
+                    raise fault(f"{task} ended with status {status}:\n{log.read().decode(errors='replace')}")
                 yield message
         finally:
             process.kill()  # it has nothing more to say, and unloading torch takes a while

@@ -6,7 +6,6 @@ Uses only the standard library, since nothing else is installed yet.
 import contextlib
 import hashlib
 import os
-import re
 import signal
 import subprocess
 import sys
@@ -17,7 +16,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-TORCH_INDEX = "https://download.pytorch.org/whl"
+sys.path.insert(0, str(ROOT))
+
+from engine.hardware.torch_builds import TORCH_INDEX, torch_variant  # noqa: E402
 
 
 class SetupFailed(Exception):
@@ -26,21 +27,6 @@ class SetupFailed(Exception):
 
 def say(text: str) -> None:
     print(text, file=sys.stderr, flush=True)  # stdout belongs to the command that follows
-
-
-def torch_variant(platform: str, nvidia: str | None, amd: bool) -> str | None:
-    """The build to take from PyTorch's own index, or None where the default index has the right one.
-
-    `nvidia` is nvidia-smi's "driver_version, compute_cap" line for the first card.
-    """
-    if nvidia is not None:
-        # CUDA 13, which the default Linux build uses, needs driver 580 and a card of the Turing generation (7.5).
-        numbers = [float(number) for number in re.findall(r"\d+\.\d+", nvidia)]
-        # CUDA 12.6 has no kernels for Blackwell (10 and up), so there the driver has to be updated.
-        if len(numbers) < 2 or numbers[-1] < 7.5 or (numbers[0] < 580 and numbers[-1] < 10):
-            return "cu126"
-        return "cu130" if platform == "win32" else None
-    return "rocm7.2" if amd and platform == "linux" else None
 
 
 def nvidia_card() -> str | None:

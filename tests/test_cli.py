@@ -154,7 +154,15 @@ def test_data_prints_examples_and_reports_the_rest(tmp_path):
     assert "(row 2)" in result.stderr
 
 
-def test_hardware_and_chat_on_a_folder_that_is_no_run(tmp_path):
+def test_hardware_tests_the_speed_once_and_estimates_then_have_a_time(questions):
     computer = json.loads(trickletune("hardware", "--json").stdout)
     assert 0 < computer["free_ram_gib"] <= computer["ram_gib"]
+    assert all(rate > 1e6 for rate in (computer["rates"]["flop"]["fp32"], computer["rates"]["disk_bytes"]))
+    assert json.loads(trickletune("hardware", "--json").stdout)["rates"] == computer["rates"]
+    assert computer["outlook"]["tier"] in trickletune("hardware").stdout
+    plan = json.loads(trickletune("estimate", "--model", "Qwen/Qwen3-0.6B", "--data", questions, "--json").stdout)
+    assert (plan["tokens_per_s"] > 0, plan["seconds"][0] < plan["seconds"][1]) == (True, True)
+
+
+def test_chat_on_a_folder_that_is_no_run(tmp_path):
     assert "is not a run" in trickletune("chat", tmp_path, "--prompt", "Hi", status=2).stderr

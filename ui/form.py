@@ -1,6 +1,6 @@
 """The choices spread over the tabs, gathered into `Settings`. Nothing is asked twice."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import MISSING, fields
 from typing import Any
 
@@ -19,6 +19,7 @@ _DEFAULTS = {item.name: item.default for item in fields(Settings) if item.defaul
 class Form:
     def __init__(self) -> None:
         self._widgets: dict[str, Component] = {}
+        self._cleaners: dict[str, Callable[[str], str]] = {}
 
     @property
     def inputs(self) -> set[Any]:
@@ -31,19 +32,23 @@ class Form:
     def values(self, settings: Settings) -> dict[Any, Any]:
         """What to put in the widgets so that they say these settings."""
         values = settings.to_json() | {"sources": settings.all_sources}
+        return self.some_values({name: values[name] for name in self if values[name] or name != "sources"})
+
+    def some_values(self, changes: Mapping[str, Any]) -> dict[Any, Any]:
         return {
-            widget: ("" if values[name] is None else str(values[name]))
-            if isinstance(widget, gr.Textbox)
-            else values[name]
-            for name, widget in self._widgets.items()
+            self[name]: ("" if value is None else str(value)) if isinstance(self[name], gr.Textbox) else value
+            for name, value in changes.items()
         }
 
     def __getitem__(self, name: str) -> Component:
         return self._widgets[name]
 
-    def bind(self, name: str, widget: Component) -> None:
-        """Let a widget's value be the setting of that name."""
-        self._widgets[name] = widget
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._widgets)
+
+    def bind(self, name: str, widget: Component, clean: Callable[[str], str] = str) -> None:
+        """Let a widget's value be the setting of that name. Text goes through `clean` first."""
+        self._widgets[name], self._cleaners[name] = widget, clean
 
     def knob(self, name: str, label: str, placeholder: str = "automatic") -> Component:
         """A widget made from the setting's own rule, default and line of help."""
@@ -62,17 +67,17 @@ class Form:
         return widget
 
     def settings(self, values: Values) -> Settings:
-        chosen = {name: _parse(name, values[widget]) for name, widget in self._widgets.items()}
+        chosen = {name: _parse(name, values[widget], self._cleaners[name]) for name, widget in self._widgets.items()}
         return Settings(**{name: value for name, value in chosen.items() if value is not None})
 
 
-def _parse(name: str, value: Any) -> Any:
+def _parse(name: str, value: Any, clean: Callable[[str], str]) -> Any:
     if not isinstance(value, str):
         return value
     if not value.strip():
         return None
     if RULES[name].kind is str:
-        return value.strip()
+        return clean(value).strip()
     try:
         return float(value)
     except ValueError:

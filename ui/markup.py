@@ -42,8 +42,15 @@ def progress_bar(done: float, total: float) -> str:
     return f'<progress value="{done:f}" max="{total:f}"></progress>' if total else "<progress></progress>"
 
 
-def duration(seconds: float) -> str:
-    minutes = round(seconds / 60)
-    if seconds < 60:
-        return f"{max(1, round(seconds))} s"
-    return f"{minutes} min" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
+def table(headings: Iterable[str], rows: Iterable[Iterable[object]]) -> str:
+    head = "".join(f'<th scope="col">{text(heading)}</th>' for heading in headings)
+    body = "".join(f"<tr>{''.join(f'<td>{text(cell)}</td>' for cell in row)}</tr>" for row in rows)
+    return f'<table class="figures"><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>'
+
+
+def gauges(readings: Iterable[tuple[str, float, str]]) -> str:
+    """Each has a label, the share that is in use, and that in words."""
+    cells = "".join(
+        f"<label><b>{text(label)}</b> {text(words)}{progress_bar(share, 1)}</label>" for label, share, words in readings
+    )
+    return f'<div class="gauges">{cells}</div>'

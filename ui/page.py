@@ -3,10 +3,10 @@
 import gradio as gr
 
 from ui.data.tab import DataTab
-from ui.estimate_tab import EstimateTab
+from ui.estimate.tab import EstimateTab
 from ui.follower import Follower
 from ui.form import Form
-from ui.hardware_tab import build_hardware_tab
+from ui.hardware.tab import HardwareTab
 from ui.navigation import next_step
 from ui.train.tab import TrainTab
 from ui.try_tab import TryTab
@@ -19,9 +19,9 @@ def build_page() -> gr.Blocks:
     page = gr.Blocks(title="Trickletune", analytics_enabled=False, delete_cache=(_DAY_S, 7 * _DAY_S))
     with page:
         gr.HTML("<h1>Trickletune</h1><span>Teach a language model on your own computer.</span>", elem_id="masthead")
-        with gr.Tabs():
+        with gr.Tabs() as tabs:
             with gr.Tab("Hardware", id="hardware"):
-                build_hardware_tab(page)
+                hardware = HardwareTab(follower)
                 next_step("choose a model", "estimate")
             with gr.Tab("Estimate", id="estimate") as estimate_tab:
                 estimate = EstimateTab(form)
@@ -33,6 +33,7 @@ def build_page() -> gr.Blocks:
                 train = TrainTab(form, follower)
             with gr.Tab("Try", id="try") as try_tab:
                 trial = TryTab(follower)
+        hardware.connect(page, tabs)
         estimate.connect(estimate_tab)
         data.connect(data_tab)
         train.connect(train_tab)

@@ -10,7 +10,7 @@ import gradio as gr
 
 from engine.data.examples import Message
 from engine.errors import UserError
-from engine.files import read_json_object, write_json
+from engine.files import duration_text, read_json_object, write_json
 from engine.tasks import stream_task
 from ui import markup
 from ui.follower import Follower
@@ -78,7 +78,7 @@ class TryTab:
                     if self._work is not work or self._follower.is_training:  # a new run needs the device
                         return
                     left = published and published["seconds_left"]
-                    words = f"{doing} At most {markup.duration(left)} more." if left else "Opening the model..."
+                    words = f"{doing} At most {duration_text(left)} more." if left else "Opening the model..."
                     status = markup.verdict("info", words) + markup.progress_bar(0, 0)
                     yield {self._status: status, self._skip: gr.Button(visible=True)}, published
         except RuntimeError as fault:

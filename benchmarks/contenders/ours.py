@@ -64,7 +64,7 @@ def train(job: Job) -> Outcome:
         **options,
     )
     planner = Planner(settings, load_shape(job.model), find_target(job.device)).for_examples(store)
-    model, plan, autotuner = open_model(planner, Path(job.model), steps)
+    model, plan, autotuner, _ = open_model(planner, Path(job.model), steps)
     if overrides:
         model.arrange(replace(model.layout, **overrides))
     print(model.layout, plan.parts, flush=True)

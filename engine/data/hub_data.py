@@ -16,7 +16,8 @@ from filelock import FileLock
 from huggingface_hub import errors
 
 from engine.errors import UserError
-from engine.files import home, whole_folder
+from engine.files import whole_folder
+from engine.places import home
 from engine.settings import Source
 from engine.tasks import Progress, no_progress, progress, run_task
 from engine.weights.hub import is_hub_id

@@ -4,6 +4,7 @@ import hashlib
 import json
 import shutil
 from dataclasses import asdict, dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +13,18 @@ from filelock import FileLock
 from engine.data.report import Report
 from engine.data.sources import files_of
 from engine.data.store import TokenStore
-from engine.files import file_digest, home, read_json_object, whole_folder
+from engine.files import file_digest, read_json_object, whole_folder
+from engine.places import home
 from engine.settings import Settings
 from engine.tasks import Progress, no_progress, run_task
 from engine.weights.hub import SMALL_FILES
 
 _CACHE_VERSION = 1
 _CACHES_KEPT = 8
+
+
+class NotPrepared(Exception):
+    """The tokens are not in the cache, and were not to be made."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +64,7 @@ class Summary:
 
 
 def prepare(
-    settings: Settings, tokenizer: Path, limits: Limits, on_progress: Progress = no_progress
+    settings: Settings, tokenizer: Path, limits: Limits, on_progress: Progress = no_progress, build: bool = True
 ) -> tuple[TokenStore, Summary]:
     sources = [asdict(source) | {"share": None} for source in settings.all_sources]
     choices = [_CACHE_VERSION, settings.model, settings.chat_format, settings.system_prompt, asdict(limits), sources]
@@ -66,9 +72,12 @@ def prepare(
     data = [file.path for source in settings.all_sources for file in files_of(source, on_progress)]
     for path in (*data, *(tokenizer / name for name in SMALL_FILES)):
         if path.is_file():
-            digest.update(file_digest(path).encode())
+            status = path.stat()
+            digest.update(_digest(path, status.st_size, status.st_mtime_ns, status.st_ctime_ns).encode())
 
     folder = home() / "tokens" / digest.hexdigest()[:20]
+    if not build and not folder.exists():
+        raise NotPrepared
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.with_suffix(".lock")):
         if not folder.exists():
@@ -80,3 +89,8 @@ def prepare(
     for unused in summaries[:-_CACHES_KEPT]:  # runs have their own copies
         shutil.rmtree(unused.parent, ignore_errors=True)
     return TokenStore(folder), Summary.open(folder)
+
+
+@lru_cache(maxsize=1024)
+def _digest(path: Path, *version: int) -> str:
+    return file_digest(path)

@@ -9,18 +9,24 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
-import pynvml
+from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found,unused-ignore]
 
-from engine.files import GIB, free_space, home
+from engine.files import GIB, disk_usage
+from engine.hardware.cards import Nvidia, read_nvidia
+from engine.places import homes
+
+_VECTOR_INSTRUCTIONS = {"AVX512F": "AVX-512", "AVX2": "AVX2", "AVX": "AVX", "SVE": "SVE", "ASIMD": "NEON"}
+_MOST_USERS_NAMED = 4
+_CGROUP_FILES = (  # versions 2 and 1
+    ("memory.max", "memory.stat", "anon"),
+    ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"),
+)
 
 
 @dataclass(frozen=True)
-class Card:
-    """An NVIDIA card, as its driver reports it."""
-
-    name: str
-    memory_gib: float | None
-    free_gib: float | None
+class Battery:
+    percent: float
+    plugged_in: bool
 
 
 @dataclass(frozen=True)
@@ -28,52 +34,74 @@ class Computer:
     system: str
     cpu: str
     cores: int
+    vector_instructions: str | None
+    """The widest."""
     ram_gib: float
     free_ram_gib: float
+    disk_gib: float
     free_disk_gib: float
-    cards: list[Card]
+    battery: Battery | None
+    nvidia: Nvidia
     torch_build: str | None
     """cpu, cuda, rocm or mps; None when torch is not installed."""
 
     def facts(self) -> list[tuple[str, str]]:
         """Labelled lines for people to read."""
-        cards = [
-            card.name + (f", {card.memory_gib:.1f} GiB ({card.free_gib:.1f} free)" if card.memory_gib else "")
-            for card in self.cards
-        ]
-        return [
+        cpu = filter(None, [self.cpu, f"{self.cores} cores", self.vector_instructions])
+        lines = [
             ("System", self.system),
-            ("Processor", f"{self.cpu}, {self.cores} cores"),
+            ("Processor", ", ".join(cpu)),
             ("RAM", f"{self.ram_gib:.1f} GiB ({self.free_ram_gib:.1f} free)"),
-            *(("NVIDIA card", card) for card in cards or ["none found"]),
-            ("Disk", f"{self.free_disk_gib:.0f} GiB free"),
-            ("PyTorch", f"built for {self.torch_build.upper()}" if self.torch_build else "not installed"),
         ]
+        for card in self.nvidia.cards:
+            memory = f", {card.memory_gib:.1f} GiB ({card.free_gib:.1f} free)" if card.memory_gib else ""
+            lines.append(("NVIDIA card", f"{card.name}{memory}, driver {self.nvidia.driver or 'unknown'}"))
+            lines += [("Also using it", ", ".join(card.users[:_MOST_USERS_NAMED]))] * bool(card.users)
+        lines += [("NVIDIA card", "none found")] * (not self.nvidia.cards)
+        lines.append(("Disk", f"{self.free_disk_gib:.0f} GiB free"))
+        if self.battery:
+            lines.append(
+                ("Battery", f"{self.battery.percent:.0f}%, {'' if self.battery.plugged_in else 'not '}plugged in")
+            )
+        return [*lines, ("PyTorch", f"built for {self.torch_build.upper()}" if self.torch_build else "not installed")]
 
 
 def describe_computer() -> Computer:
     total, free = ram()
+    drive = disk_usage(homes()[0])
     return Computer(
         system=f"{platform.system()} {platform.machine()}",
         cpu=cpu_name(),
         cores=psutil.cpu_count(logical=False) or psutil.cpu_count() or 1,
+        vector_instructions=next(
+            (name for key, name in _VECTOR_INSTRUCTIONS.items() if __cpu_features__.get(key)), None
+        ),
         ram_gib=total / GIB,
         free_ram_gib=free / GIB,
-        free_disk_gib=free_space(home()) / GIB,
-        cards=nvidia_cards(),
+        disk_gib=drive[0] / GIB,
+        free_disk_gib=drive[1] / GIB,
+        battery=_battery(),
+        nvidia=read_nvidia(),
         torch_build=torch_build(),
     )
+
+
+def _battery() -> Battery | None:
+    with contextlib.suppress(AttributeError, OSError, RuntimeError):  # some systems have no such call
+        if battery := psutil.sensors_battery():
+            return Battery(battery.percent, battery.power_plugged is not False)
+    return None
 
 
 def ram(cgroup: Path = Path("/sys/fs/cgroup")) -> tuple[int, int]:
     """Total and available bytes, within a container's limit when there is one."""
     memory = psutil.virtual_memory()
-    try:
-        limit = int((cgroup / "memory.max").read_text())
-        used = int(dict(line.split() for line in (cgroup / "memory.stat").read_text().splitlines())["anon"])
-    except (OSError, ValueError, KeyError):  # no cgroup, or the limit "max"
-        return memory.total, memory.available
-    return min(memory.total, limit), min(memory.available, limit - used)
+    for limit_file, stat_file, key in _CGROUP_FILES:
+        with contextlib.suppress(OSError, ValueError, KeyError):  # no such cgroup, or the limit "max"
+            limit = int((cgroup / limit_file).read_text())
+            used = int(dict(line.split() for line in (cgroup / stat_file).read_text().splitlines())[key])
+            return min(memory.total, limit), min(memory.available, limit - used)
+    return memory.total, memory.available
 
 
 def cpu_name() -> str:
@@ -81,33 +109,6 @@ def cpu_name() -> str:
         if found := re.search(r"model name\s*:\s*(.+)", Path("/proc/cpuinfo").read_text()):
             return found[1]
     return platform.processor() or platform.machine()
-
-
-def nvidia_cards() -> list[Card]:
-    """No driver is no error: most computers have none."""
-    try:
-        pynvml.nvmlInit()
-    except pynvml.NVMLError:
-        return []
-    cards = []
-    try:
-        for index in range(pynvml.nvmlDeviceGetCount()):
-            with contextlib.suppress(pynvml.NVMLError):
-                cards.append(_card(pynvml.nvmlDeviceGetHandleByIndex(index)))
-    except pynvml.NVMLError:
-        return []
-    finally:
-        pynvml.nvmlShutdown()
-    return cards
-
-
-def _card(handle: object) -> Card:
-    name = pynvml.nvmlDeviceGetName(handle)
-    try:
-        memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
-    except pynvml.NVMLError:  # cards that share the computer's RAM
-        return Card(name, None, None)
-    return Card(name, memory.total / GIB, memory.free / GIB)
 
 
 def torch_build() -> str | None:

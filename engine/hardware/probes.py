@@ -1,8 +1,6 @@
 """Questions about the hardware that only torch can answer. Run as tasks, never in the app's process."""
 
-import statistics
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -68,22 +66,3 @@ def _linear_seconds(dtype: torch.dtype) -> float:
         torch.mm(torch.mm(inputs, weight.T), weight)
         times.append(time.perf_counter() - start)
     return min(times)
-
-
-def median_seconds(work: Callable[[], object], device: str, total_s: float) -> float:
-    """Of as many tries as the time allows, and at least three."""
-    times: list[float] = []
-    while len(times) < 3 or sum(times) < total_s:
-        started = time.perf_counter()
-        work()
-        if device != "cpu":
-            torch.accelerator.synchronize(torch.device(device))
-        times.append(time.perf_counter() - started)
-    return statistics.median(times)
-
-
-def matmul_ceiling(device: str, dtype: str, total_s: float = 3) -> float:
-    """FLOP a second, sustained, of a square product that is large enough to be as fast as any."""
-    size = 1536 if device == "cpu" else 4096
-    a, b, out = (torch.randn(size, size).to(device, TORCH_DTYPES[dtype]) for _ in range(3))
-    return 2 * size**3 / median_seconds(lambda: torch.mm(a, b, out=out), device, total_s)

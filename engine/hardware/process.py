@@ -14,6 +14,8 @@ import psutil
 from engine.hardware import heap
 from engine.hardware.computer import torch_build
 
+_OPEN_FILES = 10_240  # the most that macOS grants
+
 
 def resident_bytes() -> int:
     return resident_and_mapped()[0]
@@ -56,12 +58,24 @@ def has_expandable_segments() -> bool:
 def prepare_for_torch() -> None:
     """Call once in a worker, before torch is imported."""
     heap.reuse_freed(False)
+    _allow_open_files()
     if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys() and has_expandable_segments():
         os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
     # Below this share of its limit, MPS reserves memory a GiB at a time.
     os.environ.setdefault("PYTORCH_MPS_LOW_WATERMARK_RATIO", "0.001")
     os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")  # bitsandbytes' fallbacks would start a compiler
     refuse_hub_kernels()
+
+
+def _allow_open_files() -> None:
+    """Each mapped tensor holds a descriptor, and a Mac starts a program with 256."""
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
+        if 0 <= soft < wanted:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def refuse_hub_kernels() -> None:

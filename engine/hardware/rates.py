@@ -1,14 +1,18 @@
 """How fast a device does the few kinds of work that an update is made of."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Literal
+
+DTYPES = ("fp32", "bf16", "fp16")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Rates:
     """All but `call_s` are for one second."""
 
-    flop: float
-    """Of a large matrix product, in the number format that training uses."""
+    flop: Mapping[str, float]
+    """Of a large matrix product, by number format."""
     memory_bytes: float
     """Read or written by elementwise operations."""
     dequantised: float
@@ -19,11 +23,35 @@ class Rates:
     """Brought from the page cache: mapped on a CPU, copied to a GPU."""
     call_s: float
     """Python's own time for one micro-batch to cross one block."""
+    source: Literal["typical", "data sheet", "speed test", "earlier runs"] = "typical"
+    correction: float = 1.0
+    """How much longer real updates took than the time model gives for these rates."""
 
 
 # Choosing a layout needs only the proportions. These are a laptop's, and a mid-range card's.
 TYPICAL = {
-    "cpu": Rates(flop=2e11, memory_bytes=3e10, dequantised=5e8, disk_bytes=1e9, load_bytes=1e10, call_s=1e-3),
-    "cuda": Rates(flop=2.5e13, memory_bytes=3e11, dequantised=1e11, disk_bytes=1e9, load_bytes=6e9, call_s=1e-3),
-    "mps": Rates(flop=3e12, memory_bytes=8e10, dequantised=3e9, disk_bytes=2e9, load_bytes=6e9, call_s=1e-3),
+    "cpu": Rates(
+        flop=dict.fromkeys(DTYPES, 2e11),
+        memory_bytes=3e10,
+        dequantised=5e8,
+        disk_bytes=1e9,
+        load_bytes=1e10,
+        call_s=1e-3,
+    ),
+    "cuda": Rates(
+        flop=dict.fromkeys(DTYPES, 2.5e13),
+        memory_bytes=3e11,
+        dequantised=1e11,
+        disk_bytes=1e9,
+        load_bytes=6e9,
+        call_s=1e-3,
+    ),
+    "mps": Rates(
+        flop=dict.fromkeys(DTYPES, 3e12),
+        memory_bytes=8e10,
+        dequantised=3e9,
+        disk_bytes=2e9,
+        load_bytes=6e9,
+        call_s=1e-3,
+    ),
 }

@@ -3,21 +3,24 @@
 import contextlib
 import re
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from engine.errors import UserError
-from engine.files import MIB
+from engine.files import GIB, MIB
 from engine.hardware.computer import cpu_name, ram, torch_build
-from engine.tasks import run_task
+from engine.hardware.rates import Rates
+from engine.hardware.records import known_library_bytes, known_rates, record_rates
+from engine.places import home
+from engine.tasks import no_progress, run_task
 
 PROBE_LIFETIME_S = 60
 
 # Resident size of a worker with torch, transformers, PEFT and bitsandbytes loaded and warmed up. The figure for
-# GPU builds is a guess; a worker measures itself, and plans again if it is larger than this.
-_LIBRARY_BYTES = {"cpu": 490 * MIB, "mps": 490 * MIB}
-_GPU_BUILD_LIBRARY_BYTES = 900 * MIB
+# GPU builds is a guess. A worker measures itself, and plans again if it is larger; later estimates use that size.
+LIBRARY_BYTES = 490 * MIB
+GPU_BUILD_LIBRARY_BYTES = 900 * MIB
 
 _probed: dict[str, tuple[float, dict[str, Any]]] = {}
 
@@ -34,6 +37,7 @@ class Target:
     library_bytes: int
     fused_attention: bool = True
     """Whether torch has an attention kernel here whose backward pass needs no length-by-length matrix."""
+    rates: Rates | None = None
 
     @property
     def kind(self) -> str:
@@ -42,9 +46,39 @@ class Target:
 
 def find_target(device: str = "auto") -> Target:
     """Resolve the `device` setting. Anything that needs torch is asked of a short-lived worker."""
+    target = _find(device)
+    measured = known_library_bytes(target.name)
+    libraries = max(LIBRARY_BYTES, measured) if measured else target.library_bytes
+    return replace(target, rates=known_rates(target.name), library_bytes=libraries)
+
+
+def speed_tested(target: Target) -> Target:
+    """Takes a few seconds, and is remembered."""
+    home().mkdir(parents=True, exist_ok=True)
+    arguments = {"device": target.device, "dtype": target.fast_dtype, "folder": str(home())}
+    try:
+        record_rates(target.name, run_task("engine.hardware.speed_test:measure_rates", no_progress, **arguments))
+    except RuntimeError as fault:
+        raise UserError(
+            f"The speed test failed ({str(fault).strip().splitlines()[-1]}), so estimates give no time. Close other "
+            "programs, and test again."
+        ) from fault
+    return replace(target, rates=known_rates(target.name))
+
+
+def speed_facts(target: Target) -> list[tuple[str, str]]:
+    facts = [("Trains on", f"{target.name}, {target.free_bytes / GIB:.1f} GiB free")] * (target.kind != "cpu")
+    if not (rates := target.rates):
+        return facts
+    arithmetic = ", ".join(f"{rate / 1e9:,.{int(rate < 1e10)}f} in {dtype}" for dtype, rate in rates.flop.items())
+    facts += [("GFLOP a second", arithmetic), ("Disk reads", f"{rates.disk_bytes / 1e6:,.0f} MB a second")]
+    return facts + [("To the GPU", f"{rates.load_bytes / 1e6:,.0f} MB a second")] * (target.kind != "cpu")
+
+
+def _find(device: str) -> Target:
     build = torch_build() or "cpu"
     free = ram()[1]
-    libraries = _LIBRARY_BYTES.get(build, _GPU_BUILD_LIBRARY_BYTES)
+    libraries = LIBRARY_BYTES if build in ("cpu", "mps") else GPU_BUILD_LIBRARY_BYTES
     wants_gpu = device != "cpu" and build != "cpu"
     gpus = _probe("gpus")["gpus"] if wants_gpu else []
     gpus = [gpu for gpu in gpus if device in ("auto", gpu["device"], gpu["device"].partition(":")[0])]

@@ -1,29 +1,54 @@
 """Well-known models whose shapes ship with the app, so that they can be planned for offline."""
 
-from functools import cache
+from dataclasses import dataclass
+from functools import cache, lru_cache
 from typing import Any
 
 from assets import ASSETS
 from engine.files import read_json_object
-from engine.planning.shapes import FAMILIES, ModelShape, shape_from_config
-from engine.weights.hub import cached_config, fetch_config
+from engine.planning.shapes import FAMILIES, ModelShape, any_shape, shape_from_config
+from engine.weights.hub import cached_config, fetch_config, public_config
+
+
+@dataclass(frozen=True)
+class Listed:
+    id: str
+    config: dict[str, Any]
+    gated: bool
+    recommended: bool
+    """Open, tuned to follow instructions, and a good choice at its size."""
+
+    @property
+    def shape(self) -> ModelShape:
+        return any_shape(self.config, self.id)
+
+    @property
+    def supported(self) -> bool:
+        return self.config["model_type"] in FAMILIES
 
 
 @cache
-def _entries() -> dict[str, dict[str, Any]]:
-    models = read_json_object(ASSETS / "catalogue.json")["models"]
-    return {name: entry for entry in models for name in entry["ids"]}
-
-
-def trainable_models() -> list[tuple[str, int]]:
-    """Each model's id and parameter count, smallest first."""
-    entries = _entries().items()
-    models = [(name, entry["parameters"]) for name, entry in entries if entry["config"]["model_type"] in FAMILIES]
-    return sorted(models, key=lambda model: model[1])
+def catalogue() -> dict[str, Listed]:
+    """By id, the smallest first."""
+    content = read_json_object(ASSETS / "catalogue.json")
+    return {
+        name: Listed(name, {"dtype": "bfloat16", **entry["config"]}, "gated" in entry, name in content["recommended"])
+        for entry in sorted(content["models"], key=lambda entry: entry["parameters"])
+        for name in entry["ids"]
+    }
 
 
 def load_shape(model: str) -> ModelShape:
     """From the config on this computer, else the catalogue, else the Hub."""
-    if cached_config(model) is None and model in _entries():
-        return shape_from_config({"dtype": "bfloat16", **_entries()[model]["config"]}, model)
-    return shape_from_config(fetch_config(model), model)
+    listed = cached_config(model) is None and model in catalogue()
+    return shape_from_config(catalogue()[model].config if listed else fetch_config(model), model)
+
+
+@lru_cache(maxsize=256)
+def public_shape(model: str) -> ModelShape:
+    """From the catalogue, else the Hub. Never from this computer's files."""
+    return shape_from_config(catalogue()[model].config if model in catalogue() else public_config(model), model)
+
+
+def size_label(parameters: float) -> str:
+    return f"{parameters / 1e6:.0f}M" if parameters < 1e9 else f"{parameters / 1e9:.1f}B"

@@ -1,22 +1,24 @@
 """Gather what the planner needs for some settings: the model's shape, the device and the examples' lengths."""
 
 from collections import Counter
+from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
 import numpy as np
 
-from engine.data.order import repeats, split, total_updates
-from engine.data.prepare import Limits, Summary, prepare
+from engine.data.order import repeats, split
+from engine.data.prepare import Limits, NotPrepared, Summary, prepare
 from engine.data.report import Report
 from engine.data.store import TokenStore
 from engine.errors import UserError
-from engine.files import GIB, require_space
-from engine.hardware.target import find_target
+from engine.files import require_space
+from engine.hardware.target import Target, find_target
 from engine.planning.catalogue import load_shape
+from engine.planning.footprint import run_bytes
 from engine.planning.planner import Plan, Planner
-from engine.settings import CHECKPOINTS_KEPT, Settings
+from engine.settings import Settings
 from engine.tasks import Progress, no_progress
 from engine.weights.hub import fetch_tokenizer, has_tokenizer
 
@@ -25,8 +27,8 @@ _TEMPLATE_TOKENS = 16
 _ROWS_GUESSED_FROM = 20_000
 
 
-def _planner(settings: Settings) -> tuple[Planner, Limits]:
-    planner = Planner(settings, load_shape(settings.model), find_target(settings.device))
+def _planner(settings: Settings, target: Target | None = None) -> tuple[Planner, Limits]:
+    planner = Planner(settings, load_shape(settings.model), target or find_target(settings.device))
     return planner, Limits(planner.length_limit(), planner.length_limit(plain_text=True))
 
 
@@ -63,13 +65,7 @@ def preflight(planner: Planner, store: TokenStore, folder: Path, saved: int = 0)
     plan = planner.require_fit()
     split(store.groups, plan.settings.holdout or 0, plan.settings.seed)
     tokens = sum(path.stat().st_size for path in store.folder.iterdir())
-    # Each checkpoint holds the adapter and Adam's two moments; beside the latest are the best one and a new one.
-    chosen = plan.settings
-    checkpoints = CHECKPOINTS_KEPT + 2
-    if chosen.keep_every and chosen.batch and (chosen.steps or chosen.epochs):
-        checkpoints += total_updates(len(store), chosen.batch, chosen.epochs, chosen.steps) // chosen.keep_every
-    saved_gib = plan.parts["adapter"] * (1 + 3 * max(1, checkpoints - saved))
-    require_space(folder, tokens + int((plan.scratch_gib + saved_gib) * GIB), "This run")
+    require_space(folder, tokens + run_bytes(plan, len(store), saved), "This run")
     return plan
 
 
@@ -85,9 +81,11 @@ def nothing_left(summary: Summary, context: int) -> str:
     )
 
 
-def guess_tokens(settings: Settings, most_rows: int | None = None) -> tuple[Planner, Summary]:
+def guess_tokens(
+    settings: Settings, most_rows: int | None = None, target: Target | None = None
+) -> tuple[Planner, Summary]:
     """Lengths from the size of the text, for when the tokenizer is not at hand or there is no time to run it."""
-    planner, limits = _planner(settings)
+    planner, limits = _planner(settings, target)
     limit = limits.text
     report = Report()
     lengths: Counter[int] = Counter()
@@ -103,11 +101,29 @@ def guess_tokens(settings: Settings, most_rows: int | None = None) -> tuple[Plan
     return planner, Summary(report, limit, sorted((+lengths).items()))
 
 
-def estimate(settings: Settings, tokenise: bool = True) -> Plan:
-    """Downloads nothing of the model but its config. Lengths are guessed unless asked to tokenise, and able to."""
+def planner_for(settings: Settings, tokenise: bool = True, target: Target | None = None) -> tuple[Planner, list[str]]:
+    """And what it had to guess. Without `tokenise`, lengths are exact only if they have been counted before.
+
+    `target` is another computer to plan for.
+    """
+    settings = replace(settings, device="auto") if target else settings
+    planner, limits = _planner(settings, target)
     if not settings.all_sources:
-        return _planner(settings)[0].plan()
-    if tokenise and has_tokenizer(settings.model):
-        return exact_planner(settings)[0].plan()
-    plan = guess_tokens(settings, _ROWS_GUESSED_FROM)[0].plan()
-    return replace(plan, notes=[*plan.notes, "The examples' lengths are a guess; they are counted before training."])
+        return planner, []
+    if has_tokenizer(settings.model):
+        with suppress(NotPrepared):
+            store, summary = prepare(settings, fetch_tokenizer(settings.model, tokenise), limits, build=tokenise)
+            if not len(store):
+                raise UserError(nothing_left(summary, planner.shape.context))
+            return replace(planner, settings=replace(settings, seq_len=summary.limit)).for_examples(store), []
+    planner, summary = guess_tokens(settings, _ROWS_GUESSED_FROM, target)
+    guessed = "The examples' lengths are a guess until they are counted, on the Data tab or before training."
+    partly = f"Only the first {_ROWS_GUESSED_FROM:,} rows are counted so far, so a whole epoch will take longer."
+    return planner, [guessed] + [partly] * (summary.report.rows >= _ROWS_GUESSED_FROM)
+
+
+def estimate(settings: Settings, tokenise: bool = True) -> Plan:
+    """Downloads nothing of the model but its config."""
+    planner, guesses = planner_for(settings, tokenise)
+    plan = planner.plan()
+    return replace(plan, notes=[*plan.notes, *guesses])

@@ -32,6 +32,8 @@ class Fitter:
     settings: Settings
     work: Workload
     target: Target
+    grouping: tuple[int, int] | None = None
+    """Tokens in a pass and in a micro-batch, to keep to if they fit. They decide the order of sums."""
 
     def peak(self, layout: Layout) -> int:
         return peak_bytes(self.work, layout, self.target)
@@ -57,6 +59,13 @@ class Fitter:
         floor = self.floor(budget)
         if floor is None:
             return None
+        if self.grouping:
+            same = replace(floor, pass_tokens=self.grouping[0], micro_tokens=self.grouping[1])
+            ways = (
+                replace(same, reuse=way.reuse, ahead=way.ahead) for way in (next(self._groupings(floor, spend)), floor)
+            )
+            if kept := next((layout for layout in ways if self.fits(layout, budget)), None):
+                return self.fill(kept, spend)
         groupings = [floor, *(layout for layout in self._groupings(floor, spend) if self.fits(layout, spend))]
         return min((self.fill(layout, spend) for layout in groupings), key=self.seconds)
 

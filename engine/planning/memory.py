@@ -17,7 +17,7 @@ _HEAP_PER_BLOCK = MIB  # modules, and autograd's nodes and small tensors
 _HEAP_PER_EXAMPLE = 128  # the token store's index, the split and an epoch's order
 # A share of the tensors' bytes: a caching allocator's rounding and splitting on a GPU, page rounding on a CPU.
 _MARGIN = {"cpu": 0.03, "cuda": 0.15, "mps": 0.15}
-_FRAGMENTED = 0.08  # of the activations, in a heap that reuses freed memory
+_FRAGMENTED = 0.04  # of the activations, in a heap that reuses freed memory
 _HUGE_PAGES = 16 * MIB
 
 
@@ -29,6 +29,10 @@ class Usual:
     """Tokens at the start of each example that the others have too."""
     supervised: float = 0.7
     """The share of tokens that the loss covers."""
+
+    @property
+    def tokens(self) -> float:
+        return self.examples * self.length
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -159,7 +163,7 @@ def saved_per_token(work: Workload, dtype: str, target: Target) -> int:
     """What autograd holds for one token in one block, from its forward pass until its backward pass."""
     shape, family, item = work.shape, work.shape.family, DTYPE_BYTES[dtype]
     norms = family.block_norms * shape.hidden + family.qk_norm * (shape.q_width + shape.kv_width)  # always in fp32
-    linear_inputs = 2 * shape.hidden + shape.q_width + shape.intermediate
+    linear_inputs = 2 * shape.hidden + shape.q_width + shape.intermediate * (not family.gated)
     attention = 4 * shape.q_width  # queries, repeated keys and values, output
     if target.kind == "cpu" and not _written_out_attention(work, target):
         attention = shape.q_width + 2 * shape.kv_width  # nothing is repeated, and the output is the next layer's input
@@ -180,13 +184,17 @@ def _activations(work: Workload, layout: Layout, target: Target) -> int:
 
     flowing = tokens * (shape.hidden + 4 * shape.head_dim) * item  # hidden states or their gradient; rotary tables
     kept = layout.kept * tokens * (saved + shape.hidden * item)
-    kept += bool(layout.kept) * tokens * (shape.hidden + shape.q_width) * item
+    kept += bool(layout.kept) * (tokens - micro) * (shape.hidden + shape.q_width + shape.intermediate) * item
     # Backward peaks in the MLP, where gradients as wide as it appear before the saved tensors go; or in attention,
-    # by when the MLP's four saved tensors have gone. The last block also copies out its supervised rows.
+    # by when the MLP's three saved tensors have gone. The last block also copies out its supervised rows.
     wide = micro * shape.intermediate * item
     extras = work.dropout + shape.family.fused_gate + (layout.matmul == "onednn")
-    peak = max((4 + extras) * wide, _written_out_attention(work, target) - 4 * wide)
-    block = micro * (4 * shape.hidden * _FP32 + saved * (layout.kept < shape.layers)) + peak
+    peak = max((5 + extras) * wide, _written_out_attention(work, target) - 3 * wide)
+    block = (
+        micro
+        * (4 * shape.hidden * _FP32 + (shape.hidden + shape.q_width) * item + saved * (layout.kept < shape.layers))
+        + peak
+    )
     # The loss holds normed states, the target rows of the head, the gradient, and a few tiles of logits.
     logits = min(LOSS_TOKENS, tokens) * (4 * min(shape.vocab, layout.head_tile_rows(shape.hidden)) + 2 * shape.hidden)
     loss = tokens * shape.hidden * (2 * item + _FP32) + _FP32 * max(logits, 6 * micro * shape.hidden)

@@ -3,16 +3,18 @@
 import math
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
+from itertools import islice
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from engine.data.order import total_updates
 from engine.data.packing import bundle
 from engine.data.store import TokenStore
 from engine.errors import UserError
-from engine.files import GIB
+from engine.files import GIB, duration_text
 from engine.hardware.target import Target
 from engine.planning.adapters import describe_adapter
 from engine.planning.defaults import with_defaults
@@ -20,10 +22,14 @@ from engine.planning.fitting import Fitter, soft_limit
 from engine.planning.layout import Layout
 from engine.planning.memory import Usual, Workload, device_parts, host_bytes, peak_bytes, scratch_bytes, stored_bytes
 from engine.planning.shapes import FAMILIES, ModelShape
+from engine.planning.speed import update_seconds, usual_update
 from engine.settings import Settings
 
 _FREE_SHARE = {"cpu": 0.75, "cuda": 0.88, "mps": 0.75}
 _SAMPLES_LOOKED_AT = 32
+_TIME_RANGES = {"data sheet": (0.7, 1.8), "speed test": (0.8, 1.25), "earlier runs": (0.85, 1.2)}
+_WITH_EVALUATION = 1.1
+_STARTING_S = 15
 _CHAT_LENGTHS = (2048, 1024, 512, 256)
 _TEXT_LENGTHS = (512, 256)
 
@@ -39,6 +45,14 @@ class Plan:
     parts: dict[str, float]
     """GiB by purpose; they add up to `peak_gib`."""
     tokens_per_s: float | None
+    """None until the device's speed is known."""
+    seconds: tuple[float, float] | None
+    """The whole run, at best and at worst. None without the speed or the data."""
+    speed_source: str | None
+    ram_gib: float
+    """On a card, what the run needs as well; otherwise the peak."""
+    remedies: list[dict[str, Any]]
+    """If it does not fit: changes to the settings, each of which would be enough."""
     scratch_gib: float
     """Disk space for block inputs that do not fit in memory."""
     device: str
@@ -65,6 +79,8 @@ class Planner:
     shared: float = 0
     supervised: float = Usual.supervised
     """As in `Usual`, once the tokens themselves have been seen."""
+    grouping: tuple[int, int] | None = None
+    """As in `Fitter`."""
 
     def for_examples(self, store: TokenStore) -> Self:
         if len(store) < 2:
@@ -95,7 +111,7 @@ class Planner:
         return chosen
 
     def fitter(self) -> Fitter:
-        return Fitter(*self._workload(replace(self.settings, seq_len=self.length_limit())), self.target)
+        return Fitter(*self._workload(replace(self.settings, seq_len=self.length_limit())), self.target, self.grouping)
 
     def plan(self) -> Plan:
         fitter = self.fitter()
@@ -103,23 +119,44 @@ class Planner:
         settings, work, layout, fits = fitter.settings, fitter.work, best or fitter.leanest(), best is not None
         parts = device_parts(work, layout, self.target)
         peak = sum(parts.values())
+        rates, remedies = self.target.rates, [] if fits else self._remedies(settings, work, layout)
+        update_s = rates.correction * update_seconds(work, layout, self.target, rates) if rates and fits else None
+        seconds = self._whole_run(settings, update_s) if update_s else None
         if fits:
-            verdict = f"Fits. Uses up to {peak / GIB:.2f} GiB of the {self.budget / GIB:.2f} GiB allowed."
+            time = f" About {duration_text(math.sqrt(math.prod(seconds)))}." if seconds else ""
+            verdict = f"Fits.{time} Uses up to {peak / GIB:.2f} GiB of the {self.budget / GIB:.2f} GiB allowed."
         else:
-            verdict = self._refusal(settings, work, layout)
+            verdict = self._refusal(work, layout, remedies)
         return Plan(
             fits=fits,
             verdict=verdict,
             peak_gib=peak / GIB,
             budget_gib=self.budget / GIB,
             parts={name: size / GIB for name, size in parts.items()},
-            tokens_per_s=None,
+            tokens_per_s=usual_update(work).tokens / update_s if update_s else None,
+            seconds=seconds,
+            speed_source=rates.source if rates and fits else None,
+            ram_gib=(host_bytes(work, layout, self.target) if self.target.kind == "cuda" else peak) / GIB,
+            remedies=remedies,
             scratch_gib=scratch_bytes(work, layout) / GIB,
             device=self.target.device,
             notes=list(self._notes(work, layout)) if fits else [],
             settings=settings,
             layout=layout,
         )
+
+    def _whole_run(self, settings: Settings, update_s: float) -> tuple[float, float] | None:
+        if self.lengths is None or self.target.rates is None:
+            return None
+        assert settings.batch
+        training = max(1, round(len(self.lengths) * (1 - (settings.holdout or 0))))
+        by_tokens = settings.max_tokens and math.ceil(settings.max_tokens / settings.batch / self.lengths.mean())
+        steps = min(filter(None, [settings.steps, by_tokens]), default=None)
+        seconds = total_updates(training, settings.batch, settings.epochs, steps) * update_s
+        seconds *= _WITH_EVALUATION if settings.holdout else 1
+        most = (settings.minutes or math.inf) * 60
+        low, high = (_STARTING_S + min(most, seconds * factor) for factor in _TIME_RANGES[self.target.rates.source])
+        return low, high
 
     def require_fit(self) -> Plan:
         plan = self.plan()
@@ -164,7 +201,7 @@ class Planner:
         settings, work = replace(self, measured=None)._workload(replace(base or self.settings, **changes))
         return Fitter(settings, work, self.target).floor(self.budget) is not None
 
-    def _refusal(self, settings: Settings, work: Workload, leanest: Layout) -> str:
+    def _refusal(self, work: Workload, leanest: Layout, remedies: list[dict[str, Any]]) -> str:
         least = peak_bytes(work, leanest, self.target)
         if least <= self.budget:
             needed = host_bytes(work, leanest, self.target)
@@ -172,29 +209,36 @@ class Planner:
                 f"Does not fit: beside the card's memory it needs {needed / GIB:.1f} GiB of RAM, and too little is "
                 "free. Close other programs, or lower the rank."
             )
-        least_gib = math.ceil(least / GIB * 100) / 100
-        remedies = [f"a memory limit of {least_gib:.2f} GiB"] if least <= self.target.free_bytes else []
-        remedies += [] if self.reply_tokens else self._smaller_settings(settings, work.longest)
-        remedy = f"It would fit with {', or with '.join(remedies)}." if remedies else "Choose a smaller model."
+        named = ", or with ".join(map(remedy_text, remedies))
+        remedy = f"It would fit with {named}." if remedies else "Choose a smaller model."
         if least > self.target.free_bytes:
-            remedy += f" Only {self.target.free_bytes / GIB:.2f} GiB is free now; closing other programs may help."
+            remedy += f" Only {self.target.free_bytes / GIB:.2f} GiB is free; closing other programs may help."
         allowed = f"{self.budget / GIB:.2f} GiB is allowed"
-        return f"Does not fit: it needs at least {least_gib:.2f} GiB, and {allowed}. {remedy}"
+        return f"Does not fit: it needs at least {_gib_above(least):.2f} GiB, and {allowed}. {remedy}"
 
-    def _smaller_settings(self, settings: Settings, longest: int) -> Iterator[str]:
-        """For each setting, the smallest change that would fit on its own."""
+    def _remedies(self, settings: Settings, work: Workload, leanest: Layout) -> list[dict[str, Any]]:
+        """For each setting, the smallest change that would fit on its own; failing that, the fewest together."""
+        least = peak_bytes(work, leanest, self.target)
+        remedies: list[dict[str, Any]] = []
+        if self.budget < least <= self.target.free_bytes:
+            remedies.append({"memory_gib": _gib_above(least)})
+        if self.reply_tokens:
+            return remedies
         options: dict[str, list[Any]] = {
             "window": ["auto"] * settings.window.isdecimal(),
-            "method": ["qlora"],
-            "seq_len": [2**power for power in range(17, 5, -1) if 2**power < longest],
-            "targets": ["attention"],
+            "method": ["qlora"] * (settings.method != "qlora"),
+            "seq_len": [2**power for power in range(17, 5, -1) if 2**power < work.longest],
+            "targets": ["attention"] * (settings.targets != "attention"),
             "rank": [2**power for power in range(9, 1, -1) if 2**power < settings.rank],
         }
         for name, values in options.items():
-            for value in values:
-                if value != getattr(settings, name) and self._fits(settings, **{name: value}):
-                    yield f"{name.replace('_', '-')} {value}"
-                    break
+            remedies += islice(({name: value} for value in values if self._fits(settings, **{name: value})), 1)
+        together: dict[str, Any] = {}
+        for name, value in ((name, value) for name, values in options.items() for value in values if not remedies):
+            if name != "seq_len" or value >= _TEXT_LENGTHS[-1]:
+                together[name] = value
+                remedies += [dict(together)] * self._fits(settings, **together)
+        return remedies
 
     def _notes(self, work: Workload, layout: Layout) -> Iterator[str]:
         layers = self.shape.layers
@@ -210,3 +254,22 @@ class Planner:
             yield "The optimizer keeps its state in 8 bits, to fit."
         if self.shape.model_type not in FAMILIES:
             yield f"{self.shape.model_type} is an untested family: it trains only if it passes the self-check."
+
+
+def _gib_above(size: int) -> float:
+    return math.ceil(size / GIB * 100) / 100
+
+
+def remedy_text(changes: dict[str, Any]) -> str:
+    return " and ".join(
+        f"a memory limit of {value:.2f} GiB" if name == "memory_gib" else f"{name.replace('_', '-')} {value}"
+        for name, value in changes.items()
+    )
+
+
+def speed_text(plan: Plan) -> str:
+    if not plan.tokens_per_s:
+        return "The speed is unknown until the speed test has run: open the Hardware tab, or run trickletune hardware."
+    source = "from a data sheet" if plan.speed_source == "data sheet" else f"measured here ({plan.speed_source})"
+    time = f", so {' to '.join(map(duration_text, plan.seconds))} in all" if plan.seconds else ""
+    return f"About {plan.tokens_per_s:,.{int(plan.tokens_per_s < 20)}f} tokens a second{time}; {source}."

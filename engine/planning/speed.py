@@ -47,12 +47,12 @@ def update_seconds(work: Workload, layout: Layout, target: Target, rates: Rates)
 
     frozen = (
         2 * weights * (tokens + micros * _PACKING_TOKENS * (target.kind == "cpu"))
-        + 4 * head * usual.supervised * usual.examples * usual.length
+        + 4 * head * usual.supervised * usual.tokens
     )
     lora = 2 * work.adapter_weights * tokens * (2 + forwards / shape.layers)
     keys = min(usual.length, shape.sliding_window or usual.length)
     attention = 2 * shape.q_width * (keys + shared) * tokens * (forwards + 2.5 * shape.layers)
-    arithmetic = (frozen + (lora + attention) / _SMALL_PRODUCTS) / rates.flop
+    arithmetic = (frozen + (lora + attention) / _SMALL_PRODUCTS) / rates.flop[layout.dtype]
 
     saved = saved_per_token(work, layout.dtype, target)
     traffic = _TRAFFIC_PER_SAVED_BYTE * saved * tokens * (forwards + 2 * shape.layers)
@@ -60,7 +60,7 @@ def update_seconds(work: Workload, layout: Layout, target: Target, rates: Rates)
     item = DTYPE_BYTES[layout.dtype]
     converted = work.quantised or item != shape.stored_bytes
     traffic += (micros * weights + passes * head) * (item + converted * (item + shape.stored_bytes))
-    traffic += 4 * 4 * (3 * work.adapter_weights + 2 * shape.vocab * usual.supervised * usual.examples * usual.length)
+    traffic += 4 * 4 * (3 * work.adapter_weights + 2 * shape.vocab * usual.supervised * usual.tokens)
     dequantising = work.quantised * micros * weights / rates.dequantised
     calls = micros * (forwards + shape.layers) * rates.call_s
     working = arithmetic + traffic / rates.memory_bytes + dequantising

@@ -6,17 +6,33 @@ from contextlib import contextmanager
 from filelock import FileLock, Timeout
 
 from engine.errors import UserError
-from engine.files import home
+from engine.hardware.target import Target, speed_tested
+from engine.places import own_folder
 
 _WAIT_S = 3  # for a worker that is just ending
 
 
 @contextmanager
 def device_to_ourselves(device: str) -> Iterator[None]:
-    (home() / "locks").mkdir(parents=True, exist_ok=True)
+    (own_folder() / "locks").mkdir(parents=True, exist_ok=True)
     try:
-        lock = FileLock(home() / "locks" / f"{device.replace(':', '-')}.lock").acquire(timeout=_WAIT_S)
+        lock = FileLock(own_folder() / "locks" / f"{device.replace(':', '-')}.lock").acquire(timeout=_WAIT_S)
     except Timeout:
         raise UserError(f"Another run or chat is using {device}. Let it finish or pause it, then try again.") from None
     with lock:
         yield
+
+
+def any_device_in_use() -> bool:
+    """By a run or a chat, whether or not the app started it."""
+    try:
+        for path in (own_folder() / "locks").glob("*.lock"):
+            FileLock(path).acquire(timeout=0).lock.release()
+    except Timeout:
+        return True
+    return False
+
+
+def tested_when_idle(target: Target) -> Target:
+    """A speed test beside a run would measure what the run leaves over."""
+    return target if any_device_in_use() else speed_tested(target)

@@ -14,7 +14,8 @@ from typing import Literal
 from filelock import FileLock, Timeout
 
 from engine.errors import UserError
-from engine.files import home, read_json_object, write_json
+from engine.files import read_json_object, write_json
+from engine.places import home, homes
 from engine.runs.events import Event, EventReader
 from engine.settings import Settings
 from engine.weights.hub import local_folder
@@ -167,7 +168,7 @@ class Run:
 
 def past_runs() -> list[Run]:
     """Those in the app's own folder, the one that last did anything first."""
-    logs = (home() / "runs").glob("*/events.jsonl")
+    logs = [log for folder in homes() for log in (folder / "runs").glob("*/events.jsonl")]
     return [Run(path.parent) for path in sorted(logs, key=lambda path: -path.stat().st_mtime)]
 
 

@@ -8,6 +8,7 @@ import signal
 import sys
 import time
 import traceback
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -23,6 +24,7 @@ from engine.files import whole_folder
 from engine.hardware.process import prepare_for_torch
 from engine.planning.estimate import exact_planner, planner_for_store, preflight
 from engine.planning.planner import Planner
+from engine.runs.calibration import calibrate
 from engine.runs.devices import device_to_ourselves
 from engine.runs.events import Event, append_event
 from engine.runs.fingerprint import earlier_model_folder, model_folder, pin_model
@@ -38,6 +40,7 @@ class RunObserver:
     def __init__(self, run: Run, listener: Callable[[Event], None]) -> None:
         self._run, self._listener = run, listener
         self._activity_at = 0.0
+        self.latest_steps: deque[Event] = deque(maxlen=1000)
 
     def emit(self, kind: str, **fields: Any) -> None:
         if kind == "block":
@@ -46,6 +49,8 @@ class RunObserver:
                 self._run.note_activity(**fields)
             return
         event = append_event(self._run.events_file, kind, **fields)
+        if kind == "step":
+            self.latest_steps.append(event)
         with suppress(OSError):  # a closed terminal
             self._listener(event)
 
@@ -98,12 +103,15 @@ def _train(run: Run, observer: RunObserver) -> None:
         from engine.training.loop import Trainer
         from engine.training.setup import open_model
 
-        model, plan, autotuner = open_model(planner, folder, observer)
+        model, plan, autotuner, library_bytes = open_model(planner, folder, observer)
         if not state.step:  # a checkpoint's optimizer state fits only the optimizer that wrote it
             chat_format = Summary.open(run.data_folder).chat_format
             run.save_settings(replace(plan.settings, chat_format=chat_format, optimizer=plan.layout.optimizer))
-        observer.emit("plan", **{key: value for key, value in plan.to_json().items() if key != "settings"})
+        fields = {key: value for key, value in plan.to_json().items() if key != "settings"}
+        observer.emit("plan", **fields, memory_limit=plan.settings.memory_gib)
         Trainer(model, plan.settings, TokenStore(run.data_folder), run.folder, observer, state, autotuner).train()
+        with suppress(OSError):  # the run is complete without it
+            calibrate(planner.target, plan, library_bytes, observer.latest_steps)
 
 
 def _planner(run: Run, observer: RunObserver, checkpoint: Path | None) -> Planner:
@@ -113,7 +121,7 @@ def _planner(run: Run, observer: RunObserver, checkpoint: Path | None) -> Planne
         store = TokenStore(run.data_folder)
         planner = planner_for_store(settings, store, Summary.open(run.data_folder), earlier_model_folder(run))
         preflight(planner, store, run.folder, len(Checkpoints(run.folder).steps()))
-        return planner
+        return replace(planner, grouping=_earlier_grouping(run)) if checkpoint else planner
     planner, store, summary = exact_planner(settings, phase(observer, "data", "Reading your examples"))
     preflight(planner, store, run.folder)
     for line in summary.report.lines():
@@ -121,6 +129,14 @@ def _planner(run: Run, observer: RunObserver, checkpoint: Path | None) -> Planne
     with whole_folder(run.data_folder) as draft:
         shutil.copytree(store.folder, draft, dirs_exist_ok=True)
     return planner
+
+
+def _earlier_grouping(run: Run) -> tuple[int, int] | None:
+    """Free memory differs from day to day. If the memory limit is the same, the arithmetic should be."""
+    plans = [event for event in run.events if event["kind"] == "plan"]
+    if not plans or plans[-1].get("memory_limit") != run.settings.memory_gib:
+        return None
+    return plans[-1]["layout"]["pass_tokens"], plans[-1]["layout"]["micro_tokens"]
 
 
 def explain(error: Exception, run: Run) -> str:

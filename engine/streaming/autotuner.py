@@ -42,39 +42,46 @@ class Autotuner:
         self._before_growing: tuple[int, float] | None = None
         self._block_cost = 1.0
         """Real bytes for each byte that the model gives to a block."""
-        self._resting, self._next_rest = 0, _FIRST_WAIT
+        self._first, self._largest_predicted = layout, 0
+        self._resting, self._next_rest, self._short = 0, _FIRST_WAIT, False
         self._best_pace = math.inf
         model.device.recent_peak_bytes()
+
+    def guard_heap(self) -> None:
+        self._model.device.reuse_freed(heap_ceiling(self._fitter.work, self._model.layout, self._fitter.target))
 
     def attempt(self, work: Callable[[], Result], undo: Callable[[], None] = lambda: None) -> Result:
         """Do the work; whenever the memory runs out, undo it, shrink, and do it again."""
         while True:
-            self._model.device.reuse_freed(heap_ceiling(self._fitter.work, self._model.layout, self._fitter.target))
+            self.guard_heap()
             try:
                 return work()
             except Exception as error:
                 if not is_out_of_memory(error) or not (smaller := self._within(self._planned * _BACK_OFF)):
                     raise
-            gc.collect()  # only now has the traceback let go of the failed pass
             undo()
             self._ceiling = self._fitter.peak(smaller)
             self._change(smaller, "The memory ran out, so that work is being repeated with less.")
 
     def after_update(self, passes: Sequence[PassSize], seconds: float) -> None:
         fitter, device = self._fitter, self._model.device
-        excess = device.recent_peak_bytes() - max(map(self._predicted, passes))
+        # An allocator keeps what the largest update needed, so a small update's peak is still that one's.
+        self._largest_predicted = max(self._largest_predicted, *map(self._predicted, passes))
+        excess = device.recent_peak_bytes() - self._largest_predicted
         if fitter.settings.window != "auto":
             return
         self._learn(excess)
         worst, spare, reserve = self._planned + (self._excess or 0), device.spare_bytes(), _RESERVE[fitter.target.kind]
         pace = seconds / sum(size.tokens for size in passes)
         crawling, self._best_pace = pace > _SPILLING_SLOWS_BY * self._best_pace, min(pace, self._best_pace)
-        self._resting -= 1
+        was_short, self._short = self._short, spare < reserve
+        self._resting -= not self._short
         if device.may_spill and crawling and spare < 2 * reserve:
             reason = "Windows is moving the card's memory into RAM, which is very slow."
             self._shrink(self._planned * (1 - _BACK_OFF), reason, for_good=True)
-        elif spare < reserve:
-            self._resting, self._next_rest = self._next_rest, 2 * self._next_rest
+        elif self._short:
+            if not was_short:
+                self._resting, self._next_rest = self._next_rest, 2 * self._next_rest
             self._shrink(3 * reserve - spare, "Another program needs memory, so Trickletune gave some back.")
         elif worst > (self._soft + self._hard) / 2:
             self._shrink(worst - self._soft, "Memory came close to the limit.", for_good=True)
@@ -101,18 +108,13 @@ class Autotuner:
 
     def _grow(self, room: float) -> None:
         fitter, layout, planned = self._fitter, self._model.layout, self._planned
-        larger = fitter.fill(layout, int(min(self._ceiling, planned + room / self._block_cost)))
+        limit = int(min(self._ceiling, planned + room / self._block_cost))
+        starts = [layout] + [self._first] * fitter.fits(fitter.bare(self._first), limit)  # in case it had to regroup
+        larger = min((fitter.fill(start, limit) for start in starts), key=fitter.seconds)
         if room > 0 and fitter.seconds(larger) < _WORTH_A_CHANGE * fitter.seconds(layout):
             before = planned, self._excess or 0
-            try:
-                self._change(larger, f"There is {size_text(room)} to spare.")
-            except Exception as error:
-                if not is_out_of_memory(error):
-                    raise
-                self._ceiling = planned
-                self._change(layout, "That memory was not there after all.")
-            else:
-                self._before_growing = before
+            self._change(larger, f"There is {size_text(room)} to spare.")
+            self._before_growing = before
 
     def _shrink(self, amount: float, reason: str, for_good: bool = False) -> None:
         if smaller := self._within(self._planned - amount):
@@ -129,10 +131,24 @@ class Autotuner:
 
     def _change(self, layout: Layout, reason: str) -> None:
         earlier, blocks = self._model.layout, self._fitter.work.shape.layers
-        self._model.arrange(layout)
+        while not self._arrange(layout):
+            smaller = self._within(self._planned * _BACK_OFF)
+            if smaller is None:
+                raise MemoryError
+            layout, reason, self._ceiling = smaller, "The memory ran out.", self._fitter.peak(smaller)
         self._model.device.recent_peak_bytes()
-        self._excess = self._before_growing = None
+        self._excess, self._before_growing, self._largest_predicted = None, None, 0
         now = f"Now {layout.resident} of {blocks} blocks stay in memory, and {layout.kept} are not worked out twice."
         if layout.pass_tokens != earlier.pass_tokens:
             now += f" It takes {layout.pass_tokens:,} tokens at a time."
         self._say(f"{reason} {now}")
+
+    def _arrange(self, layout: Layout) -> bool:
+        gc.collect()  # a failed pass's tensors may be caught in a cycle
+        try:
+            self._model.arrange(layout)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            return False
+        return True

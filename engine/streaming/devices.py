@@ -24,7 +24,7 @@ class Device:
         self.attention: Kernel = self._kernel if fused_attention else "written"
         self._heap = heap.Growth()
         self._heap_ceiling: int | None = None
-        self._recent_peak, self._reported_peak = 0, 0
+        self._recent_peak = self._reported_peak = self._mapped = 0
 
     def limit_memory(self, budget: int) -> None:
         """Have the allocator enforce the budget, where it can."""
@@ -32,7 +32,8 @@ class Device:
     def reuse_freed(self, ceiling: int | None) -> None:
         """Keep freed memory for reuse while the process, less any files that it maps later, is below `ceiling`."""
         heap.reuse_freed(ceiling is not None)
-        self._heap_ceiling = ceiling and ceiling - resident_and_mapped()[1]
+        self._mapped = max(self._mapped, resident_and_mapped()[1])  # pages that the system drops will come back
+        self._heap_ceiling = ceiling and ceiling - self._mapped
 
     def watch(self) -> None:
         """Called before each product, so that little is allocated between one call and the next."""
@@ -42,6 +43,10 @@ class Device:
             self._heap.follow()
             if resident - mapped > self._heap_ceiling:
                 heap.trim()
+
+    def note_mappings(self) -> None:
+        """The resident blocks have just changed."""
+        self._mapped = resident_and_mapped()[1]
 
     def give_back(self) -> None:
         """Return to the system what has been freed. Needed before any large allocation outside a pass."""

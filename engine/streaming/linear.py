@@ -1,7 +1,8 @@
 """Linear layers whose frozen weight autograd never holds.
 
 The weight is asked of the window in the forward pass and again in the backward pass, and decoded a tile at a time
-into one reused buffer. LoRA is fused in, so that only its input and its low-rank projection are saved.
+into one reused buffer. LoRA is fused in, so that only its input and its low-rank projection are saved; and not
+even the input, if that is one multiplication away from what autograd holds already.
 """
 
 import hashlib
@@ -81,12 +82,21 @@ class FrozenLinear:
             mask = self.keys.mask(self.name, flat.shape[1], lora.dropout, x.device)
             scale /= 1 - lora.dropout
         rows = self.shortcuts.rows if self.after_attention else None
+        factors = _factors(x) if lora and rows is None else ()
         if rows is not None:
             flat, mask = flat[rows], None if mask is None else mask[rows]
-        y: Tensor = _Product.apply(flat, a, b, mask, scale, self)  # type: ignore[no-untyped-call]
+        y: Tensor = _Product.apply(flat, a, b, mask, scale, self, factors)  # type: ignore[no-untyped-call]
         if rows is not None:
             y = y.new_zeros(x.shape[-2], y.shape[1]).index_put_((rows,), y)
         return y.view(*x.shape[:-1], -1)
+
+
+def _factors(x: Tensor) -> tuple[Tensor, ...]:
+    """The two tensors of which `x` is the product, if autograd holds them anyway, as it does in a gated MLP."""
+    if type(x.grad_fn).__name__ != "MulBackward0":
+        return ()
+    pair = x.grad_fn._saved_self, x.grad_fn._saved_other  # type: ignore[union-attr]
+    return pair if all(factor is not None and factor.dtype == x.dtype for factor in pair) else ()
 
 
 class _Product(torch.autograd.Function):
@@ -94,7 +104,14 @@ class _Product(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, a: Tensor | None, b: Tensor | None, mask: Tensor | None, scale: float, layer: FrozenLinear
+        ctx: Any,
+        x: Tensor,
+        a: Tensor | None,
+        b: Tensor | None,
+        mask: Tensor | None,
+        scale: float,
+        layer: FrozenLinear,
+        factors: tuple[Tensor, ...],
     ) -> Tensor:
         ctx.layer, ctx.scale = layer, scale
         spared = layer.dispensable and layer.shortcuts.recomputing
@@ -110,7 +127,7 @@ class _Product(torch.autograd.Function):
             if not spared:
                 y.addmm_(low, b.to(x.dtype).T, alpha=scale)
             layer.decoder.flop += 2 * len(x) * (a.numel() + b.numel() * (not spared))
-            ctx.save_for_backward(x, low, a, b, mask)
+            ctx.save_for_backward(low, a, b, mask, *(factors or [x]))
         return y
 
     @staticmethod
@@ -120,7 +137,8 @@ class _Product(torch.autograd.Function):
         if ctx.needs_input_grad[0]:
             grad_x = layer.decoder.multiply(grad, layer.matrix, transposed=layer.flipped)
         if saved := ctx.saved_tensors:
-            x, low, a, b, mask = saved
+            low, a, b, mask, x, *other = saved
+            x = (x * other[0]).reshape(len(low), -1) if other else x
             layer.decoder.flop += 2 * len(x) * (2 * b.numel() + a.numel() * (1 + (grad_x is not None)))
             grad_low = (grad @ b.to(grad.dtype)).mul_(ctx.scale)
             grad_b = (grad.T @ low).to(b.dtype).mul_(ctx.scale)
@@ -129,4 +147,4 @@ class _Product(torch.autograd.Function):
                 grad_x.addmm_(grad_low, a.to(grad.dtype))
             elif grad_x is not None:
                 grad_x += (grad_low @ a.to(grad.dtype)).mul_(mask)
-        return grad_x, grad_a, grad_b, None, None, None
+        return grad_x, grad_a, grad_b, None, None, None, None

@@ -17,7 +17,7 @@ _ALIGNMENT = 256
 
 
 class Load(Protocol):
-    """One unit's journey. `read` runs on the reader thread; everything else runs on the computing thread."""
+    """One unit's journey. `read` may run on the reader thread; everything else runs on the computing thread."""
 
     def read(self) -> None: ...
     def claim(self) -> dict[Span, Tensor]: ...
@@ -45,7 +45,7 @@ class _MappedLoad:
         self._tensors = {span: map_span(span) for span in self._spans}
 
     def claim(self) -> dict[Span, Tensor]:
-        for span in self._spans:
+        for span in self._tensors if self._device.type != "cpu" else ():
             self._tensors[span] = self._tensors[span].to(self._device)
         return self._tensors
 
@@ -135,6 +135,7 @@ class _StagedLoad:
         return self._tensors
 
     def release(self) -> None:
+        self._loader.device.compute_after(self._copied)  # in case it was never claimed
         self._tensors.clear()
         self._loader.free.append((self._buffer, self._loader.device.vacate(self._buffer)))
 

@@ -117,7 +117,9 @@ def _compare(config: Any, scratch: Path, device: Device, matmul: str) -> float:
                 weight.normal_(std=weight.shape[-1] ** -0.5)
             else:
                 weight.add_(torch.randn_like(weight) / 5)
-    stock.save_pretrained(scratch / "model")
+            weight.copy_(weight.bfloat16())
+    # Stored in bf16, so that the engine has to decode it tile by tile, as it does a real model.
+    copy.deepcopy(stock).bfloat16().save_pretrained(scratch / "model")
 
     layout = Layout(micro_tokens=24, tile_weights=4096, matmul=matmul)
     model = StreamedModel(scratch / "model", layout, device, AdapterSpec(rank=4, alpha=8))

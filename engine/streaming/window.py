@@ -8,7 +8,7 @@ that the pass announces.
 import time
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 
 from torch import Tensor
@@ -27,7 +27,7 @@ class Window:
         self._slots = 0
         self._reader = ThreadPoolExecutor(1, "trickletune-reader")
         self._upcoming: deque[int] = deque()
-        self._loads: deque[tuple[int, Load, Future[None]]] = deque()
+        self._loads: deque[tuple[int, Load, Future[None] | None]] = deque()
         self._held: dict[Span, Tensor] = {}
         self.waited_s = 0.0
         """How long computation has stood still for the reader."""
@@ -44,6 +44,7 @@ class Window:
             load = self._loader.start(self._units[unit], resident=True)
             load.read()
             self.resident[unit] = load.claim()
+        self._device.note_mappings()
 
     @contextmanager
     def route(self, order: Iterable[int]) -> Iterator[None]:
@@ -55,8 +56,8 @@ class Window:
         finally:
             while self._loads:  # only when the pass was cut short
                 _, load, reading = self._loads.popleft()
-                if reading.exception() is None:
-                    load.claim()  # orders its copy before whatever reuses the memory
+                if reading:
+                    wait([reading])
                 load.release()
 
     @contextmanager
@@ -69,7 +70,10 @@ class Window:
             if unit != expected:
                 raise RuntimeError(f"Unit {unit} was asked for, but the route leads to {expected}.")
             started = time.perf_counter()
-            reading.result()
+            if reading:
+                reading.result()
+            else:  # without reading ahead, a thread would only add two handovers
+                load.read()
             self.waited_s += time.perf_counter() - started
             self._held = load.claim()
         try:
@@ -88,7 +92,7 @@ class Window:
         while self._upcoming and len(self._loads) < self._slots:
             unit = self._upcoming.popleft()
             load = self._loader.start(self._units[unit], resident=False)
-            self._loads.append((unit, load, self._reader.submit(load.read)))
+            self._loads.append((unit, load, self._reader.submit(load.read) if self._slots > 1 else None))
 
 
 def spread(count: int, total: int) -> set[int]:

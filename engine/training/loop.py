@@ -116,8 +116,6 @@ class Trainer:
         dropout_key = f"{self._settings.seed}/{self._settings.skip_updates + step}"
         while True:  # an fp16 overflow repeats the update, as there may be few of them
             loss = self._attempt(partial(self._runner.accumulate, samples, dropout_key, self._scale.value))
-            if not state.applied:  # the optimizer is about to make its state
-                self._model.device.give_back()
             self._mid_step, computed = True, time.perf_counter()
             norm = self._optimizer.step(rate, self._scale.value)
             if math.isfinite(norm) or not math.isfinite(loss) or not self._scale.shrink():

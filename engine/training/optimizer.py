@@ -39,6 +39,10 @@ class Optimizer:
             self._adam = AdamW8bit(self._own, weight_decay=settings.weight_decay)
         else:  # fused, because the default on a GPU makes a temporary as large as the adapter
             self._adam = torch.optim.AdamW(self._own, weight_decay=settings.weight_decay, fused=True)
+        # A step that changes nothing makes the state now, so that the first update's peak is like any other's.
+        self.step(0.0)
+        for state in self._adam.state.values():
+            state["step"] *= 0
 
     def step(self, rate: float, loss_scale: float = 1.0) -> float:
         """Apply and clear the gradients, and return their norm. If it is not finite, only clear them."""
@@ -76,6 +80,7 @@ class Optimizer:
         parameters = dict(zip(self._names, self._own, strict=True))
         for key, span in read_header(path).items():
             name, _, part = key.partition("/")
+            self._adam.state[parameters[name]].pop(part, None)
             value = read_span(span).to(parameters[name].device)
             # bitsandbytes counts its steps in a plain integer, and torch in a tensor.
             self._adam.state[parameters[name]][part] = int(value) if span.dtype == "I64" else value

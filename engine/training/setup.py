@@ -25,6 +25,8 @@ class Opened(NamedTuple):
     model: StreamedModel
     plan: Plan
     autotuner: Autotuner
+    library_bytes: int
+    """This process's own size, as measured."""
 
 
 def open_model(planner: Planner, folder: Path, observer: Observer) -> Opened:
@@ -47,12 +49,12 @@ def open_model(planner: Planner, folder: Path, observer: Observer) -> Opened:
     phase(observer, "load", "Opening the model")
     measured = measure_weights(folder)
     gc.collect()
-    libraries = max(target.library_bytes, resident_bytes() + _STILL_TO_LOAD)
+    libraries = resident_bytes() + _STILL_TO_LOAD
     planner = replace(
         planner,
         settings=replace(planner.settings, matmul=matmul),
         measured=measured,
-        target=replace(target, library_bytes=libraries),
+        target=replace(target, library_bytes=max(target.library_bytes, libraries)),
     )
     plan = planner.require_fit()
     assert settings.alpha
@@ -71,4 +73,4 @@ def open_model(planner: Planner, folder: Path, observer: Observer) -> Opened:
     def say(message: str) -> None:
         observer.emit("tuned", message=message, resident=model.resident_blocks, layout=asdict(model.layout))
 
-    return Opened(model, plan, Autotuner(model, planner.fitter(), planner.budget, say))
+    return Opened(model, plan, Autotuner(model, planner.fitter(), planner.budget, say), libraries)

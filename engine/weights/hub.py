@@ -3,6 +3,7 @@
 import glob
 import os
 import re
+import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -11,12 +12,13 @@ from typing import Any
 
 import httpx2
 import huggingface_hub as hf
-from huggingface_hub import errors
+from huggingface_hub import constants, errors
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 from tqdm import tqdm
 
 from engine.errors import UserError
-from engine.files import read_json_object, require_space
+from engine.files import MIB, read_json_object, require_space
+from engine.places import home, homes, own_folder
 from engine.tasks import Progress, no_progress, progress, run_task
 from engine.weights.checkpoint import INDEX_FILE, SINGLE_FILE, shard_names, weight_files
 
@@ -65,14 +67,31 @@ def local_folder(model: str) -> Path | None:
     return None
 
 
+def _cache_in(folder: Path) -> Path:
+    return Path(constants.HF_HUB_CACHE) if folder == own_folder() else folder / "models"
+
+
+def model_caches() -> list[Path]:
+    """The standard Hugging Face cache, and one like it on each drive that the user has chosen."""
+    return list(map(_cache_in, homes()))
+
+
+def download_cache() -> Path:
+    return _cache_in(home())
+
+
+def _cached_configs(model: str) -> list[Path]:
+    found = (hf.try_to_load_from_cache(model, "config.json", cache) for cache in model_caches())
+    return [Path(path) for path in found if isinstance(path, str)]
+
+
 def cached_config(model: str) -> Path | None:
     """The model's config.json if it is on this computer."""
     if folder := local_folder(model):
         if not (folder / "config.json").is_file():
             raise UserError(f"{folder} has no config.json. Choose the folder of a model in transformers' format.")
         return folder / "config.json"
-    found = hf.try_to_load_from_cache(model, "config.json")
-    return Path(found) if isinstance(found, str) else None
+    return next(iter(_cached_configs(model)), None)
 
 
 def fetch_config(model: str) -> dict[str, Any]:
@@ -80,16 +99,45 @@ def fetch_config(model: str) -> dict[str, Any]:
     if path is None:
         with _explained(model):
             _require_safetensors(model, hf.list_repo_files(model))
-            path = Path(hf.hf_hub_download(model, "config.json"))
+            path = Path(hf.hf_hub_download(model, "config.json", cache_dir=download_cache()))
     return read_json_object(path)
 
 
-def fetch_tokenizer(model: str) -> Path:
+def public_config(model: str) -> dict[str, Any]:
+    """For a server that strangers use: the name is never taken for a folder, and nobody's token is sent."""
+    if not is_hub_id(model):
+        raise UserError(f"{model[:100]!r} is not a Hugging Face model id, such as HuggingFaceTB/SmolLM2-135M-Instruct.")
+    with _explained(model), tempfile.TemporaryDirectory() as folder:
+        try:
+            size = hf.get_hf_file_metadata(hf.hf_hub_url(model, "config.json"), token=False).size
+        except errors.GatedRepoError:
+            raise UserError(
+                f"{model} is gated, so its config cannot be read from here. Pick one of its size."
+            ) from None
+        with suppress(UserError):  # whose message would name the server's folder
+            if (size or 0) <= MIB:
+                return read_json_object(Path(hf.hf_hub_download(model, "config.json", cache_dir=folder, token=False)))
+    raise UserError(f"The config.json of {model} is over 1 MiB, or is not valid JSON. Choose another model.")
+
+
+def downloaded_models() -> list[str]:
+    folders = (folder.name for cache in model_caches() for folder in cache.glob("models--*"))
+    names = {name.removeprefix("models--").replace("--", "/") for name in folders}
+    return sorted(name for name in names if is_hub_id(name) and _complete_snapshot(name))
+
+
+def is_on_disk(model: str) -> bool:
+    return bool(local_folder(model) or _complete_snapshot(model))
+
+
+def fetch_tokenizer(model: str, ask_hub: bool = True) -> Path:
     """A folder with the model's config and tokenizer. The weights may not be there yet."""
-    if folder := local_folder(model) or _complete_snapshot(model):
+    if folder := local_folder(model) or _complete_snapshot(model) or (None if ask_hub else _tokenizer_snapshot(model)):
         return folder
     with _explained(model):
-        return Path(hf.snapshot_download(model, allow_patterns=SMALL_FILES, tqdm_class=_SilentBar))
+        return Path(
+            hf.snapshot_download(model, cache_dir=download_cache(), allow_patterns=SMALL_FILES, tqdm_class=_SilentBar)
+        )
 
 
 def fetch_model(model: str, on_progress: Progress = no_progress, revision: str | None = None) -> Path:
@@ -101,35 +149,39 @@ def fetch_model(model: str, on_progress: Progress = no_progress, revision: str |
 
 def has_tokenizer(model: str) -> bool:
     """Whether the model's tokenizer is on this computer."""
-    config = cached_config(model)
-    return config is not None and any((config.parent / name).exists() for name in TOKENIZER_FILES)
+    folder = local_folder(model)
+    return _has_tokenizer(folder) if folder else _tokenizer_snapshot(model) is not None
+
+
+def _tokenizer_snapshot(model: str) -> Path | None:
+    return next((path.parent for path in _cached_configs(model) if _has_tokenizer(path.parent)), None)
+
+
+def _has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).exists() for name in TOKENIZER_FILES)
 
 
 def _complete_snapshot(model: str) -> Path | None:
-    config = cached_config(model)
-    if config is None or not has_tokenizer(model):
-        return None
-    try:
-        weight_files(config.parent)
-    except UserError:
-        return None
-    return config.parent
+    for config in _cached_configs(model):
+        with suppress(UserError):
+            if _has_tokenizer(config.parent) and weight_files(config.parent):
+                return config.parent
+    return None
 
 
 def download(model: str, revision: str | None = None) -> str:
     """The task behind `fetch_model`."""
     with _explained(model):
         names = hf.list_repo_files(model, revision=revision)
+        where: dict[str, Any] = {"revision": revision, "cache_dir": download_cache()}
         _require_safetensors(model, names)
         patterns = [*SMALL_FILES, SINGLE_FILE]
         if SINGLE_FILE not in names:
-            shards = shard_names(Path(hf.hf_hub_download(model, INDEX_FILE, revision=revision)))
+            shards = shard_names(Path(hf.hf_hub_download(model, INDEX_FILE, **where)))
             patterns += [INDEX_FILE, *map(glob.escape, shards)]
-        files = hf.snapshot_download(
-            model, revision=revision, allow_patterns=patterns, dry_run=True, tqdm_class=_SilentBar
-        )
+        files = hf.snapshot_download(model, **where, allow_patterns=patterns, dry_run=True, tqdm_class=_SilentBar)
         total = sum(file.file_size or 0 for file in files if file.will_download)
-        require_space(Path(hf.constants.HF_HUB_CACHE), total, f"Downloading {model}")
+        require_space(download_cache(), total, f"Downloading {model}")
 
         class Bar(_SilentBar):
             def report(self) -> None:
@@ -139,7 +191,7 @@ def download(model: str, revision: str | None = None) -> str:
 
         received: dict[int, float] = {}
         progress(0, total)
-        folder = hf.snapshot_download(model, revision=revision, allow_patterns=patterns, tqdm_class=Bar)
+        folder = hf.snapshot_download(model, **where, allow_patterns=patterns, tqdm_class=Bar)
         progress(total, total)
         return folder
 

@@ -18,7 +18,8 @@ from torch import Tensor, nn
 from transformers import BitsAndBytesConfig
 from transformers.pytorch_utils import Conv1D
 
-from engine.files import MIB, home, read_json_object, require_space, whole_folder, write_json
+from engine.files import MIB, read_json_object, require_space, whole_folder, write_json
+from engine.places import home
 from engine.tasks import Progress, no_progress
 from engine.weights.checkpoint import Span, weight_files
 from engine.weights.hub import SMALL_FILES

@@ -31,6 +31,10 @@ def test_a_containers_limit_bounds_ram(tmp_path):
     assert computer.ram(tmp_path) == (3000, 2000)
     (tmp_path / "memory.max").write_text("max\n")
     assert computer.ram(tmp_path)[0] > 2**30
+    (tmp_path / "memory").mkdir()
+    (tmp_path / "memory" / "memory.limit_in_bytes").write_text("5000\n")
+    (tmp_path / "memory" / "memory.stat").write_text("total_cache 7\ntotal_rss 1000\n")
+    assert computer.ram(tmp_path) == (5000, 4000)
 
 
 def test_the_freest_card_is_chosen_unless_one_is_named(monkeypatch):

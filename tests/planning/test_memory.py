@@ -1,13 +1,9 @@
 """The memory model against the tensors that really exist."""
 
 import json
-import weakref
 
 import numpy as np
 import pytest
-import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from engine.hardware.target import Target
 from engine.planning.memory import Workload, device_parts, stored_bytes
@@ -15,24 +11,10 @@ from engine.planning.shapes import shape_from_config
 from engine.streaming.adapter import AdapterSpec
 from engine.streaming.model import measure_weights
 from engine.streaming.passes import Runner
+from tests.support.memory import PeakOfNewTensors
 from tests.support.models import FAMILIES, LAYERS, samples, streamed
 
 CPU = Target("cpu", "CPU", 2**40, 2**40, "fp32", 0)
-
-
-class PeakOfNewTensors(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.live, self.peak = weakref.WeakKeyDictionary(), 0
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        result = function(*args, **(kwargs or {}))
-        given = {id(t.untyped_storage()) for t in tree_leaves((args, kwargs)) if isinstance(t, torch.Tensor)}
-        for tensor in tree_leaves(result):
-            if isinstance(tensor, torch.Tensor) and id(tensor.untyped_storage()) not in given:
-                self.live[tensor.untyped_storage()] = tensor.untyped_storage().nbytes()
-        self.peak = max(self.peak, sum(self.live.values()))
-        return result
 
 
 def shape_of(folder):

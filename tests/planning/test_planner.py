@@ -12,7 +12,7 @@ from engine.data.order import total_updates
 from engine.errors import UserError
 from engine.files import GIB
 from engine.hardware.target import Target
-from engine.planning.planner import Planner
+from engine.planning.planner import Planner, remedy_text
 from engine.planning.shapes import FAMILIES, shape_from_config
 from engine.settings import Settings
 
@@ -54,8 +54,8 @@ def test_a_plan_keeps_its_budget_or_names_changes_that_would(model, target, budg
         least = float(re.search(r"a memory limit of ([\d.]+) GiB", result.verdict)[1])
         assert plan(model, target, **values | {"memory_gib": least}).fits
         assert not plan(model, target, **values | {"memory_gib": least - 0.011}).fits
-        for name, value in re.findall(r"with (method|seq-len|targets|rank) (\w+)", result.verdict):
-            change = {name.replace("-", "_"): int(value) if value.isdigit() else value}
+        for change in result.remedies:
+            assert remedy_text(change) in result.verdict
             assert plan(model, target, **values | change).fits
 
 
@@ -115,3 +115,14 @@ def test_a_limit_past_the_models_context_is_refused():
 def test_configs_that_cannot_be_trained_say_why(change, message):
     with pytest.raises(UserError, match=message):
         shape_from_config(CONFIGS[SMOL] | change, "model")
+
+
+def test_a_resumed_run_groups_its_tokens_as_before_if_that_still_fits():
+    settings = Settings(model=SMOL, seq_len=300, batch=8, memory_gib=1.5)
+    first = Planner(settings, shape_from_config(CONFIGS[SMOL], SMOL), CPU)
+    grouping = first.plan().layout.pass_tokens, first.plan().layout.micro_tokens
+    for more_mib, same in ((20, True), (300, False)):
+        later = replace(first, target=replace(CPU, library_bytes=CPU.library_bytes + more_mib * 2**20))
+        fresh, resumed = later.plan().layout, replace(later, grouping=grouping).plan().layout
+        assert (fresh.pass_tokens, fresh.micro_tokens) != grouping
+        assert ((resumed.pass_tokens, resumed.micro_tokens) == grouping) == same

@@ -30,11 +30,13 @@ class Simulation:
         planner = Planner(settings, load_shape(settings.model), CARD)
         self.fitter, self.layout, self.device = planner.fitter(), planner.plan().layout, self
         self.offset, self.block_cost, self.others, self.said, self.peaks = offset * GIB, block_cost, 0, [], []
-        self.first, self.pass_now = self.layout, None
+        self.first, self.cached = self.layout, 0
         self.tuner = Autotuner(self, self.fitter, planner.budget, self.said.append)
 
     def arrange(self, layout):
-        self.layout = layout
+        self.layout, self.cached = layout, 0
+        if self.used() + self.others > CARD.free_bytes:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
 
     def reuse_freed(self, ceiling):
         assert ceiling is None
@@ -52,7 +54,8 @@ class Simulation:
 
     def run(self, updates, tokens=2048, seconds=1.0):
         for _ in range(updates):
-            self.peaks.append(self.used(tokens))
+            self.cached = max(self.cached, self.used(tokens))  # as a caching allocator does
+            self.peaks.append(self.cached)
             size = min(tokens, self.layout.pass_tokens)
             self.tuner.after_update([PassSize(size, min(size, self.layout.micro_tokens), self.layout.kept)], seconds)
         return self
@@ -67,6 +70,20 @@ def test_it_settles_near_the_soft_limit_and_never_passes_the_hard_one(offset, bl
     assert max(run.peaks) <= HARD
     assert SOFT - 2 * run.fitter.work.block_bytes <= run.peaks[-1] <= (SOFT + HARD) / 2
     assert len(run.said) == decisions <= 4
+
+
+def test_a_small_update_after_a_large_one_changes_nothing():
+    run = Simulation().run(5)
+    before = run.layout
+    assert run.run(3, tokens=64).layout == before
+
+
+def test_a_long_and_deep_shortage_is_soon_undone():
+    run = Simulation().run(3)
+    run.others = CARD.free_bytes - run.fitter.peak(run.fitter.leanest()) - 64 * MIB
+    assert run.run(10).layout == run.fitter.leanest()
+    run.others = 0
+    assert run.fitter.seconds(run.run(6).layout) <= 1.01 * run.fitter.seconds(run.first)
 
 
 def test_small_updates_leave_room_for_the_largest():

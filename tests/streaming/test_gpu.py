@@ -8,10 +8,10 @@ from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 from transformers import AutoModelForCausalLM
 
 from benchmarks.contenders.ours import Examples
-from benchmarks.random_models import catalogue_config, random_examples, write_random_model
+from benchmarks.random_models import random_examples, write_random_model
 from engine.files import MIB
 from engine.hardware.target import find_target
-from engine.planning.catalogue import load_shape
+from engine.planning.catalogue import catalogue, load_shape
 from engine.planning.planner import Planner
 from engine.settings import Settings
 from engine.streaming.devices import open_device
@@ -55,7 +55,7 @@ def test_the_self_check_passes_on_the_card(tiny, family):
 
 def wide_model(folder, layers):
     """Blocks of a 32B model's size, with a small vocabulary."""
-    config = catalogue_config("Qwen/Qwen2.5-32B") | {"num_hidden_layers": layers, "vocab_size": 1024}
+    config = catalogue()["Qwen/Qwen2.5-32B"].config | {"num_hidden_layers": layers, "vocab_size": 1024}
     write_random_model(str(folder), config)
     return folder
 
@@ -90,10 +90,11 @@ def test_the_budget_holds_and_running_out_of_memory_is_survived(tmp_path, squeez
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     try:
-        model, plan, autotuner = open_model(planner, folder, recorder)
+        model, plan, autotuner, _ = open_model(planner, folder, recorder)
+        trainer = Trainer(model, plan.settings, store, tmp_path, recorder, autotuner=autotuner)
         if squeezed:  # as if another program had taken the rest
             model.device.limit_memory(torch.cuda.memory_reserved() + 64 * MIB)
-        Trainer(model, plan.settings, store, tmp_path, recorder, autotuner=autotuner).train()
+        trainer.train()
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
     assert recorder.of("step", "step") == [1, 2, 3, 4]

@@ -10,14 +10,16 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.support.commands import COMMAND
+from tests.support.commands import COMMAND, assume_speed_tested
 
 expect.set_options(timeout=60_000)  # generous, since nothing here tests speed
 
 
 @contextlib.contextmanager
-def running_app(command=(*COMMAND, "--no-browser"), stop_runs=True):
+def running_app(command=(*COMMAND, "--no-browser"), stop_runs=True, speed_tested=True):
     """Yields the address and the process."""
+    if speed_tested:
+        assume_speed_tested()
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
             line = process.stdout.readline()
@@ -72,6 +74,7 @@ def wait_for_points(page, count, timeout=120_000):
 
 
 def choose_model(page, model):
+    expect(page.locator("#estimate")).to_contain_text("Fits")
     page.get_by_label("Model", exact=True).fill(str(model))
     page.get_by_label("Model", exact=True).press("Enter")
 

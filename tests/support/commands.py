@@ -3,7 +3,12 @@
 import json
 import subprocess
 import sys
+from dataclasses import asdict
 from pathlib import Path
+
+from engine.hardware.rates import TYPICAL
+from engine.hardware.records import record_rates
+from engine.hardware.target import find_target
 
 ROOT = Path(__file__).resolve().parents[2]
 COMMAND = [sys.executable, "-P", "-m", "trickletune"]
@@ -25,3 +30,10 @@ def events(run, kind):
 def write_jsonl(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
     return path
+
+
+def assume_speed_tested():
+    """Spares a test the seconds that the real one takes."""
+    rates = {name: rate for name, rate in asdict(TYPICAL["cpu"]).items() if name not in ("source", "correction")}
+    for device in ("auto", "cpu"):
+        record_rates(find_target(device).name, rates)

@@ -26,6 +26,7 @@ def test_train_stop_and_download(chat_model, tmp_path):
         choose_model(page, chat_model)
         page.get_by_label("Memory limit").fill("0.1")
         expect(page.locator("#estimate")).to_contain_text("Does not fit")
+        expect(page.get_by_role("button", name="Use a memory limit of")).to_be_visible()
         page.get_by_label("Memory limit").fill("")
         expect(page.locator("#estimate")).to_contain_text("All 3 of the model's blocks stay in memory")
         expect(page.locator("#memory-chart .bars .point").first).to_be_visible()

@@ -12,7 +12,7 @@ import gradio as gr
 from engine.data.formats.opening import KINDS
 from engine.data.hub_data import SUGGESTIONS, list_parts, search_datasets
 from engine.errors import UserError
-from engine.files import home
+from engine.places import home
 from engine.settings import HUB_ROWS, Source
 from ui import markup
 

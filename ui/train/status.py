@@ -3,7 +3,7 @@
 import time
 from itertools import pairwise
 
-from engine.files import size_text
+from engine.files import duration_text, size_text
 from engine.runs.trend import Trend
 from ui import markup
 from ui.follower import RunView
@@ -30,7 +30,7 @@ def run_status(view: RunView) -> str:
     if view.phase in ("download", "fingerprint", "convert") and view.total:
         details.append(f"{size_text(view.done)} of {size_text(view.total)}.")
         if view.done and view.phase_s > 1:
-            details[0] += f" About {markup.duration(view.phase_s * (view.total / view.done - 1))} left."
+            details[0] += f" About {duration_text(view.phase_s * (view.total / view.done - 1))} left."
     return (
         markup.verdict("info", f"{view.message}...", details)
         + markup.progress_bar(view.done, view.total)
@@ -47,7 +47,7 @@ def _training(view: RunView) -> str:
         pace = sum(step["seconds"] for step in recent) / len(recent)
     left = pace * (total - done)
     finish = time.strftime("%H:%M" if left < 12 * 3600 else "%H:%M on %A", time.localtime(time.time() + left))
-    headline = f"Training: update {done:,} of {total:,}. About {markup.duration(left)} left, done at {finish}."
+    headline = f"Training: update {done:,} of {total:,}. About {duration_text(left)} left, done at {finish}."
     doing = f"{view.message}." if view.phase == "evaluate" else ""
     detail = " ".join(filter(None, [_TRENDS[view.trend], doing, "You can close this page, and the app too."]))
     return markup.verdict("info", headline, [detail]) + markup.progress_bar(done, total)

@@ -13,11 +13,11 @@ from engine.runs.events import Event, EventReader
 from engine.runs.folder import past_runs
 from ui import markup
 from ui.charts import chart
+from ui.downloads import zipped
 from ui.follower import Follower, RunView
 from ui.form import Form, Values
 from ui.navigation import next_step
 from ui.train.curves import detail_charts, loss_chart
-from ui.train.downloads import zipped
 from ui.train.past_runs import PastRuns
 from ui.train.status import run_status
 

@@ -1,4 +1,4 @@
-"""Adapters as ZIP files, for the browser."""
+"""Files for the browser to download."""
 
 import tempfile
 import zipfile
@@ -17,9 +17,13 @@ def _folder() -> tempfile.TemporaryDirectory[str]:
     return tempfile.TemporaryDirectory(prefix="trickletune-")
 
 
+def download_folder() -> Path:
+    return Path(_folder().name)
+
+
 @cache
 def _zipped(adapter: Path, name: str, modified: int) -> str:
-    path = Path(_folder().name) / f"{name}.zip"
+    path = download_folder() / f"{name}.zip"
     with zipfile.ZipFile(path, "w") as archive:  # stored, since weights hardly compress
         for file in adapter.glob("adapter_*"):
             archive.write(file, file.name)

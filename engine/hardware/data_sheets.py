@@ -1,0 +1,64 @@
+"""Computers other than this one, known only by their data sheets."""
+
+from dataclasses import dataclass, replace
+from functools import cache
+
+from assets import ASSETS
+from engine.files import GIB, read_json_object
+from engine.hardware.rates import DTYPES, TYPICAL
+from engine.hardware.target import GPU_BUILD_LIBRARY_BYTES, LIBRARY_BYTES, Target
+
+_REACHED = 0.55  # of a data sheet's rates, by a large product or a plain copy
+_CARD_OVERHEAD_GIB = 0.6  # the driver's context and the desktop
+_SYSTEM_RAM_GIB = 3
+_MAC_GPU_SHARE = 0.7
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataSheet:
+    name: str
+    kind: str
+    """cpu, cuda, rocm or mps."""
+    memory_gib: float
+    tflops: float
+    dtype: str
+    fp32_tflops: float
+    memory_gb_per_s: float
+
+    @classmethod
+    def like_others(cls, kind: str, memory_gib: float, tflops: float) -> "DataSheet":
+        """In the proportions of the listed computer of that kind that is nearest in speed."""
+        near = min((s for s in data_sheets().values() if s.kind == kind), key=lambda sheet: abs(sheet.tflops - tflops))
+        scale = tflops / near.tflops
+        faster = {"fp32_tflops": near.fp32_tflops * scale, "memory_gb_per_s": near.memory_gb_per_s * scale}
+        return replace(near, name="that computer", memory_gib=memory_gib, tflops=tflops, **faster)  # type: ignore[arg-type]
+
+    def target(self, ram_gib: float) -> Target:
+        """`ram_gib` matters only beside a card; otherwise the memory is the RAM."""
+        on_card = self.kind in ("cuda", "rocm")
+        host = max(0.0, (ram_gib if on_card else self.memory_gib) - _SYSTEM_RAM_GIB)
+        free = max(0.0, self.memory_gib - _CARD_OVERHEAD_GIB) if on_card else host
+        free = min(free, self.memory_gib * _MAC_GPU_SHARE) if self.kind == "mps" else free
+        typical, bandwidth = TYPICAL["cuda" if on_card else self.kind], self.memory_gb_per_s * 1e9 * _REACHED
+        rates = replace(
+            typical,
+            flop={name: (self.fp32_tflops if name == "fp32" else self.tflops) * 1e12 * _REACHED for name in DTYPES},
+            memory_bytes=bandwidth,
+            dequantised=typical.dequantised * bandwidth / typical.memory_bytes,
+            source="data sheet",
+        )
+        return Target(
+            device="cuda:0" if on_card else self.kind,
+            name=self.name,
+            free_bytes=int(free * GIB),
+            host_free_bytes=int(host * GIB),
+            fast_dtype=self.dtype,
+            library_bytes=GPU_BUILD_LIBRARY_BYTES if on_card else LIBRARY_BYTES,
+            fused_attention=self.kind in ("cpu", "cuda"),
+            rates=rates,
+        )
+
+
+@cache
+def data_sheets() -> dict[str, DataSheet]:
+    return {entry["name"]: DataSheet(**entry) for entry in read_json_object(ASSETS / "computers.json")["computers"]}

@@ -1,0 +1,27 @@
+"""What a run downloads, and what it needs of the disk."""
+
+from engine.data.order import total_updates
+from engine.files import GIB
+from engine.planning.planner import Plan
+from engine.planning.shapes import NF4_BYTES, ModelShape
+from engine.settings import CHECKPOINTS_KEPT
+
+
+def model_bytes(shape: ModelShape, quantised: bool = False) -> int:
+    """Of the text model's files."""
+    packed = shape.layers * shape.block_weights * (quantised or shape.prequantised)
+    return int(packed * NF4_BYTES + (shape.parameters - packed) * shape.stored_bytes)
+
+
+def copy_bytes(plan: Plan, shape: ModelShape) -> int:
+    """The 4-bit copy, if one has to be made."""
+    return model_bytes(shape, quantised=True) * (plan.settings.method == "qlora" and not shape.prequantised)
+
+
+def run_bytes(plan: Plan, examples: int, saved: int = 0) -> int:
+    """Scratch space, the adapter, and the checkpoints that are still to come when `saved` exist."""
+    chosen, checkpoints = plan.settings, CHECKPOINTS_KEPT + 2  # beside the latest are the best one and a new one
+    if chosen.keep_every and chosen.batch and (chosen.steps or chosen.epochs):
+        checkpoints += total_updates(examples, chosen.batch, chosen.epochs, chosen.steps) // chosen.keep_every
+    adapters = 1 + 3 * max(1, checkpoints - saved)  # a checkpoint also holds Adam's two moments
+    return int((plan.scratch_gib + adapters * plan.parts["adapter"]) * GIB)

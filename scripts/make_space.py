@@ -1,0 +1,47 @@
+"""Write the folder to upload as a Hugging Face Space: python scripts/make_space.py FOLDER"""
+
+import argparse
+import shutil
+import tomllib
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+_FOR_TRAINING = {"accelerate", "bitsandbytes", "datasets", "peft", "safetensors", "torch", "transformers"}
+_CARD = """\
+---
+title: Trickletune estimator
+sdk: gradio
+sdk_version: {gradio}
+python_version: "3.11"
+app_file: app.py
+short_description: Can your computer fine-tune that model, and how fast?
+---
+
+Estimates the memory and time of fine-tuning a language model with Trickletune, or with plain transformers + PEFT.
+"""
+
+
+def write_space(folder: Path) -> None:
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    pins = dict(pin.split("==") for pin in project["dependencies"])
+    for name in ("engine", "ui", "assets"):
+        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__", "*.png", "samples"))
+    for name in ("app.py", "trickletune.py"):
+        shutil.copyfile(ROOT / name, folder / name)
+    requirements = [f"{name}=={version}" for name, version in pins.items() if name not in _FOR_TRAINING]
+    (folder / "requirements.txt").write_text("\n".join(requirements) + "\n", encoding="utf-8")
+    (folder / "README.md").write_text(_CARD.format(gradio=pins["gradio"]), encoding="utf-8")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    folder = parser.parse_args().folder
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        parser.error(f"{folder} is already in use, and nothing is ever overwritten. Choose a new folder.")
+    write_space(folder)
+    print(f"Upload what is in {folder} to a Gradio Space.")
+
+
+if __name__ == "__main__":
+    main()

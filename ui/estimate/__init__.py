@@ -1,0 +1,1 @@
+"""The Estimate tab, and the estimator that stands alone."""

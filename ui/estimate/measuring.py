@@ -1,0 +1,72 @@
+"""Measure it: a few real updates, beside the estimate."""
+
+import contextlib
+import traceback
+from collections.abc import Iterator
+from typing import Any
+
+import gradio as gr
+
+from engine.errors import UserError
+from engine.runs.measuring import STAGES
+from engine.tasks import TaskKilled, stream_task
+from ui import markup
+from ui.form import Form, Values
+
+
+class Measuring:
+    def __init__(self, form: Form) -> None:
+        self._form = form
+        self._work = object()
+        """Replaced to end the measurement."""
+        with gr.Accordion("Measure it on this computer", open=False):
+            gr.HTML(markup.hint("Downloads the model and tries a few real updates. Later estimates learn from them."))
+            with gr.Row():
+                self._start, self._cancel = gr.Button("Measure it"), gr.Button("Stop measuring", visible=False)
+            self._result = gr.HTML(elem_id="measured")
+
+    def connect(self) -> Any:
+        """Returns the event after which the estimate may be better."""
+        self._cancel.click(lambda: setattr(self, "_work", object()), queue=False)
+        shown = [self._result, self._start, self._cancel]
+        return self._start.click(self._measure, self._form.inputs, shown, show_progress="hidden").then
+
+    def _measure(self, values: Values) -> Iterator[tuple[str, gr.Button, gr.Button]]:
+        work = self._work = object()
+        report: dict[str, Any] = {"stage": "load", "message": "Starting", "done": 0, "total": 0, "peaks": {}}
+        try:
+            settings = self._form.settings(values).to_json()
+            with contextlib.closing(stream_task("engine.runs.measuring:measure", settings=settings)) as stream:
+                for published in stream:
+                    if self._work is not work:
+                        break
+                    report = published or report
+                    doing = markup.verdict("info", f"{report['message']}...")
+                    doing += markup.progress_bar(report["done"], report["total"])
+                    yield doing, gr.Button(visible=False), gr.Button(visible=True)
+            result = measured_html(report) if self._work is work else ""
+        except (UserError, OSError) as error:
+            result = markup.failure(error)
+        except TaskKilled:  # as when the system ends the largest process
+            result = measured_html(report)
+        except RuntimeError as fault:
+            traceback.print_exception(fault)
+            result = markup.verdict(
+                "bad", "Trickletune hit a fault of its own. The details are in its terminal window."
+            )
+        yield result, gr.Button(visible=True), gr.Button(visible=False)
+
+
+def measured_html(report: dict[str, Any]) -> str:
+    peaks, estimated = report["peaks"], report.get("estimated_gib")
+    rows = [(f"Memory: {stage}", f"{peaks[stage]:.2f} GiB", "") for stage in STAGES if stage in peaks]
+    if speed := report.get("tokens_per_s"):
+        expected = report["estimated_tokens_per_s"]
+        rows.append(("Memory: the peak", f"{max(peaks.values()):.2f} GiB", f"{estimated:.2f} GiB"))
+        rows.append(("Tokens a second", f"{speed:,.1f}", f"{expected:,.1f}" if expected else "unknown"))
+        verdict = markup.verdict("good", f"It fits, at {speed:,.1f} tokens a second.")
+    else:
+        what = "The memory ran out" if report.get("out_of_memory") else "The worker ended, perhaps for lack of memory,"
+        remedy = "Nothing is lost. Close other programs, or set a lower memory limit, and measure again."
+        verdict = markup.verdict("bad", f"{what} at the {report['stage']} stage.", [remedy])
+    return verdict + (markup.table(("", "Measured", "Estimated"), rows) if rows else "")

@@ -1,0 +1,78 @@
+"""The estimator alone, for strangers: it trains nothing, reads no file, and says nothing of the computer it runs on."""
+
+from contextlib import suppress
+from typing import Any
+from urllib.parse import urlencode
+
+import gradio as gr
+import numpy as np
+
+from engine.planning.catalogue import public_shape
+from engine.planning.outlook import EXAMPLES, LENGTH
+from engine.planning.planner import Planner
+from engine.settings import Rule
+from ui.estimate.panel import Estimator
+from ui.events import on_any
+from ui.form import Form, Values
+
+_EXAMPLES = Rule(int, "", low=1, high=1_000_000)
+_LONGEST_VALUE = 200
+
+
+class PublicEstimator(Estimator):
+    def __init__(self) -> None:
+        super().__init__(Form(), False, "Or type any public Hugging Face id, and press Enter.")
+        with gr.Row():
+            self._examples = gr.Number(EXAMPLES, label="Examples", info="How many you have.", min_width=120)
+            length = gr.Textbox(str(LENGTH), label="Length", info="Tokens in each; 4 make 3 words.", min_width=120)
+            self.form.bind("seq_len", length)
+            self.knobs += [self._examples, length, self.form.knob("epochs", "Epochs")]
+            self.knobs.append(self.form.knob("memory_gib", "Memory limit"))
+        self.build_results()
+        with gr.Accordion("Advanced", open=False), gr.Row():
+            labels = {"rank": "Rank", "targets": "Layers", "batch": "Batch"}
+            self.knobs += [self.form.knob(name, label) for name, label in labels.items()]
+        self._link = gr.Textbox(label="Link to this estimate", buttons=["copy"], interactive=False)
+        self._named = (
+            {name: self.form[name] for name in self.form} | self.computer.widgets | {"examples": self._examples}
+        )
+
+    def connect(self, page: gr.Blocks) -> None:
+        opened = page.load(self._from_link, outputs=list(self._named.values()), show_progress="hidden")
+        self.connect_estimate([opened.then])
+        triggers = [opened.then, *(knob.change for knob in self.knobs)]
+        on_any(triggers, self._to_link, self.inputs, self._link, trigger_mode="always_last", show_progress="hidden")
+
+    def planner(self, values: Values) -> tuple[Planner, list[str]]:
+        settings, target = self.form.settings(values), self.computer.target(values)
+        assert target
+        lengths = np.full(_EXAMPLES.check("examples", values[self._examples]), settings.seq_len or LENGTH)
+        return Planner(settings, public_shape(settings.model), target, lengths), []
+
+    def _to_link(self, values: Values, request: gr.Request) -> str:
+        changed = {name: values[widget] for name, widget in self._named.items() if values[widget] != widget.value}
+        query = urlencode({name: value for name, value in changed.items() if value is not None})
+        return f"{request.headers.get('origin', '')}/?{query}"
+
+    def _from_link(self, request: gr.Request) -> Any:
+        """Whatever in the link makes no sense is left at its default."""
+        values = {}
+        for name, widget in self._named.items():
+            given = dict(request.query_params).get(name, "")[:_LONGEST_VALUE]
+            if isinstance(widget, gr.Number):
+                with suppress(ValueError):
+                    values[widget] = float(given) if abs(float(given)) < 1e12 else widget.value
+            elif given and (
+                isinstance(widget, gr.Textbox) or widget is self.model or given in dict(widget.choices).values()
+            ):
+                values[widget] = given
+        return values or gr.skip()
+
+
+def build_public_page() -> gr.Blocks:
+    with gr.Blocks(title="Trickletune estimator", analytics_enabled=False) as page:
+        gr.HTML(
+            "<h1>Trickletune</h1><span>Can your computer fine-tune that model, and how fast?</span>", elem_id="masthead"
+        )
+        PublicEstimator().connect(page)
+    return page

@@ -1,0 +1,68 @@
+"""Settings as a file to save or load, and as a command or Python to copy."""
+
+import hashlib
+from pathlib import Path
+from typing import Any
+
+import gradio as gr
+
+from engine.errors import UserError
+from engine.files import MIB
+from engine.recipes import as_command, as_file, as_python
+from engine.settings import Settings, read_settings_file
+from ui import markup
+from ui.downloads import download_folder
+from ui.form import Form, Values
+
+
+class Sharing:
+    def __init__(self, form: Form) -> None:
+        self._form = form
+        with gr.Accordion("Save, load or copy these settings", open=False) as self._section:
+            with gr.Row():
+                self._save = gr.DownloadButton("Save as a file")
+                self._load = gr.UploadButton("Load a file", file_types=[".json"], elem_id="load-settings")
+            self._message = gr.HTML(elem_id="sharing")
+            self._command = gr.Textbox(label="Command", buttons=["copy"], interactive=False, max_lines=4)
+            self._python = gr.Textbox(label="Python", buttons=["copy"], interactive=False, lines=4)
+
+    def connect(self) -> Any:
+        """Returns the event after which any setting may have changed."""
+        form = self._form
+        loaded = self._load.upload(self._fill, self._load, [self._message, *form.widgets], show_progress="hidden")
+        changes = [widget.change for widget in form.widgets]  # type: ignore[attr-defined]
+        written = [self._save, self._command, self._python]
+        gr.on(
+            [self._section.expand, *changes],
+            self._write,
+            form.inputs,
+            written,
+            trigger_mode="always_last",
+            show_progress="hidden",
+        )
+        return loaded.then
+
+    def _write(self, values: Values) -> tuple[gr.DownloadButton, str, str]:
+        try:
+            settings = self._form.settings(values)
+        except UserError as error:
+            return gr.DownloadButton(value=None, interactive=False), str(error), ""
+        content = as_file(settings).encode(errors="replace")
+        path = download_folder() / hashlib.sha256(content).hexdigest()[:16] / "settings.json"
+        path.parent.mkdir(exist_ok=True)
+        path.write_bytes(content)
+        return gr.DownloadButton(value=str(path), interactive=True), as_command(settings), as_python(settings)
+
+    def _fill(self, upload: str) -> dict[Any, Any]:
+        try:
+            if Path(upload).stat().st_size > MIB:
+                raise UserError(
+                    "That file is over 1 MiB, so it is not a settings file. Choose one that was saved here."
+                )
+            given = read_settings_file(Path(upload))
+            settings = Settings.from_json(given)
+        except (UserError, OSError) as error:
+            return {self._message: markup.failure(error)}
+        elsewhere = sorted(given.keys() - {"data", "prompt_column", "response_column"} - set(self._form))
+        unused = [f"The app has no place for {', '.join(elsewhere)}; the command line does."] * bool(elsewhere)
+        return self._form.values(settings) | {self._message: markup.verdict("good", "The settings are loaded.", unused)}

@@ -1,0 +1,68 @@
+"""Estimate: will this model fit, and how long will it take?"""
+
+from typing import Any
+
+import gradio as gr
+
+from engine.errors import UserError
+from engine.hardware.target import find_target
+from engine.planning.estimate import planner_for
+from engine.planning.outlook import outlook
+from engine.planning.planner import Planner
+from engine.weights.hub import downloaded_models, is_on_disk, use_token
+from ui import markup
+from ui.estimate.computers import THIS
+from ui.estimate.measuring import Measuring
+from ui.estimate.panel import Estimator, model_choices
+from ui.estimate.sharing import Sharing
+from ui.form import Form, Values
+from ui.navigation import go_to
+
+
+class EstimateTab(Estimator):
+    def __init__(self, form: Form) -> None:
+        super().__init__(form, True, "Or type any Hugging Face id, or a folder, and press Enter.")
+        with gr.Row(equal_height=True):
+            self._recommendation = gr.HTML(elem_id="recommendation")
+            self._use_recommended = gr.Button("Choose it", size="sm", scale=0, visible=False)
+        self._recommended = gr.State(None)
+        self.build_results()
+        with gr.Row(equal_height=True):
+            self.knobs.append(form.knob("memory_gib", "Memory limit"))
+            self._use = gr.Button("Use this plan", scale=0)
+        self._measuring, self._sharing = Measuring(form), Sharing(form)
+        with gr.Accordion("Advanced", open=False):
+            self._token = gr.Textbox(
+                label="Hugging Face access token",
+                info="For gated models. It is kept in memory until the app closes, and never written anywhere.",
+                type="password",
+            )
+            labels = {"seq_len": "Length limit", "rank": "Rank", "targets": "Layers", "device": "Device"}
+            with gr.Row():
+                self.knobs += [form.knob(name, label) for name, label in labels.items()]
+
+    def connect(self, tab: gr.Tab) -> None:
+        """Call once every tab has added its choices to the form."""
+        signed_in = self._token.change(use_token, self._token, trigger_mode="always_last", show_progress="hidden")
+        self.connect_estimate([tab.select, signed_in.then, self._measuring.connect(), self._sharing.connect()])
+        listed = [self.model, self._recommendation, self._use_recommended, self._recommended]
+        tab.select(_models, outputs=listed, show_progress="hidden")
+        self._use_recommended.click(lambda name: name, self._recommended, self.model, show_progress="hidden")
+        go_to(self._use, "train")
+        self._use.click(lambda: THIS, outputs=self.computer.choice, show_progress="hidden")
+
+    def planner(self, values: Values) -> tuple[Planner, list[str]]:
+        return planner_for(self.form.settings(values), tokenise=False, target=self.computer.target(values))
+
+    def is_on_disk(self, model: str) -> bool:
+        return is_on_disk(model)
+
+
+def _models() -> tuple[Any, ...]:
+    try:
+        target = find_target()
+        best, on_disk = outlook(target).recommended if target.rates else None, downloaded_models()
+    except (UserError, OSError):  # the verdict says why
+        best, on_disk = None, []
+    advice = markup.hint(f"Recommended for this computer: {best}, the largest that trains comfortably." if best else "")
+    return gr.Dropdown(choices=model_choices(on_disk, best)), advice, gr.Button(visible=bool(best)), best

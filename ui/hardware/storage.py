@@ -1,0 +1,116 @@
+"""Storage: which drive, what is on it, and deleting it."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import gradio as gr
+import psutil
+
+from engine.errors import UserError
+from engine.files import GIB, disk_usage, size_text
+from engine.places import choose_home, homes, own_folder
+from engine.runs.folder import Run
+from engine.runs.storage import Stored, stored_things
+from ui import markup
+from ui.follower import Follower
+
+_MOST_LISTED = 12
+_OWN = "The standard folders"
+
+
+class Storage:
+    def __init__(self, follower: Follower) -> None:
+        self._follower = follower
+        with gr.Accordion("Storage", open=False) as self._section:
+            with gr.Row(equal_height=True):
+                self._drive = gr.Dropdown(
+                    [_OWN],
+                    label="Keep new models and runs in",
+                    info="Pick a drive, or type a folder's full path. What is stored already stays where it is.",
+                    allow_custom_value=True,
+                    interactive=True,
+                    scale=4,
+                )
+                self._use = gr.Button("Use it", scale=0)
+            self._listing = gr.HTML(elem_id="stored")
+            with gr.Row(equal_height=True):
+                self._chosen = gr.Dropdown([], label="To free space", filterable=False, interactive=True, scale=4)
+                self._delete = gr.Button("Delete it...", scale=0)
+            self._message = gr.HTML(elem_id="storage")
+            with gr.Row(visible=False) as self._confirmation:
+                self._really, self._cancel = gr.Button("Yes, delete it", variant="stop"), gr.Button("No, keep it")
+        self._doomed = gr.State("")
+
+    def connect(self) -> Any:
+        """Returns the event after which the drive may be another."""
+        listed, said = [self._drive, self._listing, self._chosen], [self._message, self._confirmation]
+        self._section.expand(_list, outputs=listed, show_progress="minimal", show_progress_on=self._listing)
+        self._delete.click(_ask, self._chosen, [*said, self._doomed], show_progress="hidden")
+        self._cancel.click(lambda: ("", gr.Row(visible=False)), outputs=said, show_progress="hidden")
+        self._really.click(partial(_remove, self._follower), self._doomed, said).then(
+            _list, outputs=listed, show_progress="hidden"
+        )
+        return (
+            self._use.click(_choose, self._drive, self._message)
+            .then(_list, outputs=listed, show_progress="hidden")
+            .then
+        )
+
+
+def _drives() -> list[str]:
+    drives = [_OWN]
+    for partition in psutil.disk_partitions():
+        with suppress(OSError):  # an empty card reader
+            root = Path(partition.mountpoint)
+            if "ro" not in partition.opts.split(",") and root.is_dir() and disk_usage(root)[1] > GIB:
+                drives.append(partition.mountpoint)
+    return drives
+
+
+def _list() -> tuple[gr.Dropdown, str, gr.Dropdown]:
+    things, present = stored_things(), _OWN if homes()[0] == own_folder() else str(homes()[0])
+    rows = [(thing.name, size_text(thing.size), thing.folder) for thing in things[:_MOST_LISTED]]
+    total = markup.hint(
+        f"{size_text(sum(thing.size for thing in things))} in all. New runs go to {homes()[0] / 'runs'}"
+    )
+    choices = [(f"{thing.name} ({size_text(thing.size)})", str(thing.folder)) for thing in things]
+    return (
+        gr.Dropdown(choices=list(dict.fromkeys([present, *_drives()])), value=present),
+        (markup.table(("What", "Size", "Where"), rows) if rows else "") + total,
+        gr.Dropdown(choices=choices, value=None),
+    )
+
+
+def _choose(drive: str | None) -> str:
+    try:
+        folder = choose_home("" if drive == _OWN else drive or "")
+    except (UserError, OSError) as error:
+        return markup.failure(error)
+    return markup.verdict("good", f"New files go to {folder}, where {size_text(disk_usage(folder)[1])} is free.")
+
+
+def _named(folder: str | None, delete_run: Callable[[Run], None] = Run.delete) -> Stored:
+    """The name comes from the page, so it is looked up and never used as a path."""
+    for thing in stored_things(delete_run):
+        if str(thing.folder) == folder:
+            return thing
+    raise UserError("Nothing is chosen. Pick something from the list first.")
+
+
+def _ask(folder: str | None) -> tuple[str, gr.Row, str]:
+    try:
+        thing = _named(folder)
+    except UserError as error:
+        return markup.failure(error), gr.Row(visible=False), ""
+    return markup.verdict("bad", f"Delete this? {thing.name}.", [thing.consequence]), gr.Row(visible=True), str(folder)
+
+
+def _remove(follower: Follower, folder: str) -> tuple[str, gr.Row]:
+    try:
+        (thing := _named(folder, follower.delete)).delete()
+    except (UserError, OSError) as error:
+        return markup.failure(error), gr.Row(visible=False)
+    return markup.verdict("good", f"{size_text(thing.size)} is free again."), gr.Row(visible=False)

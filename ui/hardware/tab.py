@@ -1,0 +1,109 @@
+"""Hardware: what can this computer train?"""
+
+import threading
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import gradio as gr
+import psutil
+
+from engine.errors import UserError
+from engine.files import GIB
+from engine.hardware.computer import describe_computer
+from engine.hardware.diagnoses import diagnose
+from engine.hardware.target import Target, find_target, speed_facts
+from engine.hardware.torch_builds import install_cuda_build
+from engine.planning.outlook import outlook
+from engine.runs.devices import any_device_in_use, tested_when_idle
+from ui import markup
+from ui.events import on_any
+from ui.follower import Follower
+from ui.hardware.storage import Storage
+
+
+class HardwareTab:
+    def __init__(self, follower: Follower) -> None:
+        self._testing = threading.Lock()
+        self._verdict = gr.HTML(markup.verdict("info", "Looking at this computer..."), elem_id="hardware")
+        self._diagnoses = gr.HTML(elem_id="diagnoses")
+        self._enable = gr.Button("Enable my GPU", variant="primary", visible=False)
+        self._gauges = gr.HTML(elem_id="gauges")
+        with gr.Row():
+            self._facts = gr.HTML(elem_id="facts")
+            self._retest = gr.Button("Test the speed again", size="sm", scale=0, min_width=170, elem_classes="aside")
+        self._storage = Storage(follower)
+        self._timer = gr.Timer(2)
+
+    def connect(self, page: gr.Blocks, tabs: gr.Tabs) -> None:
+        shown = [self._verdict, self._diagnoses, self._enable, self._facts, self._gauges]
+        quiet: dict[str, Any] = {"show_progress": "hidden", "concurrency_limit": None}
+        page.load(self._describe, outputs=shown, **quiet)
+        on_any([self._retest.click, self._storage.connect()], self._describe, gr.State(True), shown, **quiet)
+        self._enable.click(self._enable_gpu, outputs=shown, show_progress="hidden")
+        self._timer.tick(_gauges, outputs=self._gauges, show_progress="hidden", queue=False)
+        tabs.select(_only_while_shown, outputs=self._timer, show_progress="hidden", queue=False)
+
+    def _describe(self, retest: bool = False) -> Iterator[dict[Any, Any]]:
+        yield {self._facts: markup.facts(describe_computer().facts()), self._gauges: _gauges()}
+        try:
+            if retest or not find_target().rates:
+                testing = markup.verdict("info", "Testing this computer's speed, for about ten seconds...")
+                yield {self._verdict: testing + markup.progress_bar(0, 0)}
+                with self._testing:  # another page may have just done it
+                    if retest or not find_target().rates:
+                        tested_when_idle(find_target())
+            yield self._report(find_target())
+        except (UserError, OSError) as error:
+            with suppress(UserError, OSError):  # the diagnoses may say why
+                yield self._report(find_target())
+            yield {self._verdict: markup.failure(error)}
+
+    def _report(self, target: Target) -> dict[Any, Any]:
+        computer = describe_computer()
+        diagnoses = list(diagnose(computer, target))
+        where = "the processor" if target.kind == "cpu" else target.name
+        headline = f"Ready to train on {where}, with {target.free_bytes / GIB:.1f} GiB of memory free."
+        details = ["The speed test waits until training has finished."]
+        if target.rates:
+            prospects = outlook(target)
+            headline, details = f"{headline} Tier: {prospects.tier}.", prospects.lines
+        return {
+            self._verdict: markup.verdict("good", headline, details),
+            self._diagnoses: "".join(markup.verdict("bad", found.problem, [found.remedy]) for found in diagnoses),
+            self._enable: gr.Button(visible=any(found.cured_by_cuda_build for found in diagnoses)),
+            self._facts: markup.facts([*computer.facts(), *speed_facts(target)]),
+        }
+
+    def _enable_gpu(self) -> Iterator[dict[Any, Any]]:
+        try:
+            computer = describe_computer()
+            if computer.torch_build == "cpu" and computer.nvidia.cards:
+                if any_device_in_use():
+                    raise UserError("A run or a chat is using PyTorch. Let it finish or pause it, and click again.")
+                waiting = markup.verdict(
+                    "info", "Installing PyTorch for your card. Leave the app open; it takes minutes."
+                )
+                yield {self._diagnoses: waiting + markup.progress_bar(0, 0), self._enable: gr.Button(visible=False)}
+                install_cuda_build(computer.nvidia.driver or "", computer.nvidia.cards[0].capability or 0)
+        except (UserError, OSError) as error:
+            yield {self._diagnoses: markup.failure(error), self._enable: gr.Button(visible=True)}
+        else:
+            yield from self._describe()
+
+
+def _only_while_shown(selected: gr.SelectData) -> gr.Timer:
+    return gr.Timer(active=selected.index == 0)
+
+
+def _gauges() -> str:
+    def used(label: str, total: float, free: float) -> tuple[str, float, str]:
+        return label, 1 - free / total if total else 0, f"{total - free:.1f} of {total:.1f} GiB"
+
+    computer, busy = describe_computer(), psutil.cpu_percent(interval=0.2)
+    readings = [("Processor", busy / 100, f"{busy:.0f}% busy"), used("RAM", computer.ram_gib, computer.free_ram_gib)]
+    for card in computer.nvidia.cards:
+        if card.memory_gib and card.free_gib is not None:
+            label = card.name if card.busy_percent is None else f"{card.name}, {card.busy_percent}% busy"
+            readings.append(used(label, card.memory_gib, card.free_gib))
+    return markup.gauges([*readings, used("Disk", computer.disk_gib, computer.free_disk_gib)])
