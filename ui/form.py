@@ -50,7 +50,7 @@ class Form:
         """Let a widget's value be the setting of that name. Text goes through `clean` first."""
         self._widgets[name], self._cleaners[name] = widget, clean
 
-    def knob(self, name: str, label: str, placeholder: str = "automatic") -> Component:
+    def knob(self, name: str, label: str, placeholder: str = "automatic", **textbox: Any) -> Component:
         """A widget made from the setting's own rule, default and line of help."""
         rule, default = RULES[name], _DEFAULTS[name]
         widget: Component
@@ -60,9 +60,8 @@ class Form:
             widget = gr.Dropdown(list(rule.choices), value=default, label=label, info=rule.help, filterable=False)
         else:  # text even for numbers, so that empty can mean automatic and 2e-4 can be typed
             shown = "" if default is None else str(default)
-            widget = gr.Textbox(
-                shown, label=label, info=rule.help, placeholder=placeholder, max_lines=6 if rule.kind is str else 1
-            )
+            options = {"info": rule.help, "max_lines": 6 if rule.kind is str else 1} | textbox
+            widget = gr.Textbox(shown, label=label, placeholder=placeholder, **options)
         self.bind(name, widget)
         return widget
 

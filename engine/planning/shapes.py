@@ -177,7 +177,7 @@ def any_shape(config: Mapping[str, Any], model: str) -> ModelShape:
         kv_heads=size("num_key_value_heads", heads),
         head_dim=size("head_dim", hidden // heads),
         vocab=size("vocab_size"),
-        context=size("max_position_embeddings", 2048),
+        context=size("max_position_embeddings", 1024 if model_type == "gpt2" else 2048),
         tied=bool(values.get("tie_word_embeddings", model_type.startswith(("gemma", "gpt2", "smollm3")))),
         sliding_window=size("sliding_window") if slides else None,
         soft_capped=bool(given.get("attn_logit_softcapping", model_type == "gemma2")),

@@ -151,10 +151,10 @@ class _Tensors:
             return trained * item * (sum(inward) + last + len(linears) * stack.rank * (not self.full))
 
         own = shape.linears("attention")
-        attention = norms + qk_norms + self.product * heads + inputs(own, True)
+        attention: float = norms + qk_norms + self.product * heads + inputs(own, True)
         output_is_saved_input = self.full or self.product == (self.product if stack.autocast else _FP32)
         attention += self.product * shape.q_width * (not self.written_out and not output_is_saved_input)
-        mlp = norms + (3 if family.gated else 4) * shape.intermediate * self.wide
+        mlp: float = norms + (3 if family.gated else 4) * shape.intermediate * self.wide
         mlp += inputs(shape.linears()[len(own) :], self.full or stack.targets == "all")
         casts = _HALF * (shape.block_weights if self.full else self.trained / shape.layers) * stack.autocast
         return self.tokens * attention + self.scores * self._score_bytes(), self.tokens * mlp + casts

@@ -19,7 +19,6 @@ from engine.tasks import publish
 from engine.training.observer import phase
 from engine.weights.hub import fetch_model
 
-STAGES = ("load", "forward", "backward", "optimizer")
 _TIMED_UPDATES = 2
 _ENOUGH_S = 30
 

@@ -193,7 +193,7 @@ def download(model: str, revision: str | None = None) -> str:
         progress(0, total)
         folder = hf.snapshot_download(model, **where, allow_patterns=patterns, tqdm_class=Bar)
         progress(total, total)
-        return folder
+        return str(folder)
 
 
 class _SilentBar(tqdm):  # type: ignore[misc]

@@ -1,10 +1,12 @@
 import pytest
 
-from engine.runs.measuring import STAGES, measure
+from engine.runs.measuring import measure
 from engine.settings import Settings
 from engine.streaming.passes import Runner
 from engine.training.optimizer import Optimizer
 from ui.estimate.measuring import measured_html
+
+STAGES = ("load", "forward", "backward", "optimizer")
 
 
 @pytest.mark.parametrize(

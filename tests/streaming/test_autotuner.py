@@ -79,7 +79,7 @@ def test_a_small_update_after_a_large_one_changes_nothing():
 
 
 def test_a_long_and_deep_shortage_is_soon_undone():
-    run = Simulation().run(3)
+    run = Simulation(optimizer="adamw", optimizer_on="host").run(3)
     run.others = CARD.free_bytes - run.fitter.peak(run.fitter.leanest()) - 64 * MIB
     assert run.run(10).layout == run.fitter.leanest()
     run.others = 0

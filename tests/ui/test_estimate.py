@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -35,7 +36,7 @@ def test_from_the_speed_test_to_a_measured_plan(chat_model, tmp_path):
         page.get_by_role("tab", name="Estimate").click()
         expect(page.locator("#needs")).to_contain_text("measured here")
         expect(page.locator("#recommendation")).to_contain_text("Recommended for this computer")
-        choose_model(page, "Qwen/Qwen2.5-72B")
+        choose_model(page, "Qwen/Qwen3-32B")
         pick(page, "Computer", "GeForce GTX 1650, 4 GiB")
         page.get_by_label("Memory limit").fill("2")
         expect(page.locator("#estimate")).to_contain_text("Does not fit")
@@ -94,12 +95,10 @@ def test_the_space_runs_without_torch_and_touches_no_file(chat_model, tmp_path, 
         expect(page.locator("#estimate")).to_contain_text("All 3 of")
         pick(page, "Computer", "Mac M2, 16 GiB")
         page.get_by_role("textbox", name="Length").fill("512")
-        page.wait_for_function(
-            "[...document.querySelectorAll('textarea, input')].some(box => /seq_len=512.*Mac/.test(box.value))"
-        )
+        expect(page.locator("#link textarea")).to_have_value(re.compile("seq_len=512.*Mac"))
         expect(page.locator("#estimate")).to_contain_text("8.40 GiB allowed")
-        reload(page, page.get_by_label("Link to this estimate").input_value() + "&method=<b>&ram=nan")
-        expect(page.locator("#estimate")).to_contain_text("8.40 GiB allowed. All 3 of", use_inner_text=True)
+        reload(page, page.locator("#link textarea").input_value() + "&method=<b>&ram=nan")
+        expect(page.locator("#estimate")).to_contain_text(re.compile(r"8\.40 GiB allowed.*All 3 of"))
         expect(page.get_by_role("textbox", name="Length")).to_have_value("512")
         assert cpu_name() not in page.content()
         assert "This computer" not in page.content()

@@ -22,6 +22,7 @@ class ComputerChoice:
             [THIS] * local + [*data_sheets(), TYPED],
             value=THIS if local else _FIRST_PUBLIC,
             label="Computer",
+            info="The one that would train.",
             filterable=False,
             scale=3,
         )

@@ -8,7 +8,6 @@ from typing import Any
 import gradio as gr
 
 from engine.errors import UserError
-from engine.runs.measuring import STAGES
 from engine.tasks import TaskKilled, stream_task
 from ui import markup
 from ui.form import Form, Values
@@ -59,7 +58,7 @@ class Measuring:
 
 def measured_html(report: dict[str, Any]) -> str:
     peaks, estimated = report["peaks"], report.get("estimated_gib")
-    rows = [(f"Memory: {stage}", f"{peaks[stage]:.2f} GiB", "") for stage in STAGES if stage in peaks]
+    rows = [(f"Memory: {stage}", f"{peak:.2f} GiB", "") for stage, peak in peaks.items()]
     if speed := report.get("tokens_per_s"):
         expected = report["estimated_tokens_per_s"]
         rows.append(("Memory: the peak", f"{max(peaks.values()):.2f} GiB", f"{estimated:.2f} GiB"))

@@ -45,14 +45,15 @@ class Estimator(ABC):
                 [("LoRA", "lora"), ("QLoRA", "qlora")],
                 value="lora",
                 label="Method",
-                info="QLoRA is smaller, and a little less exact.",
+                info="QLoRA is smaller, but less exact.",
                 scale=3,
             )
             self.computer = ComputerChoice(local)
+            limit = form.knob("memory_gib", "Memory limit", info="In GiB.", scale=1, min_width=130)
         self.computer.build_details()
         form.bind("model", self.model, lambda label: label.partition(_BETWEEN)[0])  # leaving the box enters its label
         form.bind("method", method)
-        self.knobs: list[Any] = [self.model, method, *self.computer.widgets.values()]
+        self.knobs: list[Any] = [self.model, method, limit, *self.computer.widgets.values()]
         self._remedies = gr.State([])
 
     def build_results(self) -> None:

@@ -27,13 +27,12 @@ class PublicEstimator(Estimator):
             length = gr.Textbox(str(LENGTH), label="Length", info="Tokens in each; 4 make 3 words.", min_width=120)
             self.form.bind("seq_len", length)
             self.knobs += [self._examples, length, self.form.knob("epochs", "Epochs")]
-            self.knobs.append(self.form.knob("memory_gib", "Memory limit"))
         self.build_results()
         with gr.Accordion("Advanced", open=False), gr.Row():
             labels = {"rank": "Rank", "targets": "Layers", "batch": "Batch"}
             self.knobs += [self.form.knob(name, label) for name, label in labels.items()]
-        self._link = gr.Textbox(label="Link to this estimate", buttons=["copy"], interactive=False)
-        self._named = (
+        self._link = gr.Textbox(label="Link to this estimate", buttons=["copy"], interactive=False, elem_id="link")
+        self._named: dict[str, Any] = (
             {name: self.form[name] for name in self.form} | self.computer.widgets | {"examples": self._examples}
         )
 
@@ -56,7 +55,7 @@ class PublicEstimator(Estimator):
 
     def _from_link(self, request: gr.Request) -> Any:
         """Whatever in the link makes no sense is left at its default."""
-        values = {}
+        values: dict[Any, Any] = {}
         for name, widget in self._named.items():
             given = dict(request.query_params).get(name, "")[:_LONGEST_VALUE]
             if isinstance(widget, gr.Number):
@@ -70,7 +69,8 @@ class PublicEstimator(Estimator):
 
 
 def build_public_page() -> gr.Blocks:
-    with gr.Blocks(title="Trickletune estimator", analytics_enabled=False) as page:
+    page = gr.Blocks(title="Trickletune estimator", analytics_enabled=False)
+    with page:
         gr.HTML(
             "<h1>Trickletune</h1><span>Can your computer fine-tune that model, and how fast?</span>", elem_id="masthead"
         )

@@ -25,11 +25,9 @@ class EstimateTab(Estimator):
         with gr.Row(equal_height=True):
             self._recommendation = gr.HTML(elem_id="recommendation")
             self._use_recommended = gr.Button("Choose it", size="sm", scale=0, visible=False)
+            self._use = gr.Button("Use this plan", size="sm", scale=0)
         self._recommended = gr.State(None)
         self.build_results()
-        with gr.Row(equal_height=True):
-            self.knobs.append(form.knob("memory_gib", "Memory limit"))
-            self._use = gr.Button("Use this plan", scale=0)
         self._measuring, self._sharing = Measuring(form), Sharing(form)
         with gr.Accordion("Advanced", open=False):
             self._token = gr.Textbox(

@@ -31,7 +31,7 @@ def needs(planner: Planner, plan: Plan, on_disk: bool) -> str:
     rows += [
         ("RAM", f"{plan.ram_gib:.1f} GiB" + ", beside the card's memory" * (planner.target.kind == "cuda")),
         ("Download", size_text(download) if download else "nothing; it is on this computer"),
-        ("Disk", f"{size_text(download + copy + run)}: {', '.join(parts)}"),
+        ("Disk", size_text(download + copy + run) + f": {', '.join(parts)}" * (len(parts) > 1)),
     ]
     return markup.facts([("Model", f"{size_label(shape.parameters)} weights in {shape.layers} blocks"), *rows])
 
@@ -109,5 +109,5 @@ def map_figure(planner: Planner) -> Figure | None:
         "type": "category",
         "showgrid": False,
     }
-    yaxis = {"title": "Model size", "type": "category", "showgrid": False, "automargin": True}
+    yaxis = {"title": {"text": "Model size", "standoff": 14}, "type": "category", "showgrid": False, "automargin": True}
     return figure([cells], "map", height=360, xaxis=xaxis, yaxis=yaxis)

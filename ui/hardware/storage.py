@@ -25,7 +25,7 @@ class Storage:
     def __init__(self, follower: Follower) -> None:
         self._follower = follower
         with gr.Accordion("Storage", open=False) as self._section:
-            with gr.Row(equal_height=True):
+            with gr.Row():
                 self._drive = gr.Dropdown(
                     [_OWN],
                     label="Keep new models and runs in",
@@ -34,11 +34,11 @@ class Storage:
                     interactive=True,
                     scale=4,
                 )
-                self._use = gr.Button("Use it", scale=0)
+                self._use = gr.Button("Use it", scale=0, elem_classes="aside")
             self._listing = gr.HTML(elem_id="stored")
-            with gr.Row(equal_height=True):
+            with gr.Row():
                 self._chosen = gr.Dropdown([], label="To free space", filterable=False, interactive=True, scale=4)
-                self._delete = gr.Button("Delete it...", scale=0)
+                self._delete = gr.Button("Delete it...", scale=0, elem_classes="aside")
             self._message = gr.HTML(elem_id="storage")
             with gr.Row(visible=False) as self._confirmation:
                 self._really, self._cancel = gr.Button("Yes, delete it", variant="stop"), gr.Button("No, keep it")
