@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 DTYPES = ("fp32", "bf16", "fp16")
 
@@ -28,30 +28,13 @@ class Rates:
     """How much longer real updates took than the time model gives for these rates."""
 
 
-# Choosing a layout needs only the proportions. These are a laptop's, and a mid-range card's.
+def _typical(flop: float, **others: Any) -> Rates:
+    return Rates(flop=dict.fromkeys(DTYPES, flop), call_s=1e-3, **others)
+
+
+# Choosing a layout needs only the proportions. These are a laptop's, a mid-range card's and a Mac's.
 TYPICAL = {
-    "cpu": Rates(
-        flop=dict.fromkeys(DTYPES, 2e11),
-        memory_bytes=3e10,
-        dequantised=5e8,
-        disk_bytes=1e9,
-        load_bytes=1e10,
-        call_s=1e-3,
-    ),
-    "cuda": Rates(
-        flop=dict.fromkeys(DTYPES, 2.5e13),
-        memory_bytes=3e11,
-        dequantised=1e11,
-        disk_bytes=1e9,
-        load_bytes=6e9,
-        call_s=1e-3,
-    ),
-    "mps": Rates(
-        flop=dict.fromkeys(DTYPES, 3e12),
-        memory_bytes=8e10,
-        dequantised=3e9,
-        disk_bytes=2e9,
-        load_bytes=6e9,
-        call_s=1e-3,
-    ),
+    "cpu": _typical(2e11, memory_bytes=3e10, dequantised=5e8, disk_bytes=1e9, load_bytes=1e10),
+    "cuda": _typical(2.5e13, memory_bytes=3e11, dequantised=1e11, disk_bytes=1e9, load_bytes=6e9),
+    "mps": _typical(3e12, memory_bytes=8e10, dequantised=3e9, disk_bytes=2e9, load_bytes=6e9),
 }

@@ -6,6 +6,8 @@ accumulates the probability-weighted sum of the head's rows, which is the gradie
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import starmap
 from typing import Any
 
 import torch
@@ -60,11 +62,13 @@ class TiledHead:
     decoder: Decoder
 
     def _tiles(self) -> Iterator[tuple[int, Tensor]]:
+        """A tile may be the mapping itself, so let go of it before asking for the next."""
         first = 0
         for unit, piece in zip(self.units, self.pieces, strict=True):
             with self.window.hold(unit):
                 for rows, tile in self.decoder.tiles(piece):
                     yield first + rows.start, tile
+                    del tile
             first += piece.shape[0]
 
     def _logits(self, states: Tensor, first: int, tile: Tensor) -> Tensor:
@@ -75,7 +79,7 @@ class TiledHead:
 
     def logits(self, states: Tensor) -> Tensor:
         """Whole rows of logits, for the few positions that generation needs."""
-        return torch.cat([self._logits(states, first, tile) for first, tile in self._tiles()], dim=1)
+        return torch.cat(list(starmap(partial(self._logits, states), self._tiles())), dim=1)
 
     def loss(self, states: Tensor, targets: Tensor, with_gradient: bool) -> tuple[Tensor, Tensor | None]:
         """The summed cross-entropy of `states`, (tokens, hidden), and its gradient with respect to them, in fp32."""
@@ -107,6 +111,7 @@ class TiledHead:
                     sloped = odds.mul_(slope) if self.transform != LogitTransform() else odds
                     weighted[part].mul_(shrink).add_(self.decoder.product(sloped.to(tile.dtype), tile))
                     target_rows[part].addcmul_(tile[column[:, 0]], here)
+            del tile
 
         total = others + (target_logit - highest).exp()
         loss = (total.log() + highest - target_logit).sum()

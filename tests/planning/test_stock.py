@@ -35,7 +35,7 @@ def test_within_eight_percent_of_a_real_training_step(family, changes):
         dtype = torch.float32 if full and stack.autocast else torch.bfloat16
         model = AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation=stack.attention).train()
         if stack.checkpointing:
-            model.gradient_checkpointing_enable({"use_reentrant": False})
+            model.activation_checkpointing_enable({"use_reentrant": False})
         if not full:
             targets = "all-linear" if stack.targets == "all" else r".*attn\..*_proj"
             model = get_peft_model(model, LoraConfig(r=4, target_modules=targets))

@@ -1,5 +1,6 @@
 """The window and the staged copies that a GPU uses, on a device built to expose every race."""
 
+import gc
 import mmap
 import time
 import weakref
@@ -96,6 +97,7 @@ def test_a_weight_is_read_twice_however_many_micro_batches(tiny, monkeypatch, mi
 
 @pytest.mark.parametrize(("ahead", "most_blocks"), [(0, 1), (1, 2)])
 def test_no_more_is_mapped_than_the_window_allows_and_only_for_reading(tiny, monkeypatch, ahead, most_blocks):
+    gc.collect()  # earlier tests' models may still have this file mapped
     live, counts, original = weakref.WeakSet(), [], mmap.mmap
 
     def tracked(*args, **kwargs):
