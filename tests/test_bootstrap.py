@@ -95,6 +95,6 @@ def test_a_clean_install_survives_a_kill_and_an_awkward_path(tmp_path):
         pass
     again = subprocess.run([folder / "start.sh", "hardware"], capture_output=True, text=True, check=True)
     assert again.stderr == ""
-    assert "PyTorch     built for" in again.stdout
+    assert "PyTorch        built for" in again.stdout
     subprocess.run([folder / ".venv/bin/python", "-c", "import engine.training.setup"], cwd=tmp_path, check=True)
     shutil.rmtree(folder)
