@@ -60,7 +60,7 @@ class Form:
             widget = gr.Dropdown(list(rule.choices), value=default, label=label, info=rule.help, filterable=False)
         else:  # text even for numbers, so that empty can mean automatic and 2e-4 can be typed
             shown = "" if default is None else str(default)
-            options = {"info": rule.help, "max_lines": 6 if rule.kind is str else 1} | textbox
+            options: dict[str, Any] = {"info": rule.help, "max_lines": 6 if rule.kind is str else 1} | textbox
             widget = gr.Textbox(shown, label=label, placeholder=placeholder, **options)
         self.bind(name, widget)
         return widget
