@@ -19,7 +19,7 @@ PROBE_LIFETIME_S = 60
 
 # Resident size of a worker with torch, transformers, PEFT and bitsandbytes loaded and warmed up. The figure for
 # GPU builds is a guess. A worker measures itself, and plans again if it is larger; later estimates use that size.
-LIBRARY_BYTES = 490 * MIB
+LIBRARY_BYTES = 415 * MIB
 GPU_BUILD_LIBRARY_BYTES = 900 * MIB
 
 _probed: dict[str, tuple[float, dict[str, Any]]] = {}

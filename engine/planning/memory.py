@@ -13,7 +13,7 @@ from engine.planning.shapes import DTYPE_BYTES, NF4_BYTES, ModelShape
 
 _FP32 = 4
 _GPU_WORKSPACE = 96 * MIB  # cuBLAS and the attention kernels
-_HEAP_PER_BLOCK = MIB  # modules, and autograd's nodes and small tensors
+_HEAP_PER_BLOCK = MIB // 2  # modules, and autograd's nodes and small tensors
 _HEAP_PER_EXAMPLE = 128  # the token store's index, the split and an epoch's order
 # A share of the tensors' bytes: a caching allocator's rounding and splitting on a GPU, page rounding on a CPU.
 _MARGIN = {"cpu": 0.03, "cuda": 0.15, "mps": 0.15}

@@ -17,7 +17,7 @@ from engine.streaming.selfcheck import self_check
 from engine.training.observer import Observer, phase
 from engine.weights.nf4 import cached_nf4
 
-_STILL_TO_LOAD = 30 * MIB  # library code and buffers that only real work touches
+_STILL_TO_LOAD = 15 * MIB  # library code and buffers that only real work touches
 _WORTH_PROBING = 10**6  # weights in a block
 
 
