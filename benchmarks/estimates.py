@@ -1,7 +1,7 @@
 """Estimates against real runs and published ones: python -m benchmarks.estimates FOLDER
 
 FOLDER holds gpu_peaks.csv, gsm8k_train.jsonl, alpaca_instructions.json and tiny_shakespeare.txt. Each real run is
-estimated from the speed test alone, just before it.
+estimated from the speed test alone, just before it. Its first update, which warms the libraries up, is not timed.
 """
 
 import argparse
@@ -22,7 +22,7 @@ from engine.settings import Settings
 
 _GSM8K, _ALPACA, _TEXT = "gsm8k_train.jsonl", "alpaca_instructions.json", "tiny_shakespeare.txt"
 _SMALLEST = 0.01  # stands for the smallest budget that is said to fit
-# Size, method, data, length limit, batch, updates, and a budget or a fixed window.
+# Size, method, data, length limit, batch, timed updates, and a budget or a fixed window.
 _RUNS: list[tuple[str, str, str, int, int, int, dict[str, Any]]] = [
     ("135M", "lora", _TEXT, 256, 3, 3, {"window": 10}),
     ("135M", "qlora", _TEXT, 1024, 1, 2, {"window": 0}),
@@ -75,7 +75,7 @@ def real(data: Path) -> None:
             method=method,
             seq_len=length,
             batch=batch,
-            steps=steps,
+            steps=1 + steps,
             holdout=0,
             device="cpu",
             **more,
@@ -90,7 +90,8 @@ def real(data: Path) -> None:
         with tempfile.TemporaryDirectory(dir=".") as folder:
             events = TrainingJob(replace(settings, out=f"{folder}/run")).train().events
         updates = [event for event in events if event["kind"] == "step"]
-        peak, pace = updates[-1]["peak_gib"], sum(u["tokens"] for u in updates) / sum(u["seconds"] for u in updates)
+        tokens, seconds = (sum(update[key] for update in updates[1:]) for key in ("tokens", "seconds"))
+        peak, pace = updates[-1]["peak_gib"], tokens / seconds
         assert plan.tokens_per_s
         memory.append(plan.peak_gib / peak - 1)
         speed.append(plan.tokens_per_s / pace - 1)

@@ -5,11 +5,13 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 DTYPES = ("fp32", "bf16", "fp16")
+PACKING_TOKENS = 40
+"""A CPU's product first rearranges the weights, which takes as long as so many tokens."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Rates:
-    """All but `call_s` are for one second."""
+    """Counts of work are for one second."""
 
     flop: Mapping[str, float]
     """Of a large matrix product, by number format."""
@@ -23,6 +25,13 @@ class Rates:
     """Brought from the page cache: mapped on a CPU, copied to a GPU."""
     call_s: float
     """Python's own time for one micro-batch to cross one block."""
+    layer_share: float = 1.0
+    """Of `flop`, in products of a real layer's shape, whose weights are in no cache."""
+    attention_share: float = 0.5
+    low_rank_share: float = 0.5
+    """The same for attention, and for LoRA's thin products."""
+    fresh_bytes: float = 5e9
+    """Of memory that is new to the process, which the system must first clear."""
     source: Literal["typical", "data sheet", "speed test", "earlier runs"] = "typical"
     correction: float = 1.0
     """How much longer real updates took than the time model gives for these rates."""

@@ -2,38 +2,30 @@
 
 import mmap
 import os
-import statistics
 import tempfile
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from itertools import cycle
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch.nn.functional import scaled_dot_product_attention
 
 from engine.files import MIB, require_space, sync
 from engine.hardware import heap
 from engine.hardware.disk import open_uncached
+from engine.hardware.kernels import by_onednn, faster_matmul, has_onednn, mean_seconds, median_seconds
 from engine.hardware.probes import TORCH_DTYPES
 from engine.hardware.process import refuse_hub_kernels
+from engine.hardware.rates import PACKING_TOKENS
 
 _FILE_BYTES = 128 * MIB
 _PIECE_BYTES = 8 * MIB
-_OPERATIONS_A_BLOCK = 400  # as many tiny operations take as long as Python does over a block
-
-
-def median_seconds(work: Callable[[], object], device: str, total_s: float) -> float:
-    """Of as many tries as the time allows, and at least three."""
-    times: list[float] = []
-    while len(times) < 3 or sum(times) < total_s:
-        started = time.perf_counter()
-        work()
-        if device != "cpu":
-            torch.accelerator.synchronize(torch.device(device))
-        times.append(time.perf_counter() - started)
-    return statistics.median(times)
+_TOKENS, _WIDTH, _RANK = 256, 1024, 16
+_FRESH_MIB = 8
+_SHARES_S = 4
+_OPERATIONS_A_BLOCK = 1500  # as many tiny operations take as long as Python does over a block
 
 
 def matmul_ceiling(device: str, dtype: str, total_s: float = 1.5) -> float:
@@ -52,10 +44,10 @@ def measure_rates(device: str, dtype: str, folder: str) -> dict[str, Any]:
     flop = {}
     for name in TORCH_DTYPES:
         with suppress(RuntimeError, TypeError):  # a format that the device lacks
-            flop[name] = matmul_ceiling(device, name, 1.5 if name == dtype else 0.1)
-    if device == "cpu" and hasattr(torch.ops.mkldnn, "_linear_pointwise"):
+            flop[name] = matmul_ceiling(device, name, (0.5 if device == "cpu" else 1.5) if name == dtype else 0.1)
+    if device == "cpu" and has_onednn():
         x = torch.randn(1024, 1024)
-        seconds = median_seconds(lambda: torch.ops.mkldnn._linear_pointwise(x, x, None, "none", [], ""), device, 0.2)
+        seconds = median_seconds(lambda: by_onednn(x, x.T), device, 0.2)
         flop["fp32"] = max(flop["fp32"], 2 * len(x) ** 3 / seconds)
     disk, cached = _read_rates(Path(folder))
     tiny = torch.ones(4, device=device, requires_grad=True)
@@ -66,6 +58,40 @@ def measure_rates(device: str, dtype: str, folder: str) -> dict[str, Any]:
         "disk_bytes": disk,
         "load_bytes": cached if device == "cpu" else min(cached, _copy_rate(device)),
         "call_s": median_seconds(lambda: [tiny * tiny for _ in range(_OPERATIONS_A_BLOCK)], device, 0.05),
+        **(_cpu_shares(TORCH_DTYPES[dtype], flop[dtype]) if device == "cpu" else {}),
+    }
+
+
+def _cpu_shares(dtype: torch.dtype, ceiling: float) -> dict[str, float]:
+    """CPUs differ most in these: wider instructions speed up large products, and leave the rest behind."""
+    x, weights = torch.randn(_TOKENS, _WIDTH, dtype=dtype), torch.randn(_WIDTH, _WIDTH, dtype=dtype).repeat(24, 1, 1)
+    a, b = torch.randn(2, _RANK, _WIDTH, dtype=dtype)
+    heads = torch.randn(1, _WIDTH // 64, _TOKENS, 64, dtype=dtype, requires_grad=True)
+    route = by_onednn if dtype == torch.float32 and faster_matmul() == "onednn" else torch.mm
+
+    def layers() -> None:
+        for forward, back in zip(weights[::2], weights[1::2], strict=True):
+            route(route(x, forward.T), back)
+
+    def low_rank() -> None:
+        for weight in weights:
+            low, grad_low = x @ a.T, x @ b.T
+            weight[:_TOKENS].addmm_(low, b, alpha=1e-6).addmm_(grad_low, a, alpha=1e-6)
+            _ = x.T @ low, grad_low.T @ x
+
+    def attention() -> None:
+        torch.autograd.grad(scaled_dot_product_attention(heads, heads, heads, is_causal=True), heads, heads)
+
+    def fresh() -> None:
+        for _ in range(_FRESH_MIB):  # each too small for huge pages
+            torch.frombuffer(mmap.mmap(-1, MIB, access=mmap.ACCESS_COPY), dtype=torch.float32).fill_(1)
+
+    layers_s, low_rank_s, attention_s, fresh_s = mean_seconds([layers, low_rank, attention, fresh], _SHARES_S)
+    return {
+        "layer_share": 2 * weights.numel() * (_TOKENS + PACKING_TOKENS) / layers_s / ceiling,
+        "low_rank_share": 12 * len(weights) * x.numel() * _RANK / low_rank_s / ceiling,
+        "attention_share": 7 * x.numel() * _TOKENS / attention_s / ceiling,
+        "fresh_bytes": _FRESH_MIB * MIB / fresh_s,
     }
 
 

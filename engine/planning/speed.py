@@ -2,16 +2,18 @@
 
 import math
 
-from engine.hardware.rates import Rates
+from engine.hardware.rates import PACKING_TOKENS, Rates
 from engine.hardware.target import Target
 from engine.planning.layout import Layout
 from engine.planning.memory import Usual, Workload, peak_bytes, saved_per_token
 from engine.planning.shapes import DTYPE_BYTES
 
-_SMALL_PRODUCTS = 0.5  # the share of the full rate that LoRA's and attention's products reach
-_TRAFFIC_PER_SAVED_BYTE = 3  # in one trip forward through a block; the trip back moves twice as much
-_FRESH_PAGES = 4  # how much slower that traffic is when every tensor is new to the process
-_PACKING_TOKENS = 50  # a CPU's product first rearranges the weights, which takes as long as so many tokens
+# Bytes moved. A CPU's figures are fitted to real runs, and stand for the slowness of small kernels too.
+_TRAFFIC_PER_SAVED_BYTE = {"cpu": 8, "cuda": 3, "mps": 3}  # in one trip forward; the trip back moves twice as much
+_FRESH_PER_SAVED_BYTE = 4  # allocated in that trip
+_TRAFFIC_PER_LOGIT = 96
+_TRAFFIC_PER_4BIT_WEIGHT = 8
+_TRAFFIC_PER_ADAPTER_WEIGHT = {"adamw": 96, "adamw8bit": 1000}
 _LAST_GROUP = 0.4  # groups are not filled exactly, so there is on average this much of one more
 
 
@@ -46,25 +48,32 @@ def update_seconds(work: Workload, layout: Layout, target: Target, rates: Rates)
     head = shape.vocab * shape.hidden
 
     frozen = (
-        2 * weights * (tokens + micros * _PACKING_TOKENS * (target.kind == "cpu"))
+        2 * weights * (tokens + micros * PACKING_TOKENS * (target.kind == "cpu"))
         + 4 * head * usual.supervised * usual.tokens
     )
     lora = 2 * work.adapter_weights * tokens * (2 + forwards / shape.layers)
     keys = min(usual.length, shape.sliding_window or usual.length)
     attention = 2 * shape.q_width * (keys + shared) * tokens * (forwards + 2.5 * shape.layers)
-    arithmetic = (frozen + (lora + attention) / _SMALL_PRODUCTS) / rates.flop[layout.dtype]
+    arithmetic = frozen / rates.layer_share + lora / rates.low_rank_share + attention / rates.attention_share
+    arithmetic /= rates.flop[layout.dtype]
 
-    saved = saved_per_token(work, layout.dtype, target)
-    traffic = _TRAFFIC_PER_SAVED_BYTE * saved * tokens * (forwards + 2 * shape.layers)
-    traffic *= _FRESH_PAGES if target.kind == "cpu" and not layout.reuse else 1
-    item = DTYPE_BYTES[layout.dtype]
+    # A CPU works on 16-bit numbers by way of 32, so it gains nothing from them here.
+    on_cpu, item = target.kind == "cpu", DTYPE_BYTES[layout.dtype]
+    trips, logits = tokens * (forwards + 2 * shape.layers), shape.vocab * usual.supervised * usual.tokens
+    saved = saved_per_token(work, "fp32" if on_cpu else layout.dtype, target)
+    traffic = _TRAFFIC_PER_SAVED_BYTE[target.kind] * saved * trips
     converted = work.quantised or item != shape.stored_bytes
     traffic += (micros * weights + passes * head) * (item + converted * (item + shape.stored_bytes))
-    traffic += 4 * 4 * (3 * work.adapter_weights + 2 * shape.vocab * usual.supervised * usual.tokens)
+    traffic += _TRAFFIC_PER_ADAPTER_WEIGHT[layout.optimizer if on_cpu else "adamw"] * work.adapter_weights
+    traffic += _TRAFFIC_PER_LOGIT * logits
+    traffic += _TRAFFIC_PER_4BIT_WEIGHT * micros * weights * (work.quantised and on_cpu)
+    fresh = _FRESH_PER_SAVED_BYTE * saved_per_token(work, layout.dtype, target) * trips + 2 * 4 * logits
+    fresh += work.quantised * micros * weights * shape.stored_bytes
     dequantising = work.quantised * micros * weights / rates.dequantised
     calls = micros * (forwards + shape.layers) * rates.call_s
     working = arithmetic + traffic / rates.memory_bytes + dequantising
-    working = working + calls if target.kind == "cpu" else max(working, calls)  # a GPU works while Python queues
+    working += fresh / rates.fresh_bytes * (on_cpu and not layout.reuse)
+    working = working + calls if on_cpu else max(working, calls)  # a GPU works while Python queues
 
     read = passes * (
         2 * (shape.layers - layout.resident) * work.block_bytes + work.head_bytes * (not layout.head_resident)

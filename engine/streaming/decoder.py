@@ -1,21 +1,16 @@
 """Products with a frozen matrix, which is decoded a tile at a time into one reused buffer."""
 
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
+from engine.hardware.kernels import by_onednn
 from engine.hardware.probes import TORCH_DTYPES
 from engine.planning.layout import Layout
 from engine.streaming.devices import Device
 from engine.streaming.window import Window
 from engine.weights.matrices import Matrix, tile_rows
-
-_ONEDNN_MUST_WIN_BY = 1.15
-_PROBE_ROUNDS = 5
-_PROBE_TOKENS = 256
-_PROBE_WIDTH = 1024
 
 
 class Decoder:
@@ -48,7 +43,7 @@ class Decoder:
 
     def product(self, x: Tensor, weight: Tensor) -> Tensor:
         self.flop += 2 * x.numel() * weight.shape[1]
-        return _by_onednn(x, weight) if self._onednn and len(x) else x @ weight
+        return by_onednn(x, weight) if self._onednn and len(x) else x @ weight
 
     def multiply(self, x: Tensor, matrix: Matrix, transposed: bool) -> Tensor:
         """x @ matrix.T if `transposed`, else x @ matrix."""
@@ -69,25 +64,3 @@ class Decoder:
                     result.addmm_(x[:, rows], tile, beta=1 if rows.start else 0)
         assert result is not None
         return result
-
-
-def _by_onednn(x: Tensor, weight: Tensor) -> Tensor:
-    result: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight.T, None, "none", [], "")
-    return result
-
-
-def has_onednn() -> bool:
-    return hasattr(torch.ops.mkldnn, "_linear_pointwise")
-
-
-def faster_matmul() -> str:
-    """In fp32 on this CPU. Torch's BLAS leaves some processors' widest instructions unused, and oneDNN does not."""
-    if not has_onednn():
-        return "blas"
-    x, weight = torch.ones(_PROBE_TOKENS, _PROBE_WIDTH), torch.ones(_PROBE_WIDTH, _PROBE_WIDTH)
-    best: dict[Callable[[Tensor, Tensor], Tensor], float] = {torch.mm: float("inf"), _by_onednn: float("inf")}
-    for route in [*best] * _PROBE_ROUNDS:  # in turn, so that a busy moment slows both
-        started = time.perf_counter()
-        route(route(x, weight.T), weight)
-        best[route] = min(best[route], time.perf_counter() - started)
-    return "onednn" if best[_by_onednn] * _ONEDNN_MUST_WIN_BY < best[torch.mm] else "blas"

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from engine.files import MIB
+from engine.hardware.kernels import faster_matmul, has_onednn
 from engine.hardware.process import resident_bytes
 from engine.planning.planner import Plan, Planner
 from engine.streaming.adapter import AdapterSpec
 from engine.streaming.autotuner import Autotuner
-from engine.streaming.decoder import faster_matmul, has_onednn
 from engine.streaming.devices import open_device
 from engine.streaming.model import StreamedModel, measure_weights
 from engine.streaming.selfcheck import self_check

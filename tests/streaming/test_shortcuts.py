@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
+from engine.hardware.kernels import faster_matmul, has_onednn
 from engine.streaming.adapter import AdapterSpec
-from engine.streaming.decoder import faster_matmul, has_onednn
 from engine.streaming.devices import Device
 from engine.streaming.linear import FrozenLinear
 from engine.streaming.passes import Runner

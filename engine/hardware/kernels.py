@@ -1,0 +1,59 @@
+"""Timing torch's kernels, and the second route to an fp32 product on a CPU."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+_ONEDNN_MUST_WIN_BY = 1.15
+_PROBE_ROUNDS = 5
+_PROBE_TOKENS = 256
+_PROBE_WIDTH = 1024
+
+
+def median_seconds(work: Callable[[], object], device: str, total_s: float) -> float:
+    """Of as many tries as the time allows, and at least three."""
+    times: list[float] = []
+    while len(times) < 3 or sum(times) < total_s:
+        started = time.perf_counter()
+        work()
+        if device != "cpu":
+            torch.accelerator.synchronize(torch.device(device))
+        times.append(time.perf_counter() - started)
+    return statistics.median(times)
+
+
+def mean_seconds(works: Sequence[Callable[[], object]], total_s: float) -> list[float]:
+    """On a CPU, in turn and after one try each, so that all meet the same share of busy moments as a run would."""
+    times: list[list[float]] = [[] for _ in works]
+    while len(times[0]) < 2 or sum(map(sum, times)) < total_s:
+        for work, own in zip(works, times, strict=True):
+            started = time.perf_counter()
+            work()
+            own.append(time.perf_counter() - started)
+    return [statistics.mean(own[1:]) for own in times]
+
+
+def has_onednn() -> bool:
+    return hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
+
+def by_onednn(x: Tensor, weight: Tensor) -> Tensor:
+    """x @ weight"""
+    result: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight.T, None, "none", [], "")
+    return result
+
+
+def faster_matmul() -> str:
+    """In fp32 on this CPU. Torch's BLAS leaves some processors' widest instructions unused, and oneDNN does not."""
+    if not has_onednn():
+        return "blas"
+    x, weight = torch.ones(_PROBE_TOKENS, _PROBE_WIDTH), torch.ones(_PROBE_WIDTH, _PROBE_WIDTH)
+    best: dict[Callable[[Tensor, Tensor], Tensor], float] = {torch.mm: float("inf"), by_onednn: float("inf")}
+    for route in [*best] * _PROBE_ROUNDS:  # in turn, so that a busy moment slows both
+        started = time.perf_counter()
+        route(route(x, weight.T), weight)
+        best[route] = min(best[route], time.perf_counter() - started)
+    return "onednn" if best[by_onednn] * _ONEDNN_MUST_WIN_BY < best[torch.mm] else "blas"
