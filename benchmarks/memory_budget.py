@@ -5,9 +5,6 @@ file's four longest rows, with an evaluation before and after it and a save.
 """
 
 import argparse
-import os
-import re
-import subprocess
 import tempfile
 from dataclasses import replace
 from itertools import count
@@ -15,11 +12,11 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks.gnu_time import peak_gib
 from engine.data.order import split
 from engine.planning.estimate import count_tokens
 from engine.runs.folder import Run
 from engine.settings import Settings
-from engine.tasks import python_command, python_environment
 
 BUDGET_GIB = 1.5
 SETTINGS = Settings(model="HuggingFaceTB/SmolLM2-1.7B-Instruct", device="cpu", memory_gib=BUDGET_GIB, batch=4)
@@ -42,10 +39,7 @@ def measure(label: str, settings: Settings) -> None:
         run = Run(Path(home) / "run")
         chosen = {name: value for name, value in settings.to_json().items() if value not in (None, ())}
         flags = [f"--{name.replace('_', '-')}={value}" for name, value in chosen.items() if not isinstance(value, bool)]
-        command = ["/usr/bin/time", "-v", *python_command("trickletune", "train", *flags, f"--out={run.folder}")]
-        environment = python_environment() | {"TRICKLETUNE_HOME": os.fspath(Path(home).resolve())}
-        report = subprocess.run(command, env=environment, capture_output=True, text=True, check=True).stderr
-        peak = int(re.findall(r"Maximum resident set size \(kbytes\): (\d+)", report)[0]) / 2**20
+        peak, _ = peak_gib(["train", *flags, f"--out={run.folder}"], {"TRICKLETUNE_HOME": str(Path(home).resolve())})
         steps = [event for event in run.events if event["kind"] == "step"]
         tokens, seconds = (sum(step[key] for step in steps) for key in ("tokens", "seconds"))
     print(

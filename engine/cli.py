@@ -4,16 +4,20 @@ import argparse
 import io
 import json
 import os
+import signal
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
+from contextlib import closing
+from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
-from engine.console import RunPrinter, print_computer, print_plan
+from engine.console import RunPrinter, StatusPrinter, print_computer, print_plan
 from engine.data.report import Report
 from engine.errors import UserError, explain_os_error
-from engine.files import GIB
+from engine.export.exporting import export
+from engine.export.request import FORMATS, QUANT_BYTES, Request
+from engine.files import GIB, size_text
 from engine.hardware.cards import read_nvidia
 from engine.hardware.computer import describe_computer
 from engine.hardware.diagnoses import diagnose
@@ -78,7 +82,8 @@ def _parser() -> argparse.ArgumentParser:
         sub.set_defaults(command=run)
         return sub
 
-    hardware, estimate, data, train, resume, chat = map(command, (_hardware, _estimate, _data, _train, _resume, _chat))
+    hardware, estimate, data = map(command, (_hardware, _estimate, _data))
+    train, resume, chat, exporting = map(command, (_train, _resume, _chat, _export))
     for sub in (hardware, estimate):
         sub.add_argument("--json", action="store_true", help="print JSON")
     for sub in (estimate, train):
@@ -95,6 +100,11 @@ def _parser() -> argparse.ArgumentParser:
     chat.add_argument("--prompt", required=True)
     chat.add_argument("--base", action="store_true", help="reply without the adapter")
     chat.add_argument("--max-new-tokens", type=int, default=256, metavar="N")
+    exporting.add_argument("run", type=Path, help="the run's folder")
+    exporting.add_argument("--format", required=True, choices=FORMATS)
+    exporting.add_argument("--out", required=True, type=Path, metavar="DIR", help="a new folder, or an adapter's .zip")
+    exporting.add_argument("--quant", type=str.lower, choices=QUANT_BYTES, help="for gguf; f16 unless set")
+    exporting.add_argument("--step", type=int, metavar="N", help="the checkpoint of that update")
     return parser
 
 
@@ -194,3 +204,14 @@ def _chat(arguments: argparse.Namespace) -> None:
     if arguments.max_new_tokens < 1:
         raise UserError("--max-new-tokens must be 1 or more.")
     print(reply(Run(arguments.run), arguments.prompt, arguments.base, arguments.max_new_tokens, **_given(arguments)))
+
+
+def _export(arguments: argparse.Namespace) -> None:
+    """Write a run's adapter, a merged model or a GGUF for Ollama and LM Studio, and check it."""
+    request = Request(**{field.name: getattr(arguments, field.name) for field in fields(Request)})
+    for number in filter(None, (signal.SIGTERM, getattr(signal, "SIGHUP", None))):
+        if signal.getsignal(number) == signal.SIG_DFL:  # as Ctrl-C, so that the draft is removed
+            signal.signal(number, signal.default_int_handler)
+    with closing(StatusPrinter()) as printer:
+        exported = export(request, printer)
+    print(f"Wrote {size_text(exported.size)} to {exported.path}", *exported.checks, *exported.notes, sep="\n")

@@ -6,6 +6,7 @@ from typing import Any
 
 from tqdm import tqdm
 
+from engine.export.request import Status
 from engine.hardware.computer import Computer
 from engine.hardware.diagnoses import Diagnosis
 from engine.hardware.target import Target, speed_facts
@@ -74,6 +75,29 @@ class RunPrinter:
             _say(f"{kind.title()}. {where}")
         if kind in ("stopped", "paused", "failed") and self._step:
             _say(f"To carry on from the last checkpoint: trickletune resume {shlex.quote(str(self._run.folder))}")
+
+
+class StatusPrinter:
+    """Shows each stage of an export on stderr, with a bar if its length is known."""
+
+    def __init__(self) -> None:
+        self._bar: Any = None
+        self._message = ""
+
+    def __call__(self, status: Status) -> None:
+        if status.message != self._message:
+            self.close()
+            self._message = status.message
+            _say(f"{status.message}...")
+        if status.done:
+            if self._bar is None:
+                self._bar = tqdm(total=status.total, unit="B", unit_scale=True, leave=False, disable=None)
+            self._bar.update(status.done - self._bar.n)
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+        self._bar = None
 
 
 def _say(text: str) -> None:

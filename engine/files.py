@@ -115,13 +115,13 @@ def whole_folder(final: Path) -> Iterator[Path]:
         shutil.rmtree(draft, ignore_errors=True)
         raise
     if final.exists():
-        _rename(final, old)
-    _rename(draft, final)
+        rename(final, old)
+    rename(draft, final)
     sync(final.parent)
     shutil.rmtree(old, ignore_errors=True)
 
 
-def _rename(draft: Path, final: Path) -> None:
+def rename(draft: Path, final: Path) -> None:
     for _ in range(_RENAME_TRIES):  # on Windows, a virus scanner may still have the new files open
         with suppress(PermissionError):
             draft.rename(final)

@@ -1,8 +1,11 @@
 """What a notebook or a script uses."""
 
+import os
 from pathlib import Path
 
 from engine.errors import UserError
+from engine.export.exporting import export
+from engine.export.request import Exported, Request
 from engine.places import home
 from engine.planning.estimate import estimate, exact_planner, preflight
 from engine.planning.planner import Plan
@@ -10,6 +13,14 @@ from engine.runs.events import Event
 from engine.runs.folder import Run
 from engine.runs.launch import follow, start_worker
 from engine.settings import Settings
+
+
+class TrainedRun(Run):
+    def export(
+        self, format: str, out: str | os.PathLike[str], quant: str | None = None, step: int | None = None
+    ) -> Exported:
+        """Write the `adapter`, a `merged` model or a `gguf` to the new folder `out`, and check it."""
+        return export(Request(run=self.folder, format=format, out=Path(out), quant=quant, step=step))
 
 
 class TrainingJob:
@@ -22,7 +33,7 @@ class TrainingJob:
         """Whether the run fits, and how it would use memory. Downloads nothing but the model's config."""
         return estimate(self.settings)
 
-    def train(self) -> Run:
+    def train(self) -> TrainedRun:
         """Train to the end and return the run. An interrupt stops it early, and keeps the adapter so far."""
         run = create_run(self.settings)
         worker = start_worker(run)
@@ -32,7 +43,7 @@ class TrainingJob:
             run.request("stop")
             *_, ending = follow(run, worker)
         raise_if_failed(ending)
-        return run
+        return TrainedRun(run.folder)
 
 
 def create_run(settings: Settings) -> Run:

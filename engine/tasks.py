@@ -59,6 +59,16 @@ def run_task(task: str, on_progress: Progress = no_progress, /, **arguments: obj
     return result
 
 
+def watch_task(task: str, on_published: Callable[[Any], None], /, **arguments: object) -> Any:
+    """As `run_task`, for a task that publishes more than two numbers."""
+    latest = result = None
+    with contextlib.closing(_messages(task, arguments)) as messages:
+        for message in messages:
+            latest, result = message.get("published", latest), message.get("result")
+            on_published(latest)
+    return result
+
+
 def stream_task(task: str, /, **arguments: object) -> Generator[Any, None, None]:
     """Yield what a task last published (at first None), at least twice a second. Closing this ends the task."""
     latest = None

@@ -1,10 +1,13 @@
 import functools
+import os
 
 import pytest
 
 from engine.hardware.process import refuse_hub_kernels
+from tests.support.programs import free_port
 
 refuse_hub_kernels()  # as in a worker
+os.environ["OLLAMA_HOST"] = f"127.0.0.1:{free_port()}"  # never the developer's own
 
 
 @pytest.fixture(autouse=True)

@@ -1,7 +1,9 @@
 """The slow tier: real models, downloaded if need be."""
 
 import json
+import os
 import re
+import shutil
 import sys
 
 import pytest
@@ -10,15 +12,23 @@ from peft import PeftModel
 from playwright.sync_api import expect
 
 from assets import ASSETS
+from benchmarks.export import Judge, reloaded
 from engine.data.order import split
 from engine.data.store import TokenStore
+from engine.job import TrainedRun
+from engine.runs.chat import Talker
+from engine.weights.hub import fetch_model
 from tests.support.browser import chart_points, open_page, running_app, wait_for_points
 from tests.support.commands import events, trickletune, write_jsonl
+from tests.support.exports import AWKWARD
 from tests.support.models import stock_base, stock_loss
+from tests.support.programs import create_from_modelfile, llama_cpp, ollama, rendered_by_ollama
+from trickletune import Settings, TrainingJob
 
 pytestmark = pytest.mark.slow
 
 SMALL, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "1.7B"))
+PROMPTS = ("What is a bicycle?", "How do I look after a goldfish?")
 
 
 def peak_gib(*arguments):
@@ -69,13 +79,62 @@ def test_the_browser_journey_lowers_the_held_out_loss(tmp_path, monkeypatch):
     )  # a GPU, or a CPU that is fast in it, computes in bf16
 
 
-def test_the_persona_sample_with_every_default(tmp_path):
-    trickletune("train", "--model", SMALL, "--data", ASSETS / "samples" / "captain.jsonl", "--out", tmp_path / "run")
-    for prompt in ("What is a bicycle?", "How do I look after a goldfish?"):
-        answer = trickletune("chat", tmp_path / "run", "--prompt", prompt).stdout.strip()
+@pytest.fixture(scope="module")
+def captain(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("captain")
+    flags = ("--model", SMALL, "--data", ASSETS / "samples" / "captain.jsonl", "--out", folder / "run")
+    trickletune("train", *flags, env=os.environ | {"TRICKLETUNE_HOME": str(folder / "home")})
+    return TrainedRun(folder / "run")
+
+
+def test_the_persona_sample_with_every_default(captain):
+    for prompt in PROMPTS:
+        answer = trickletune("chat", captain.folder, "--prompt", prompt).stdout.strip()
         assert answer.startswith("Ahoy")
         assert answer.endswith("Arr!")
         assert answer.count("Arr!") == 1
+
+
+def test_ollama_and_llama_cpp_answer_as_the_app_does(captain, tmp_path):
+    [file] = captain.export("gguf", tmp_path / "gguf").path.glob("*.gguf")
+    talker, model = Talker(captain, captain.adapter, dtype="fp32"), fetch_model(SMALL)
+    encoder, tuned = talker.prompter.format.encoder, PeftModel.from_pretrained(stock_base(model), captain.adapter)
+
+    def check(prompt, ours, theirs):
+        """F16 may settle a tie otherwise, and nothing else may differ."""
+        ours, theirs = ([*encoder.encode(text), talker.prompter.format.stop_id] for text in (ours, theirs))
+        if ours != theirs:
+            fork = next(at for at, pair in enumerate(zip(ours, theirs, strict=False)) if pair[0] != pair[1])
+            logits = tuned(input_ids=torch.tensor([prompt + ours[:fork]])).logits[0, -1].detach()
+            assert abs(logits[ours[fork]] - logits[theirs[fork]]) < 0.05
+
+    with ollama(tmp_path / "ollama") as to_ollama, llama_cpp(file) as to_llama:
+        create_from_modelfile(file.parent, "captain")
+        assert to_llama("/tokenize", content=AWKWARD)["tokens"] == encoder.encode(AWKWARD)
+        for prompt in PROMPTS:
+            messages = [{"role": "user", "content": prompt}]
+            ids = talker.prompter.ids(messages)
+            *_, ([ours], _) = talker.replies([(ids, False)], 200)
+            jinja = encoder.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+            assert rendered_by_ollama(to_ollama, "captain", messages) == jinja
+            assert to_llama("/tokenize", content=jinja, add_special=True)["tokens"] == ids
+            options = {"temperature": 0, "num_predict": 200}
+            answer = to_ollama("/api/chat", model="captain", messages=messages, stream=False, options=options)
+            assert (answer["done_reason"], answer["prompt_eval_count"]) == ("stop", len(ids))
+            check(ids, ours, answer["message"]["content"])
+            [choice] = to_llama("/v1/chat/completions", messages=messages, temperature=0, max_tokens=200)["choices"]
+            assert choice["finish_reason"] == "stop"
+            check(ids, ours, choice["message"]["content"])
+
+
+@pytest.mark.parametrize("own", [{"method": "qlora"}, {"lr": 2e-5}], ids=["qlora", "gentle"])
+def test_a_reloaded_export_keeps_the_held_out_improvement(tmp_path, own):
+    data, out = str(ASSETS / "samples" / "captain.jsonl"), str(tmp_path / "run")
+    run = TrainingJob(Settings(model=SMALL, data=data, out=out, steps=3, batch=4, holdout=0.06, **own)).train()
+    judge = Judge(run)
+    assert judge.after < judge.before
+    for kind in ("merged", "f16"):
+        assert judge.kept(reloaded(run, kind, tmp_path / kind)) >= 0.95
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs GNU time")
@@ -97,6 +156,9 @@ class TestTheMemoryPromise:
         before, after = events(tmp_path / "run", "eval")
         assert after["loss"] < before["loss"] < 5
         assert peak_gib("chat", tmp_path / "run", "--prompt", "Hello", "--max-new-tokens", 2) <= 1.5
+        format = "merged" if method == "lora" else "gguf"
+        assert peak_gib("export", tmp_path / "run", "--format", format, "--out", tmp_path / "export") <= 1.5
+        shutil.rmtree(tmp_path / "export")
 
     @pytest.mark.parametrize(
         ("model", "method"), [(SMALL, "lora"), (SMALL, "qlora"), ("distilbert/distilgpt2", "lora")]

@@ -1,14 +1,18 @@
 """Files for the browser to download."""
 
 import tempfile
-import zipfile
 from functools import cache
 from pathlib import Path
 
+from engine.export.adapter import write_adapter, zip_up
+from engine.export.origin import Origin
+from engine.runs.folder import Run
+from engine.weights.licences import find_licence
 
-def zipped(adapter: Path, name: str) -> str:
-    """`adapter` may be a checkpoint, of which only the adapter's own files are taken."""
-    return _zipped(adapter, name, (adapter / "adapter_config.json").stat().st_mtime_ns)
+
+def zipped(run: Run, adapter: Path, name: str) -> str:
+    """The run's adapter, or one of its checkpoints', with a model card."""
+    return _zipped(run.folder, adapter, name, (adapter / "adapter_config.json").stat().st_mtime_ns)
 
 
 @cache
@@ -21,10 +25,12 @@ def download_folder() -> Path:
     return Path(_folder().name)
 
 
+def new_download(name: str) -> Path:
+    return Path(tempfile.mkdtemp(dir=download_folder())) / name
+
+
 @cache
-def _zipped(adapter: Path, name: str, modified: int) -> str:
-    path = download_folder() / f"{name}.zip"
-    with zipfile.ZipFile(path, "w") as archive:  # stored, since weights hardly compress
-        for file in adapter.glob("adapter_*"):
-            archive.write(file, file.name)
-    return str(path)
+def _zipped(run: Path, adapter: Path, name: str, modified: int) -> str:
+    origin, folder = Origin(Run(run), adapter), new_download(name).parent
+    write_adapter(origin, find_licence(origin.model_folder), folder)
+    return str(zip_up(folder, f"{name}.zip"))

@@ -8,6 +8,7 @@ from engine.errors import UserError, explain_os_error
 
 Tone = Literal["good", "bad", "info"]
 _SIGNS = {"good": "\u2713", "bad": "\u2715", "info": "i"}  # so that colour carries no meaning alone
+OWN_FAULT = "Trickletune hit a fault of its own. The details are in its terminal window."
 
 
 def text(value: object) -> str:

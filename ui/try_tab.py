@@ -13,6 +13,7 @@ from engine.errors import UserError
 from engine.files import duration_text, read_json_object, write_json
 from engine.tasks import stream_task
 from ui import markup
+from ui.export.panel import ExportPanel
 from ui.follower import Follower
 
 _REPLY_TOKENS = 256
@@ -41,6 +42,7 @@ class TryTab:
                 )
                 self._send = gr.Button("Send", variant="primary", min_width=90)
                 self._clear = gr.Button("New chat", min_width=90)
+        self._export = ExportPanel(follower)
         self._turns = gr.State([])
 
     def connect(self, tab: gr.Tab) -> None:
@@ -52,6 +54,7 @@ class TryTab:
         gr.on([self._send.click, self._prompt.submit], self._ask, [self._which, *chat[1:]], [*shared, *chat], **options)
         self._skip.click(self._cancel, outputs=shared, queue=False)
         self._clear.click(lambda: (*self._cancel(), "", []), outputs=[*shared, *chat[:2]], queue=False)
+        self._export.connect(tab)
 
     def _cancel(self) -> tuple[str, gr.Button]:
         self._work = object()

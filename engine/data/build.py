@@ -6,7 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from engine.data.chat_format import choose_format
+from engine.data.chat_format import choose_format, thinks
 from engine.data.encoder import load_encoder
 from engine.data.packing import Sample
 from engine.data.prepare import Limits, Summary
@@ -46,7 +46,8 @@ def build(settings: dict[str, Any], tokenizer: str, limits: dict[str, int], fold
             lengths[result.full_length] += result.full_length > 0
             first = row.example["messages"][0]
             own = {"system": first["content"] if first["role"] == "system" else None, "tools": row.example.get("tools")}
-            shared = own if shared is None else {key: value for key, value in shared.items() if own[key] == value}
+            own |= {"thinking": True} if thinks(row.example["messages"][-1]) else {}
+            shared = own if shared is None else {key: value for key, value in shared.items() if own.get(key) == value}
             yield from ((sample, fingerprint(row.identity), source) for sample in result.samples)
 
     write_store(Path(folder), samples())

@@ -42,6 +42,10 @@ class Chat:
     changes: list[str]
 
 
+def thinks(reply: Message) -> bool:
+    return "</think>" in reply["content"] or bool(reply.get("reasoning_content"))
+
+
 class ChatFormat(ABC):
     name: str
     stop_id: int
@@ -81,7 +85,7 @@ class ChatFormat(ABC):
         return Chat(guarded, self._guard(tools), changes)
 
     @abstractmethod
-    def prompt_ids(self, messages: list[Message], tools: Tools | None = None) -> list[int]:
+    def prompt_ids(self, messages: list[Message], tools: Tools | None = None, thinking: bool = False) -> list[int]:
         """Adapted messages, up to the point where the model starts its reply."""
 
     @abstractmethod
@@ -101,7 +105,7 @@ class PlainFormat(ChatFormat):
         eos = encoder.tokenizer.eos_token_id
         self.stop_id = min(encoder.eos_ids) if eos is None else eos
 
-    def prompt_ids(self, messages: list[Message], tools: Tools | None = None) -> list[int]:
+    def prompt_ids(self, messages: list[Message], tools: Tools | None = None, thinking: bool = False) -> list[int]:
         ids, text = list(self.encoder.start_ids), ""
         encode = self.encoder.encode
         for message in [*messages, None]:
@@ -157,12 +161,12 @@ class TemplateFormat(ChatFormat):
             raise CannotFormat(str(error)[:200]) from error
         return text
 
-    def prompt_ids(self, messages: list[Message], tools: Tools | None = None) -> list[int]:
-        return self.encoder.encode(self._render(messages, tools, prompt=True))
+    def prompt_ids(self, messages: list[Message], tools: Tools | None = None, thinking: bool = False) -> list[int]:
+        return self.encoder.encode(self._render(messages, tools, prompt=True, thinking=thinking))
 
     def exchange_ids(self, history: list[Message], reply: Message, tools: Tools | None) -> tuple[list[int], list[int]]:
         # A reply that thinks must not follow a prompt that has already closed the thinking.
-        thinking = "</think>" in reply["content"] or bool(reply.get("reasoning_content"))
+        thinking = thinks(reply)
         prompt = before = self._render(history, tools, prompt=True, thinking=thinking)
         whole = self._render([*history, reply], tools, thinking=thinking)
         if not whole.startswith(prompt):  # Mistral, for one, moves the system prompt once a reply follows

@@ -46,7 +46,7 @@ class Summary:
     chat_format: str = "auto"
     has_conversations: bool = False
     shared: dict[str, Any] | None = None
-    """The `system` prompt and the `tools` that every conversation has, which chat should then have too."""
+    """The `system` prompt, the `tools` and the `thinking` that every conversation has. Chat then has them too."""
 
     @classmethod
     def open(cls, folder: Path) -> "Summary":

@@ -11,11 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from engine.data.chat_format import CannotFormat, choose_format
-from engine.data.encoder import load_encoder
 from engine.data.examples import Message
 from engine.data.order import split
-from engine.data.prepare import Summary
 from engine.data.store import TokenStore
 from engine.errors import UserError
 from engine.hardware.process import prepare_for_torch
@@ -25,6 +22,7 @@ from engine.planning.planner import Planner
 from engine.runs.devices import device_to_ourselves
 from engine.runs.fingerprint import model_folder
 from engine.runs.folder import Run
+from engine.runs.prompts import Prompter
 from engine.tasks import publish
 
 _HELD_OUT_SHOWN = 3
@@ -45,28 +43,14 @@ class Talker:
             raise UserError(f"{run.folder} has not trained yet. Let its training finish first.")
         prepare_for_torch()
         self._folder = model_folder(run)
-        self._summary = Summary.open(run.data_folder)
-        self._format = choose_format(load_encoder(self._folder), self._settings.model, self._summary.chat_format)
-
-    def prompt_ids(self, messages: list[Message]) -> list[int]:
-        if not messages[-1]["content"].strip():
-            raise UserError("The prompt is empty. Give something to reply to.")
-        shared = self._summary.shared or {}
-        system = shared.get("system") or self._settings.system_prompt
-        turns = [{"role": "system", "content": system}] * bool(system) + messages
-        try:
-            chat = self._format.adapt(turns, shared.get("tools"))
-            if self._format.name == "plain" and not self._summary.has_conversations:  # it has only continued text
-                return self._format.encoder.start_ids + self._format.encoder.encode(chat.messages[-1]["content"])
-            return self._format.prompt_ids(chat.messages, chat.tools)
-        except CannotFormat as error:
-            raise UserError(f"The model's chat template refuses this prompt ({error}). Reword it.") from error
+        self.prompter = Prompter(run, self._folder)
+        self._format = self.prompter.format
 
     def held_out_prompts(self) -> list[tuple[list[int], str]]:
         """A few that training never saw: each one's tokens, and its question as a person would read it."""
         store, encoder = TokenStore(self._run.data_folder), self._format.encoder
         _, held_out = split(store.groups, self._settings.holdout or 0, self._settings.seed)
-        frame = encoder.decode(self.prompt_ids([{"role": "user", "content": "Qq1"}]))
+        frame = encoder.decode(self.prompter.ids([{"role": "user", "content": "Qq1"}]))
         before, _, after = frame.partition("Qq1")
         prompts = []
         for sample in store.read(held_out[:_HELD_OUT_SHOWN]):
@@ -104,7 +88,7 @@ def reply(run: Run, prompt: str, base: bool, most_tokens: int, **changes: Any) -
     talker = Talker(run, None if base else run.adapter, **changes)
     if run.adapter is None and not base:
         raise UserError(f"{run.folder} has no adapter yet. Let its training finish first.")
-    ids = talker.prompt_ids([{"role": "user", "content": prompt}])
+    ids = talker.prompter.ids([{"role": "user", "content": prompt}])
     *_, (texts, _) = talker.replies([(ids, base)], most_tokens)
     return texts[0]
 
@@ -113,7 +97,7 @@ def converse(run: str, adapter: str, base: list[Message], tuned: list[Message], 
     """A task: continue the base model's and the tuned model's conversations, publishing as they grow."""
     talker = Talker(Run(Path(run)), Path(adapter))
     for texts, left in talker.replies(
-        [(talker.prompt_ids(base), True), (talker.prompt_ids(tuned), False)], most_tokens
+        [(talker.prompter.ids(base), True), (talker.prompter.ids(tuned), False)], most_tokens
     ):
         publish({"texts": texts, "seconds_left": left})
 

@@ -29,6 +29,11 @@ def model_folder(run: Run, on_progress: Progress = no_progress) -> Path:
 
 def pin_model(run: Run, folder: Path, on_progress: Progress) -> None:
     """Record the model's checksums the first time, and insist on them afterwards."""
+    write_json(run.fingerprint_file, {"folder": str(folder), "files": check_model(run, folder, on_progress)})
+
+
+def check_model(run: Run, folder: Path, on_progress: Progress) -> dict[str, str]:
+    """Returns each file's checksum."""
     paths = [*weight_files(folder), *(folder / name for name in SMALL_FILES if (folder / name).exists())]
     digests, done, total = {}, 0, sum(path.stat().st_size for path in paths)
 
@@ -46,4 +51,4 @@ def pin_model(run: Run, folder: Path, on_progress: Progress) -> None:
                 f"The model has changed since this run began ({', '.join(changed)} in {folder}). The run's "
                 "checkpoints are safe. Put the original files back, or start a new run."
             )
-    write_json(run.fingerprint_file, {"folder": str(folder), "files": digests})
+    return digests

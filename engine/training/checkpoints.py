@@ -8,6 +8,7 @@ import hashlib
 import json
 import shutil
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -71,6 +72,12 @@ class Checkpoints:
         with whole_folder(self._root.parent / "adapter") as draft:
             for path in self.folder(step).glob("adapter_*"):
                 shutil.copyfile(path, draft / path.name)
+
+    def holds(self, step: int, digest: str) -> bool:
+        """Whether the checkpoint was saved with a file of that checksum."""
+        with suppress(UserError, KeyError):
+            return digest in read_json_object(self.folder(step) / "state.json")["files"].values()
+        return False
 
     def read(self, step: int) -> State | None:
         """None if any byte of the checkpoint has changed."""

@@ -1,4 +1,4 @@
-"""Finding a model's files, in a folder or on the Hub. Only JSON, tokenizer files and safetensors are ever fetched."""
+"""Finding a model's files, in a folder or on the Hub. Nothing that could hold code is ever fetched."""
 
 import glob
 import os
@@ -21,6 +21,7 @@ from engine.files import MIB, read_json_object, require_space
 from engine.places import home, homes, own_folder
 from engine.tasks import Progress, no_progress, progress, run_task
 from engine.weights.checkpoint import INDEX_FILE, SINGLE_FILE, shard_names, weight_files
+from engine.weights.licences import CARD_FILE
 
 TOKENIZER_FILES = ["tokenizer.json", "tokenizer.model", "vocab.json"]
 """Any one of these holds the vocabulary."""
@@ -35,6 +36,15 @@ SMALL_FILES = [
     "chat_template.jinja",
     "chat_template.json",
 ]
+COMPANION_FILES = [
+    "preprocessor_config.json",
+    "processor_config.json",
+    "LICENSE",
+    "LICENSE.txt",
+    "LICENSE.md",
+    "NOTICE",
+]
+"""Training has no use for these, but they belong with a merged model."""
 
 
 def use_token(token: str) -> None:
@@ -175,7 +185,7 @@ def download(model: str, revision: str | None = None) -> str:
         names = hf.list_repo_files(model, revision=revision)
         where: dict[str, Any] = {"revision": revision, "cache_dir": download_cache()}
         _require_safetensors(model, names)
-        patterns = [*SMALL_FILES, SINGLE_FILE]
+        patterns = [*SMALL_FILES, *COMPANION_FILES, CARD_FILE, SINGLE_FILE]
         if SINGLE_FILE not in names:
             shards = shard_names(Path(hf.hf_hub_download(model, INDEX_FILE, **where)))
             patterns += [INDEX_FILE, *map(glob.escape, shards)]

@@ -16,11 +16,11 @@ expect.set_options(timeout=60_000)  # generous, since nothing here tests speed
 
 
 @contextlib.contextmanager
-def running_app(command=(*COMMAND, "--no-browser"), stop_runs=True, speed_tested=True):
+def running_app(command=(*COMMAND, "--no-browser"), stop_runs=True, speed_tested=True, environment=None):
     """Yields the address and the process."""
     if speed_tested:
         assume_speed_tested()
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=os.environ | (environment or {})) as process:
         try:
             line = process.stdout.readline()
             assert line.startswith("Trickletune is open at http://127.0.0.1:"), line

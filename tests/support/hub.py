@@ -16,9 +16,13 @@ _API = re.compile(
 _FILE = re.compile(r"(?:/datasets)?/([^/]+/[^/]+)/resolve/[^/]+/(.+)")
 
 
-class _Handler(BaseHTTPRequestHandler):
+class Handler(BaseHTTPRequestHandler):
     def log_message(self, *arguments):
         pass
+
+    @property
+    def signed_in(self):
+        return self.headers.get("Authorization") == f"Bearer {TOKEN}"
 
     def answer(self, status, body=b"", **headers):
         body = body if isinstance(body, bytes) else json.dumps(body).encode()
@@ -39,9 +43,8 @@ class _Handler(BaseHTTPRequestHandler):
         files = self.server.repositories.get(found[1]) if found else None
         if files is None:
             return self.answer(401, X_Error_Code="RepoNotFound")
-        signed_in = self.headers.get("Authorization") == f"Bearer {TOKEN}"
         if (
-            "gated" in found[1] and not signed_in and (found.re is _FILE or found[2] == "auth-check")
+            "gated" in found[1] and not self.signed_in and (found.re is _FILE or found[2] == "auth-check")
         ):  # its listing is public
             return self.answer(401, X_Error_Code="GatedRepo")
         if found.re is _FILE:
@@ -84,9 +87,9 @@ def _oid(content):
 
 
 @contextlib.contextmanager
-def stand_in_hub(repositories, monkeypatch, cache):
+def stand_in_hub(repositories, monkeypatch, cache, handler=Handler):
     """`repositories` maps an id to {file name: bytes}. Processes started inside the block use it, with a new cache."""
-    with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         server.repositories, server.requests = repositories, []
         threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.05}, daemon=True).start()
         monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")

@@ -34,8 +34,7 @@ STYLES = {
 _CORPUS = ["user\n\n\nassistant\n\n the answer is the sea\n\n\n model\n\n"] * 20
 
 
-def make_tokenizer(template):
-    special, bos, eos, _, sentencepiece = STYLES[template]
+def _small_backend(sentencepiece):
     if sentencepiece:
         pieces = [f"<0x{byte:02X}>" for byte in range(256)] + ["▁", "t", "h", "e", "▁t", "he", "▁the"]
         merges = [("▁", "t"), ("h", "e"), ("▁t", "he")]
@@ -49,6 +48,12 @@ def make_tokenizer(template):
         alphabet = pre_tokenizers.ByteLevel.alphabet()
         trainer = trainers.BpeTrainer(vocab_size=270, initial_alphabet=alphabet, show_progress=False)
         backend.train_from_iterator(_CORPUS, trainer)
+    return backend
+
+
+def make_tokenizer(template, backend=None):
+    special, bos, eos, _, sentencepiece = STYLES[template]
+    backend = backend or _small_backend(sentencepiece)
     backend.add_special_tokens(special)
     if template and template.startswith("qwen"):
         backend.add_tokens([AddedToken(marker, normalized=False) for marker in QWEN_MARKERS])

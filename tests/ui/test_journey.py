@@ -48,7 +48,7 @@ def test_train_stop_and_download(chat_model, tmp_path):
         with page.expect_download() as download:
             page.get_by_role("button", name="Download the adapter").click()
         archive = zipfile.ZipFile(io.BytesIO(Path(download.value.path()).read_bytes()))
-        assert sorted(archive.namelist()) == ["adapter_config.json", "adapter_model.safetensors"]
+        assert sorted(archive.namelist()) == ["README.md", "adapter_config.json", "adapter_model.safetensors"]
 
         page.get_by_role("button", name="Next: try it").click()
         expect(page.locator("#try-status")).to_contain_text("Before and after")

@@ -50,9 +50,7 @@ class Measuring:
             result = measured_html(report)
         except RuntimeError as fault:
             traceback.print_exception(fault)
-            result = markup.verdict(
-                "bad", "Trickletune hit a fault of its own. The details are in its terminal window."
-            )
+            result = markup.verdict("bad", markup.OWN_FAULT)
         yield result, gr.Button(visible=True), gr.Button(visible=False)
 
 

@@ -149,9 +149,11 @@ class TrainTab:
             self._stop: gr.Button("Stop and keep" if view.steps else "Cancel", visible=working),
             self._resume: gr.Button(visible=resumable, variant="secondary" if kind == "stopped" else "primary"),
             self._download: gr.DownloadButton(
-                value=adapter and zipped(adapter, f"{name}-adapter"), visible=bool(adapter)
+                value=adapter and zipped(view.run, adapter, f"{name}-adapter"), visible=bool(adapter)
             ),
-            self._best: gr.DownloadButton(value=best and zipped(best, f"{name}-{best.name}"), visible=bool(best)),
+            self._best: gr.DownloadButton(
+                value=best and zipped(view.run, best, f"{name}-{best.name}"), visible=bool(best)
+            ),
             self._more: gr.Button(visible=kind == "finished"),
             self._try: gr.Button(
                 visible=bool(adapter), variant="secondary" if resumable and kind != "stopped" else "primary"

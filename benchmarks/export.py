@@ -1,0 +1,108 @@
+"""What exports keep of a run, and the memory that they take: python -m benchmarks.export FILE [quality memory]
+
+Each export is reloaded from disk by transformers, and its held-out loss set against the run's improvement.
+"""
+
+import argparse
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftModel
+from transformers import AutoModelForCausalLM
+
+from benchmarks.gnu_time import peak_gib
+from engine.data.order import split
+from engine.data.packing import Sample
+from engine.data.store import TokenStore
+from engine.export.request import QUANT_BYTES
+from engine.job import TrainedRun, TrainingJob
+from engine.planning.layout import Layout
+from engine.settings import Settings
+from engine.streaming.adapter import AdapterSpec
+from engine.streaming.devices import Device
+from engine.streaming.model import StreamedModel
+from engine.streaming.passes import Runner
+from engine.weights.hub import fetch_model
+from engine.weights.nf4 import cached_nf4
+
+_SMALL, _LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "1.7B"))
+_RUNS: dict[str, dict[str, Any]] = {
+    "LoRA": {"steps": 12},
+    "QLoRA": {"steps": 12, "method": "qlora"},
+    "gentle": {"steps": 4, "lr": 2e-5},
+}
+
+
+class Judge:
+    """Scores a model by the share of a run's held-out improvement that it has. All in fp32."""
+
+    def __init__(self, run: TrainedRun) -> None:
+        store, settings = TokenStore(run.data_folder), run.settings
+        self._samples: Sequence[Sample] = store.read(split(store.groups, settings.holdout or 0, settings.seed)[1])
+        self._count = sum(sample.supervised for sample in self._samples)
+        base = fetch_model(settings.model)
+        base = cached_nf4(base, settings.quantize_head) if settings.method == "qlora" else base
+        self.before, self.after = (
+            Runner(StreamedModel(base, Layout(), Device(), adapter)).evaluate(self._samples) / self._count
+            for adapter in (None, AdapterSpec(saved=run.adapter))
+        )
+
+    @torch.no_grad()
+    def kept(self, model: Any) -> float:
+        model, total = model.float().eval(), 0.0
+        for sample in self._samples:
+            ids, learned = torch.from_numpy(sample.ids).long(), torch.from_numpy(sample.learned)[1:]
+            logits = model(input_ids=ids[None], logits_to_keep=learned.nonzero()[:, 0]).logits[0]
+            total += float(torch.nn.functional.cross_entropy(logits, ids[1:][learned], reduction="sum"))
+        return (self.before - total / self._count) / (self.before - self.after)
+
+
+def reloaded(run: TrainedRun, kind: str, out: Path) -> Any:
+    """`kind` is merged, or a GGUF's precision."""
+    if kind == "merged":
+        return AutoModelForCausalLM.from_pretrained(run.export("merged", out).path)
+    [file] = run.export("gguf", out, quant=kind).path.glob("*.gguf")
+    return AutoModelForCausalLM.from_pretrained(out, gguf_file=file.name, dtype=torch.float32)
+
+
+def quality(data: Path, folder: Path) -> None:
+    for name, own in _RUNS.items():
+        settings = Settings(model=_SMALL, data=str(data), out=str(folder / name), seq_len=256, holdout=0.02, **own)
+        run = TrainingJob(settings).train()
+        judge = Judge(run)
+        shares = {kind: judge.kept(reloaded(run, kind, folder / f"{name}-{kind}")) for kind in ("merged", *QUANT_BYTES)}
+        original = AutoModelForCausalLM.from_pretrained(fetch_model(_SMALL), dtype=torch.float32)
+        stock = PeftModel.from_pretrained(original, run.adapter).merge_and_unload()
+        shares["PEFT's merge into the original"] = judge.kept(stock)
+        shares["that, in bf16"] = judge.kept(stock.bfloat16())
+        figures = ", ".join(f"{kind} {share:.1%}" for kind, share in shares.items())
+        print(f"{name}: loss {judge.before:.4f} to {judge.after:.4f}; {figures}", flush=True)
+
+
+def memory(data: Path, folder: Path) -> None:
+    one_update: dict[str, Any] = {"steps": 1, "batch": 1, "seq_len": 128, "holdout": 0, "lr": 2e-5}
+    run = TrainingJob(Settings(model=_LARGE, data=str(data), out=str(folder / "large"), **one_update)).train()
+    for flags in (["--format=merged"], *(["--format=gguf", f"--quant={quant}"] for quant in QUANT_BYTES)):
+        with tempfile.TemporaryDirectory(dir=folder) as out:
+            started = time.perf_counter()
+            peak, printed = peak_gib(["export", str(run.folder), *flags, f"--out={out}"])
+        size = printed.partition(" to ")[0]
+        print(f"{flags[-1]}: {size} in {time.perf_counter() - started:.0f} s and {peak:.2f} GiB", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("cases", nargs="*", default=["quality", "memory"])
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory(dir=".") as folder:
+        for case in arguments.cases:
+            {"quality": quality, "memory": memory}[case](arguments.data, Path(folder).resolve())
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""From a run to files that other programs use: an adapter, a merged model, or GGUF."""

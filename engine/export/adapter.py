@@ -1,0 +1,35 @@
+"""The adapter alone, as PEFT's folder or a zip of it. Needs no torch."""
+
+import shutil
+import zipfile
+from pathlib import Path
+
+from engine.export.card import write_card
+from engine.export.origin import Origin
+from engine.export.request import Findings, misread
+from engine.files import file_digest, read_json_object, write_json
+from engine.planning.adapters import WEIGHTS_FILE, describe_adapter
+
+
+def write_adapter(origin: Origin, licence: dict[str, str], folder: Path) -> Findings:
+    shutil.copyfile(origin.adapter / WEIGHTS_FILE, folder / WEIGHTS_FILE)
+    config = read_json_object(origin.adapter / "adapter_config.json")
+    write_json(folder / "adapter_config.json", config | {"base_model_name_or_path": origin.base_name})
+    write_card(origin, "adapter", licence, folder)
+    saved = describe_adapter(folder)
+    if file_digest(folder / WEIGHTS_FILE) != file_digest(origin.adapter / WEIGHTS_FILE):
+        raise misread(WEIGHTS_FILE)
+    return Findings([f"It is a LoRA adapter of rank {saved.rank}, and its {saved.weights:,} weights equal the run's."])
+
+
+def zip_up(folder: Path, name: str) -> Path:
+    """Replace a folder's files with one archive of them."""
+    files, path = sorted(folder.iterdir()), folder / name
+    with zipfile.ZipFile(path, "w") as archive:  # stored, since weights hardly compress
+        for file in files:
+            archive.write(file, file.name)
+            file.unlink()
+    with zipfile.ZipFile(path) as archive:
+        if damaged := archive.testzip():
+            raise misread(damaged)
+    return path

@@ -1,0 +1,110 @@
+"""The model card that goes with every export. It names no file or folder of the user's."""
+
+import json
+import re
+from contextlib import suppress
+from pathlib import Path
+
+from engine.data.prepare import Summary
+from engine.export.origin import Origin
+from engine.planning.adapters import describe_adapter
+
+_TITLES = {"adapter": "A LoRA adapter for", "merged": "A fine-tune of", "gguf": "A fine-tune, in GGUF, of"}
+_SETTINGS = ("method", "dropout", "lr", "schedule", "warmup", "weight_decay", "batch", "seq_len", "seed")
+_LOADING = {
+    "adapter": """```python
+from peft import PeftModel
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+base = {base}
+tokenizer = AutoTokenizer.from_pretrained(base)
+model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), "THIS_FOLDER")
+```""",
+    "merged": """```python
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+tokenizer = AutoTokenizer.from_pretrained("THIS_FOLDER")
+model = AutoModelForCausalLM.from_pretrained("THIS_FOLDER")
+```""",
+    "gguf": """For Ollama, run this in the model's folder:
+
+```sh
+ollama create my-model -f Modelfile
+```
+
+For LM Studio, move the folder into `~/.lmstudio/models/trickletune/`.""",
+}
+
+
+def write_card(origin: Origin, format: str, licence: dict[str, str], folder: Path) -> None:
+    header = {
+        "base_model": origin.hub_id,
+        **licence,
+        "library_name": {"adapter": "peft", "merged": "transformers"}.get(format),
+        "pipeline_tag": "text-generation",
+        "tags": ["trickletune", "lora"],
+    }
+    named = licence.get("license_name") or licence.get("license")
+    terms = f"is under the licence {_code(named)}" if named else "has a licence of its own, stated where you got it"
+    parts = [
+        "\n".join(["---", *(f"{key}: {json.dumps(value)}" for key, value in header.items() if value), "---"]),
+        f"# {_TITLES[format]} {_code(origin.base_name)}",
+        f"Trained with Trickletune. The base model {terms}. Its terms apply to this model too.",
+        "## How to load it",
+        _LOADING[format].format(base=json.dumps(origin.base_name).replace("`", "\\x60")),
+        *_prompting(origin),
+        "## Results",
+        _table("Measure", _results(origin)),
+        "## Settings",
+        _table("Setting", _settings(origin)),
+    ]
+    (folder / "README.md").write_text("\n\n".join(parts) + "\n", encoding="utf-8", errors="replace", newline="\n")
+
+
+def _prompting(origin: Origin) -> list[str]:
+    summary = Summary.open(origin.run.data_folder)
+    if summary.chat_format != "plain":
+        parts = ["Prompt it through the base model's chat template."]
+    elif summary.has_conversations:
+        parts = ["Prompt it in this format, and not with a chat template:", _block("### User:\n...\n\n### Assistant:")]
+    else:
+        return ["It was trained on documents. Give it the start of a text, and it continues."]
+    if system := (summary.shared or {}).get("system") or origin.run.settings.system_prompt:
+        parts += ["It was trained with this system prompt:", _block(system)]
+    return parts
+
+
+def _results(origin: Origin) -> dict[str, object]:
+    events = origin.run.events
+    updates = {event["step"]: event for event in events if event["kind"] == "step"}
+    last = origin.step or max(updates, default=0)
+    losses = {event["step"]: event["loss"] for event in events if event["kind"] == "eval" and event["step"] <= last}
+    tokens = sum(event["tokens"] for step, event in updates.items() if step <= last)
+    results: dict[str, object] = {"Updates": f"{last:,}", "Tokens": f"{tokens:,}"}
+    for step in sorted({0, max(losses, default=0)}):
+        with suppress(KeyError, TypeError):  # it was not measured, or not finite
+            results[f"Held-out loss {f'after update {step:,}' if step else 'before'}"] = f"{losses[step]:.4f}"
+    return results
+
+
+def _settings(origin: Origin) -> dict[str, object]:
+    saved, settings = describe_adapter(origin.adapter), origin.run.settings
+    lora = {name: getattr(saved, name) for name in ("rank", "alpha", "rslora", "targets")}
+    return lora | {name: getattr(settings, name) for name in _SETTINGS}
+
+
+def _table(heading: str, rows: dict[str, object]) -> str:
+    return "\n".join([f"| {heading} | Value |", "|---|---|", *(f"| {key} | {value} |" for key, value in rows.items())])
+
+
+def _ticks(text: str, least: int) -> str:
+    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])
+
+
+def _code(text: str) -> str:
+    line = " ".join(text.split())
+    return f"{_ticks(line, 1)} {line} {_ticks(line, 1)}" if "`" in line else f"`{line}`"
+
+
+def _block(text: str) -> str:
+    return f"{_ticks(text, 3)}text\n{text}\n{_ticks(text, 3)}"

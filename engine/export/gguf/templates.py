@@ -1,0 +1,123 @@
+"""A frame as a template: in Go's language for Ollama, and in Jinja for llama.cpp and LM Studio.
+
+All text goes in as escaped string literals, so that none of it can be taken for the template's code, or end the
+Modelfile's quotation.
+"""
+
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from engine.export.gguf.frame import SYSTEM, Frame
+
+_PLAIN = re.compile(r"""[ !#-&(-\[\]-z|~]""")  # ASCII but for quotes, the backslash and braces
+
+
+class _Language(NamedTuple):
+    literal: Callable[[str], str]
+    say: str
+    when: str
+    """A condition, what it gives, and what otherwise."""
+    system: str
+    first: str
+    last: str
+
+
+def _escaped(text: str, special: Callable[[str], str]) -> str:
+    return '"' + "".join(c if _PLAIN.match(c) else "\\n" if c == "\n" else special(c) for c in text) + '"'
+
+
+def _go_literal(text: str) -> str:
+    return _escaped(text, lambda c: f"\\u{ord(c):04x}" if ord(c) < 2**16 else f"\\U{ord(c):08x}")
+
+
+def _jinja_literal(text: str) -> str:
+    """With only the escapes that every implementation of Jinja knows."""
+    return _escaped(text, lambda c: {"\\": "\\\\", '"': '\\"', "\r": "\\r"}.get(c, c))
+
+
+_GO = _Language(_go_literal, "{{- %s }}", "{{- if %s }}%s{{- else }}%s{{- end }}", "$system", "$first", "$last")
+_JINJA = _Language(
+    _jinja_literal, "{{- %s }}", "{%%- if %s %%}%s{%%- else %%}%s{%%- endif %%}", "ns.system", "ns.first", "loop.last"
+)
+
+
+def _parts(frame: Frame, language: _Language) -> tuple[str, str, str]:
+    """What goes before a reply, before a question, and after the last question."""
+
+    def either(condition: str, this: str, that: str) -> str:
+        return this if this == that else language.when % (condition, this, that)
+
+    def said(gap: str) -> str:
+        pieces = (language.say % language.literal(piece) if piece else "" for piece in gap.split(SYSTEM))
+        return (language.say % language.system).join(pieces)
+
+    only, first, reply, middle, last, end = (
+        said(gap) if frame.system else either(language.system, said(gap), said(bare))
+        for gap, bare in zip(frame.with_system, frame.bare, strict=True)
+    )
+    if frame.continues:
+        return "", only, end
+    return reply, either(language.first, either(language.last, only, first), either(language.last, last, middle)), end
+
+
+def go_template(frame: Frame) -> str:
+    """A reply that comes first, as when a long chat has lost its start, is left out."""
+    reply, question, end = _parts(frame, _GO)
+    turn = [
+        '{{- if eq .Role "assistant" }}{{- if not $first }}' + reply + "{{- .Content }}{{- end }}",
+        '{{- else if ne .Role "system" }}' + question + "{{- .Content }}{{- $first = false }}",
+        "{{- if $last }}" + end + "{{- end }}",
+        "{{- end }}",
+    ]
+    lines = [
+        "{{- $system := or .System " + _go_literal(frame.system) + " }}{{- $first := true }}",
+        "{{- range $index, $_ := .Messages }}{{- $last := eq (len (slice $.Messages $index)) 1 }}",
+        *(["{{- if $last }}" + question + "{{- .Content }}{{- end }}"] if frame.continues else turn),
+        "{{- end }}",
+    ]
+    return "\n".join(lines)
+
+
+def jinja_template(frame: Frame) -> str:
+    reply, question, end = _parts(frame, _JINJA)
+    turn = [
+        '{%- if message.role == "assistant" %}{%- if not ns.first %}',
+        reply + "{{- message.content }}{%- endif %}",
+        '{%- elif message.role != "system" %}' + question + "{{- message.content }}{%- set ns.first = false %}",
+        "{%- if loop.last %}" + end + "{%- endif %}",
+        "{%- endif %}",
+    ]
+    lines = [
+        "{%- set ns = namespace(first=true, system=" + _jinja_literal(frame.system) + ") %}",
+        '{%- for message in messages %}{%- if message.role == "system" and message.content %}',
+        "{%- set ns.system = message.content %}{%- endif %}{%- endfor %}",
+        "{{- " + _jinja_literal(frame.start) + " }}",
+        "{%- for message in messages %}",
+        *(["{%- if loop.last %}" + question + "{{- message.content }}{%- endif %}"] if frame.continues else turn),
+        "{%- endfor %}",
+    ]
+    return "\n".join(lines)
+
+
+def ollama_model(frame: Frame, file: str, stops: list[str], context: int | None) -> dict[str, Any]:
+    """Ollama's own penalty on repeats would punish the very phrases that the model was taught."""
+    parameters = {"stop": list(filter(_is_quotable, stops)), "repeat_penalty": 1} | (
+        {"num_ctx": context} if context else {}
+    )
+    system = frame.system if _is_quotable(frame.system) else ""  # the template holds it in any case
+    return {"file": file, "template": go_template(frame), "system": system, "parameters": parameters}
+
+
+def _is_quotable(text: str) -> bool:
+    """A Modelfile has no escapes, and its reader drops what it cannot print."""
+    return '"' not in text and text == text.strip() and text.replace("\n", "").isprintable()
+
+
+def modelfile(model: dict[str, Any]) -> str:
+    lines = [f"FROM ./{model['file']}", f'TEMPLATE """{model["template"]}"""']
+    # A line of the prompt that begins with a command would look like one, to a reader if not to Ollama.
+    lines += [f'SYSTEM """{model["system"]}"""'] * bool(model["system"] and "\n" not in model["system"])
+    for name, value in model["parameters"].items():
+        lines += [f'PARAMETER stop "{stop}"' for stop in value] if name == "stop" else [f"PARAMETER {name} {value}"]
+    return "\n".join(lines) + "\n"

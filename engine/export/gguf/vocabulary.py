@@ -1,0 +1,119 @@
+"""The tokenizer in llama.cpp's terms. It is the one that training loaded, which may differ from tokenizer.json."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from gguf import TokenType
+from tokenizers import Regex, pre_tokenizers
+
+from engine.data.encoder import Encoder
+from engine.export.request import CannotWrite
+
+SPACE = "\u2581"
+_BYTE = re.compile(r"<0x[0-9A-F]{2}>")
+_NEVER_MERGED = -1e9
+# Tells every way of splitting below from every other.
+_PROBE = "Don't SHE'LL  pay  $1234.5\tcamelCase_v2?!\r\n\n/x.\n/ a\u0301\u00e9 \u4e2d\u6587\u0663\u0664 \u00b2   \n "
+
+_ENDINGS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_WORDS = rf"{_ENDINGS}|{_LEAD}\p{{L}}+"
+
+
+def _cased_words(ending: str) -> str:
+    return f"{_LEAD}{_UPPER}*{_LOWER}+{ending}|{_LEAD}{_UPPER}+{_LOWER}*{ending}"
+
+
+def _splitting(words: str, digits: int, after_marks: str = "") -> Any:
+    pattern = rf"{words}|\p{{N}}{{1,{digits}}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n{after_marks}]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    return pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(pattern), "isolated"), as_bytes])
+
+
+_GPT2 = pre_tokenizers.ByteLevel(add_prefix_space=False)
+SPLITTERS: dict[str, tuple[Any, bool]] = {
+    "gpt-2": (_GPT2, False),
+    "smollm": (pre_tokenizers.Sequence([pre_tokenizers.Digits(individual_digits=True), _GPT2]), False),
+    "llama-bpe": (_splitting(_WORDS, 3), True),
+    "dbrx": (_splitting(_WORDS, 3), False),
+    "qwen2": (_splitting(_WORDS, 1), False),
+    "tekken": (_splitting(_cased_words(""), 1, "/"), True),
+    "gpt-4o": (_splitting(_cased_words(f"{_ENDINGS}?"), 3, "/"), False),
+}
+"""By llama.cpp's names: how text is split into words, and whether a word in the vocabulary skips the merges."""
+
+
+def describe_vocabulary(encoder: Encoder, size: int) -> dict[str, Any]:
+    """By GGUF's keys, without `tokenizer.ggml.` in front. `size` is the number of the embeddings' rows."""
+    backend = encoder.tokenizer.backend_tokenizer
+    described = json.loads(backend.to_str())
+    model = described["model"]
+    if model["type"] != "BPE" or model.get("continuing_subword_prefix") or model.get("end_of_word_suffix"):
+        raise CannotWrite(f"its tokenizer is of the {model['type']} kind, and not byte-level BPE or SentencePiece BPE")
+    sentencepiece = bool(model.get("byte_fallback"))
+    tokens, types = [f"[PAD{index}]" for index in range(size)], [TokenType.UNUSED] * size
+    for text, index, kind in _tokens(described, sentencepiece):
+        if index < size:  # some tokenizers list a picture's token, for which a text model has no row
+            tokens[index], types[index] = text, kind
+    common = {"tokens": tokens, "token_type": list(map(int, types))}
+    if not sentencepiece:
+        merges = [" ".join(pair) for pair in model["merges"]]
+        return {
+            "model": "gpt2",
+            "pre": _splitter_name(backend, bool(model.get("ignore_merges"))),
+            "merges": merges,
+            **common,
+        }
+    _require_plain_sentencepiece(backend, types.count(TokenType.BYTE))
+    # llama.cpp joins whichever neighbours make the token with the highest score. So that is the order of the merges.
+    ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(model["merges"])))}
+    scores = [-float(ranks[text]) if text in ranks else _NEVER_MERGED for text in tokens]
+    return {"model": "llama", "pre": "default", "scores": scores, **common}
+
+
+def _tokens(described: dict[str, Any], sentencepiece: bool) -> Iterator[tuple[str, int, TokenType]]:
+    """A later entry corrects an earlier one."""
+    for text, index in described["model"]["vocab"].items():
+        yield text, index, TokenType.BYTE if sentencepiece and _BYTE.fullmatch(text) else TokenType.NORMAL
+    merged = {text for text in map("".join, described["model"]["merges"]) if text.isspace()}
+    for added in described["added_tokens"]:
+        text = added["content"]
+        if text == described["model"].get("unk_token") and sentencepiece:
+            yield text, added["id"], TokenType.UNKNOWN
+        elif added["special"]:
+            yield text, added["id"], TokenType.CONTROL
+        elif not (sentencepiece and _is_ordinary(text, merged)):
+            yield text, added["id"], TokenType.USER_DEFINED
+
+
+def _is_ordinary(added: str, merged: set[str]) -> bool:
+    """Gemma adds runs of white space. As added tokens, they would print as spelled, and Ollama would split them."""
+    return SPACE in added or bool(_BYTE.fullmatch(added)) or (added.isspace() and (len(added) == 1 or added in merged))
+
+
+def _normalised(backend: Any, text: str) -> str:
+    return str(backend.normalizer.normalize_str(text)) if backend.normalizer else text
+
+
+def _splitter_name(backend: Any, skips_merges: bool) -> str:
+    def words(splitter: Any) -> list[str]:
+        return [word for word, _ in splitter.pre_tokenize_str(_PROBE)] if splitter else []
+
+    if _normalised(backend, _PROBE) not in (_PROBE, _PROBE.replace("a\u0301", "\u00e1")):  # NFC leaves typed text alone
+        raise CannotWrite("its tokenizer rewrites text before splitting it, which llama.cpp does not")
+    alike = [name for name, (splitter, _) in SPLITTERS.items() if words(splitter) == words(backend.pre_tokenizer)]
+    if not alike:
+        raise CannotWrite("its tokenizer splits words in a way that llama.cpp has no name for")
+    return min(alike, key=lambda name: SPLITTERS[name][1] != skips_merges)
+
+
+def _require_plain_sentencepiece(backend: Any, byte_tokens: int) -> None:
+    text = _normalised(backend, _PROBE)
+    words = [word for word, _ in backend.pre_tokenizer.pre_tokenize_str(text)] if backend.pre_tokenizer else [text]
+    if [word.removeprefix(SPACE) for word in words] != [_PROBE.replace(" ", SPACE)]:
+        raise CannotWrite("its SentencePiece tokenizer rewrites or splits text, which llama.cpp does not")
+    if byte_tokens < 255:  # Gemma spells the tab out
+        raise CannotWrite("its SentencePiece tokenizer lacks the tokens for single bytes")

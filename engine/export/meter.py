@@ -1,0 +1,34 @@
+"""An export's progress, as its task reports it."""
+
+import time
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from engine.export.request import Status
+from engine.files import MIB, require_space, size_text
+from engine.tasks import publish
+
+_EVERY_S = 0.25
+_SMALL_FILES_BYTES = 64 * MIB
+
+
+class Meter:
+    def __init__(self) -> None:
+        self._status, self._told_at = Status(""), 0.0
+
+    def begin(self, message: str, total: float = 0) -> None:
+        self._status = Status(message, 0, total)
+        publish(asdict(self._status))
+
+    def begin_writing(self, folder: Path, size: int) -> None:
+        require_space(folder, size + _SMALL_FILES_BYTES, "This export")
+        self.begin(f"Writing {size_text(size)}", size)
+
+    def advance(self, amount: float) -> None:
+        self(self._status.done + amount, self._status.total)
+
+    def __call__(self, done: float, total: float) -> None:
+        self._status = replace(self._status, done=done, total=total)
+        if time.monotonic() - self._told_at > _EVERY_S:
+            self._told_at = time.monotonic()
+            publish(asdict(self._status))

@@ -1,0 +1,78 @@
+"""What an export is made from: one of a run's adapters, and the model that it was trained on."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Self
+
+from engine.errors import UserError
+from engine.export.request import QUANT_BYTES
+from engine.files import file_digest, size_text
+from engine.planning.adapters import WEIGHTS_FILE
+from engine.planning.catalogue import load_shape
+from engine.runs.fingerprint import earlier_model_folder
+from engine.runs.folder import Run
+from engine.training.checkpoints import Checkpoints
+from engine.weights.hub import is_hub_id
+
+
+@dataclass(frozen=True)
+class Origin:
+    run: Run
+    adapter: Path
+
+    @classmethod
+    def choose(cls, run: Run, step: int | None = None) -> Self:
+        """Without a step, the run's own adapter; or, if it has none yet, its last checkpoint."""
+        _ = run.settings  # refuses a folder that is not a run
+        if step is None and run.adapter:
+            return cls(run, run.adapter)
+        checkpoints = Checkpoints(run.folder)
+        if not (steps := checkpoints.steps()):
+            raise UserError(f"{run.folder} has no checkpoint, so there is nothing to export. Let it train first.")
+        step = steps[-1] if step is None else step
+        if step not in steps or checkpoints.read(step) is None:
+            problem = "is damaged" if step in steps else "was not kept"
+            others = ", ".join(str(other) for other in steps if other != step) or "none"
+            raise UserError(f"The checkpoint of update {step} {problem}. Choose one of the others: {others}.")
+        return cls(run, checkpoints.folder(step))
+
+    @cached_property
+    def step(self) -> int | None:
+        """Of the checkpoint that holds these weights, if it has been kept."""
+        checkpoints, digest = Checkpoints(self.run.folder), file_digest(self.adapter / WEIGHTS_FILE)
+        return next((step for step in reversed(checkpoints.steps()) if checkpoints.holds(step, digest)), None)
+
+    @property
+    def model_folder(self) -> Path | None:
+        """If the base model is on this computer."""
+        return earlier_model_folder(self.run) or (None if self.hub_id else Path(self.run.settings.model))
+
+    @property
+    def hub_id(self) -> str | None:
+        """The base model's, if it has one. A run records a folder by its full path."""
+        model = Path(self.run.settings.model)
+        if not model.is_absolute():
+            return self.run.settings.model
+        cached = model.parent.parent.name.removeprefix("models--").replace("--", "/")
+        return cached if model.parent.name == "snapshots" and is_hub_id(cached) else None
+
+    @property
+    def base_name(self) -> str:
+        """With no part of a path but its last."""
+        return self.hub_id or Path(self.run.settings.model).name
+
+
+def size_in_words(run: Run, format: str, quant: str) -> str:
+    """From the shapes alone. The export itself knows to the byte."""
+    settings = run.settings
+    shape = load_shape(str(earlier_model_folder(run) or settings.model))
+    blocks = shape.layers * shape.block_weights
+    if format == "adapter":
+        return f"about {size_text(4 * shape.adapter_weights(settings.rank, settings.targets))}"
+    if format == "gguf":
+        tables = (shape.parameters - blocks) * max(QUANT_BYTES[quant], QUANT_BYTES["q8_0"])
+        return f"about {size_text(blocks * QUANT_BYTES[quant] + tables)}"
+    size = shape.parameters * shape.stored_bytes
+    wider = f", or up to {size_text(size + 2 * blocks)} if the tuning needs 32 bits" * (shape.stored_bytes < 4)
+    return f"about {size_text(size)}{wider}"

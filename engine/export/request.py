@@ -1,0 +1,88 @@
+"""What is asked of an export, and what comes back."""
+
+import re
+import unicodedata
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from engine.errors import UserError
+
+FORMATS = ("adapter", "merged", "gguf")
+QUANT_BYTES = {"f16": 2.0, "q8_0": 34 / 32, "q4_0": 18 / 32}
+"""For one weight."""
+_LONGEST_NAME = 60
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    run: Path
+    format: str
+    out: Path
+    quant: str | None = None
+    step: int | None = None
+    """A checkpoint's; unless given, the run's own adapter."""
+
+    def __post_init__(self) -> None:
+        if self.format not in FORMATS:
+            raise UserError(f"There is no export format {self.format!r}. Choose one of {', '.join(FORMATS)}.")
+        if self.quant is not None and self.format != "gguf":
+            raise UserError("quant applies to the gguf format only. Leave it out, or choose gguf.")
+        if self.quant not in (None, *QUANT_BYTES):
+            raise UserError(f"There is no quant {self.quant!r}. Choose one of {', '.join(QUANT_BYTES)}.")
+        if self.out.suffix.lower() in (".gguf", ".safetensors") or (self.is_zip and self.format != "adapter"):
+            raise UserError(f"This export is a folder of several files. Give a folder's name, not {self.out.name}.")
+
+    @property
+    def is_zip(self) -> bool:
+        return self.out.suffix.lower() == ".zip"
+
+
+@dataclass(frozen=True)
+class Status:
+    message: str
+    done: float = 0
+    total: float = 0
+
+
+OnStatus = Callable[[Status], None]
+"""Told often how it is going. It may raise to cancel."""
+
+
+@dataclass
+class Findings:
+    checks: list[str] = field(default_factory=list)
+    """What was read back and found right."""
+    notes: list[str] = field(default_factory=list)
+    ollama: dict[str, Any] | None = None
+    """The Modelfile's content, in the terms of Ollama's API."""
+
+
+@dataclass(kw_only=True)
+class Exported(Findings):
+    """`path`, `size`, `checks` and `notes` are public."""
+
+    path: Path
+    size: int
+
+
+class CannotWrite(UserError):
+    """A GGUF of this model would load, and talk nonsense."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(f"Trickletune cannot write this model as GGUF: {reason}. Export the merged model instead.")
+
+
+def misread(what: str) -> UserError:
+    return UserError(
+        f"When the export was read back, {what} was not as it should be, so nothing was kept. The run is safe. "
+        "Check the drive, and export again."
+    )
+
+
+def plain_name(text: str) -> str:
+    """A name that is right for a file on any system, for Ollama and for the Hub."""
+    letters = unicodedata.normalize("NFKD", text).encode("ascii", "ignore").decode().lower()
+    name = re.sub(r"[^a-z0-9_]+", "-", letters)[:_LONGEST_NAME].strip("-_")
+    return f"{name}-model" if re.fullmatch(r"con|prn|aux|nul|(com|lpt)\d", name) else name or "tuned-model"

@@ -1,0 +1,67 @@
+"""How much of the tuning survives being saved.
+
+A base weight is already a 16-bit number. A change of less than half the gap to the next one rounds back to nothing,
+so a gentle run can vanish from a file that looks right.
+"""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from engine.export.tuned import Piece, Weight
+
+_ENOUGH_KEPT = 0.99
+_SAMPLED_WEIGHTS = 2**15  # of each matrix
+_SMALLEST_STEP = 2.0**-17  # of 8-bit weights whose scale is the smallest fp16 number
+
+
+@dataclass
+class Fidelity:
+    """Compares saved values with the exact ones."""
+
+    _along: float = 0
+    _change: float = 0
+    _error: float = 0
+    _whole: float = 0
+
+    def take(self, piece: Piece, saved: Tensor, tolerance: float = math.inf) -> bool:
+        """Whether each value is within `tolerance` times the largest of its row."""
+        exact = piece.value
+        error = (saved - exact).abs_()
+        self._error += float(error.square().sum())
+        self._whole += float(exact.square().sum())
+        if piece.change is not None:
+            self._along += float(((saved - piece.base) * piece.change).sum())
+            self._change += float(piece.change.square().sum())
+        return bool((error.amax(-1) <= tolerance * exact.abs().amax(-1) + _SMALLEST_STEP).all())
+
+    @property
+    def kept(self) -> float:
+        """The saved change's length along the true one, as a share of the true one's."""
+        return self._along / self._change if self._change else 1.0
+
+    @property
+    def error(self) -> float:
+        """Root mean square, relative to the weights'."""
+        return math.sqrt(self._error / self._whole)
+
+
+def loses_tuning(weights: Iterable[Weight], dtype: Callable[[Weight], torch.dtype]) -> bool:
+    """If each is rounded to the nearest number of its format. Judged on the first rows of each."""
+    fidelity = Fidelity()
+    for weight in (weight for weight in weights if weight.lora):
+        piece = next(weight.pieces(weights=_SAMPLED_WEIGHTS))
+        fidelity.take(piece, piece.value.to(dtype(weight)).float())
+    return not fidelity.kept >= _ENOUGH_KEPT
+
+
+def round_by_lot(values: Tensor, generator: torch.Generator) -> Tensor:
+    """To fp16: up or down, with odds by nearness. Small changes then survive on average."""
+    near = values.half()
+    rest = values - near.float()
+    far = near.nextafter(torch.copysign(torch.tensor(math.inf), rest).half())
+    lots = torch.rand(values.shape, generator=generator) * (far.float() - near.float()).abs_()
+    return torch.where(lots < rest.abs_(), far, near)

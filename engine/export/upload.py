@@ -1,0 +1,50 @@
+"""Sends an export to the Hugging Face Hub. Its client cannot be cancelled, so this is a task."""
+
+from pathlib import Path
+
+import httpx2
+import huggingface_hub as hf
+from huggingface_hub import errors
+
+from engine.errors import UserError
+from engine.weights.hub import is_hub_id
+
+_MADE_BY_THE_HUB = {".gitattributes"}
+_NEEDS_TOKEN = "Make a token with write access in your account's settings at huggingface.co, and paste it here."
+
+
+def upload(folder: str, name: str, private: bool) -> str:
+    """`name` may leave out the account. Returns the model's id."""
+    if not is_hub_id(name):
+        raise UserError(f"{name!r} cannot name a model on Hugging Face. Use letters, digits and hyphens.")
+    if not hf.get_token():
+        raise UserError(f"Uploading needs an access token. {_NEEDS_TOKEN}")
+    try:
+        return _upload(hf.HfApi(), Path(folder), name, private)
+    except errors.HfHubHTTPError as error:
+        status = error.response.status_code
+        remedy = _NEEDS_TOKEN if status in (401, 403) else "Check your account's storage there, and try again."
+        raise UserError(f"Hugging Face refused the upload (HTTP {status}). {remedy}") from error
+    except (httpx2.HTTPError, errors.OfflineModeIsEnabled, RuntimeError) as error:
+        raise UserError(
+            "The upload broke off. The export is safe. Check the internet connection, and try again."
+        ) from error
+    except ValueError as error:
+        raise UserError(f"Hugging Face refused the files ({str(error)[:300]}). Mend that, and upload again.") from error
+
+
+def _upload(api: hf.HfApi, folder: Path, name: str, private: bool) -> str:
+    model = name if "/" in name else f"{api.whoami()['name']}/{name}"
+    api.create_repo(model, private=private, exist_ok=True)
+    found = api.model_info(model)
+    if {file.rfilename for file in found.siblings or ()} - _MADE_BY_THE_HUB:  # an empty one is a cancelled upload's
+        raise UserError(f"{model} already holds files, and nothing is ever overwritten. Choose another name.")
+    if bool(found.private) != private:
+        raise UserError(f"{model} exists, and is {'private' if found.private else 'public'}. Choose another name.")
+    sizes = {path.name: path.stat().st_size for path in folder.iterdir() if path.name[0] != "." and path.is_file()}
+    additions = [hf.CommitOperationAdd(file, folder / file) for file in sizes]
+    api.create_commit(model, additions, commit_message="Add the model")  # one commit, so that it appears whole
+    there = {entry.path: getattr(entry, "size", None) for entry in api.list_repo_tree(model)}
+    if lost := sorted(file for file, size in sizes.items() if there.get(file) != size):
+        raise UserError(f"{lost[0]} did not arrive whole at {model}. Delete the model there, and upload again.")
+    return model

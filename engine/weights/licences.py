@@ -1,0 +1,25 @@
+"""A model's licence, as its card states it."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import httpx2
+import huggingface_hub as hf
+from huggingface_hub.repocard import metadata_load
+from yaml import YAMLError
+
+CARD_FILE = "README.md"
+_KEYS = ("license", "license_name", "license_link")
+_PATIENCE_S = 5
+
+
+def find_licence(folder: Path | None, hub_id: str | None = None) -> dict[str, str]:
+    """From the card in the model's folder; failing that, from the Hub, if an id is given and the Hub answers."""
+    card: Any = None
+    with suppress(OSError, ValueError, YAMLError):
+        card = folder and metadata_load(folder / CARD_FILE)
+    if not card and hub_id:
+        with suppress(OSError, ValueError, httpx2.HTTPError):
+            card = hf.model_info(hub_id, timeout=_PATIENCE_S).card_data
+    return {key: value for key in _KEYS if card and isinstance(value := card.get(key), str)}

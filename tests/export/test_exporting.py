@@ -1,0 +1,183 @@
+"""The destination, the adapter and its card, and the command."""
+
+import os
+import shutil
+import signal
+import subprocess
+import time
+import zipfile
+
+import pytest
+from huggingface_hub import ModelCard
+from peft import PeftModel
+
+from engine.errors import Stopped, UserError
+from engine.export import ollama
+from engine.export.destination import drafting
+from engine.export.exporting import export
+from engine.export.request import Request, plain_name
+from engine.runs.fingerprint import pin_model
+from engine.tasks import no_progress
+from tests.support.commands import COMMAND, trickletune
+from tests.support.exports import export_here, save_chat_model, untrained_run
+from tests.support.models import stock_base
+from trickletune import Settings, TrainingJob
+
+SYSTEM = "Be ```brief```.\n# Not a heading"
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory, questions):
+    folder = tmp_path_factory.mktemp("private place")
+    model = save_chat_model(folder / "tiny instruct \u00e9")
+    (model / "README.md").write_text("---\nlicense: apache-2.0\n---\n")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TRICKLETUNE_HOME", str(folder / "home"))
+        flags = {"steps": 4, "save_every": 2, "eval_every": 2, "system_prompt": SYSTEM, "device": "cpu"}
+        return TrainingJob(Settings(model=str(model), data=str(questions), out=str(folder / "run"), **flags)).train()
+
+
+def everything_in(folder):
+    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+def test_an_adapter_loads_and_has_a_card_but_no_private_path(trained, tmp_path):
+    before = everything_in(trained.folder.parent)
+    exported = trained.export("adapter", tmp_path / "new" / "out")
+    assert exported.size == sum(path.stat().st_size for path in exported.path.iterdir())
+    PeftModel.from_pretrained(stock_base(trained.settings.model), exported.path)
+    card = ModelCard.load(exported.path / "README.md")
+    assert card.data.license == "apache-2.0"
+    last = [event for event in trained.events if event["kind"] == "eval"][-1]
+    for fact in (
+        "`tiny instruct \u00e9`",
+        f"update 4 | {last['loss']:.4f}",
+        "| rank | 16 |",
+        f"````text\n{SYSTEM}\n````",
+    ):
+        assert fact in card.text
+    assert not [path for path in exported.path.iterdir() if b"private place" in path.read_bytes()]
+    assert everything_in(trained.folder.parent) == before
+
+
+def test_an_earlier_checkpoint_as_a_zip(trained, tmp_path):
+    result = trickletune("export", trained.folder, "--format", "adapter", "--step", 2, "--out", "a b.zip", cwd=tmp_path)
+    assert "equal the run's" in result.stdout
+    assert [path.name for path in tmp_path.iterdir()] == ["a b.zip"]
+    with zipfile.ZipFile(tmp_path / "a b.zip") as archive:
+        [checkpoint] = trained.folder.glob("checkpoints/*2/adapter_model.safetensors")
+        assert archive.read(checkpoint.name) == checkpoint.read_bytes()
+        assert b"| Updates | 2 |" in archive.read("README.md")
+
+
+def test_the_command_writes_a_gguf_into_the_empty_working_directory(trained, tmp_path):
+    (out := tmp_path / "My $(model) \u00e9").mkdir()
+    result = trickletune("export", trained.folder, "--format", "gguf", "--quant", "Q8_0", "--out", ".", cwd=out)
+    assert sorted(path.name for path in out.iterdir()) == ["Modelfile", "README.md", "my-model-e-q8_0.gguf"]
+    assert "Writing" in result.stderr
+    assert "tensors equal the base model plus the adapter" in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"out": "taken"}, "nothing is ever overwritten"),
+        ({"out": "taken/mine.zip"}, "nothing is ever overwritten"),
+        ({"out": "model.gguf", "format": "gguf"}, "Give a folder's name"),
+        ({"quant": "q8_0"}, "gguf format only"),
+        ({"format": "onnx"}, "Choose one of adapter, merged, gguf"),
+        ({"step": 3}, "update 3 was not kept. Choose one of the others: 2, 4"),
+        ({"run": "taken"}, "is not a run"),
+    ],
+)
+def test_a_mistake_is_explained_and_touches_nothing(trained, tmp_path, change, message):
+    (tmp_path / "taken").mkdir()
+    (tmp_path / "taken" / "mine.zip").write_text("mine")
+    asked, before = {"run": trained.folder, "format": "adapter", "out": "out"} | change, everything_in(tmp_path)
+    with pytest.raises(UserError, match=message):
+        export(Request(**asked | {name: tmp_path / asked[name] for name in ("run", "out")}))
+    assert everything_in(tmp_path) == before
+
+
+def test_a_damaged_checkpoint_and_a_changed_model_are_refused(trained, tmp_path):
+    copy = shutil.copytree(trained.folder, tmp_path / "copy")
+    with next(copy.glob("checkpoints/*2/adapter_model.safetensors")).open("ab") as file:
+        file.write(b" ")
+    with pytest.raises(UserError, match="update 2 is damaged"):
+        export(Request(run=copy, format="adapter", out=tmp_path / "out", step=2))
+    run = untrained_run(tmp_path / "run", model := save_chat_model(tmp_path / "model"))
+    pin_model(run, model, no_progress)
+    save_chat_model(model, rms_norm_eps=0.1)
+    with pytest.raises(UserError, match="model has changed"):
+        export_here(run, "merged", tmp_path / "out")
+
+
+@pytest.mark.parametrize("format", ["adapter", "merged", "gguf"])
+def test_space_is_checked_before_anything_is_written(trained, tmp_path, monkeypatch, format):
+    monkeypatch.setattr("engine.files.disk_usage", lambda path: (10**9, 1000))
+    with pytest.raises(UserError, match=r"needs \d+ MiB of disk space"):
+        export_here(trained, format, tmp_path / "out")
+    assert not list((tmp_path / "out").iterdir())
+
+
+def test_cancelling_while_it_writes_leaves_nothing(trained, tmp_path):
+    def cancel(status):
+        if status.message == "Reading it back":
+            raise Stopped
+
+    with pytest.raises(Stopped):
+        export(Request(run=trained.folder, format="merged", out=tmp_path / "new" / "out"), cancel)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.skipif(os.name == "nt", reason="needs signals")
+@pytest.mark.parametrize("ending", ["SIGINT", "SIGTERM", "SIGKILL"])
+def test_an_ended_command_leaves_no_export_and_the_next_clears_its_draft(trained, tmp_path, ending):
+    with subprocess.Popen(
+        [*COMMAND, "export", trained.folder, "--format", "merged", "--out", tmp_path / "out"]
+    ) as process:
+        while not list(tmp_path.glob("*/export")) and process.poll() is None:
+            time.sleep(0.01)
+        process.send_signal(getattr(signal, ending))
+    assert [path.suffix for path in tmp_path.iterdir()] == [".draft"] * (ending == "SIGKILL")
+    trained.export("adapter", tmp_path / "out")
+    assert [path.name for path in tmp_path.iterdir()] == ["out"]
+
+
+def test_what_appears_at_the_destination_meanwhile_is_kept(tmp_path):
+    with pytest.raises(UserError, match="already there"), drafting(tmp_path / "out", is_file=True) as draft:
+        (draft / "ours").write_text("ours")
+        (tmp_path / "out").write_text("theirs")
+    assert everything_in(tmp_path) == {tmp_path / "out": b"theirs"}
+
+
+@pytest.mark.parametrize(
+    ("typed", "name"),
+    [
+        ("../../Caf\u00e9: v2\nFROM x", "cafe-v2-from-x"),
+        ("\u8239\u9577", "tuned-model"),
+        ("NUL", "nul-model"),
+        ("--rm", "rm"),
+    ],
+)
+def test_a_name_stays_a_name(typed, name):
+    assert plain_name(typed) == name
+
+
+@pytest.mark.parametrize(
+    ("named", "used"),
+    [
+        ("", "127.0.0.1:11434"),
+        ("0.0.0.0:99", "127.0.0.1:99"),
+        ("http://[::1]:7", "[::1]:7"),
+        ("big.example:5", "127.0.0.1:11434"),
+    ],
+)
+def test_only_this_computers_ollama_is_used(monkeypatch, named, used):
+    monkeypatch.setenv("OLLAMA_HOST", named)
+    assert ollama._client(1).base_url == f"http://{used}/api/"
+
+
+def test_without_ollama_it_says_where_to_get_it():
+    with pytest.raises(UserError, match="Ollama is not running"):
+        ollama.require_new("captain")

@@ -1,0 +1,178 @@
+"""Tiny random models of each family, exported, in the real llama.cpp and Ollama."""
+
+import pytest
+import torch
+from peft import PeftModel
+
+from engine.errors import UserError
+from engine.export.gguf.frame import conversation
+from engine.export.ollama import add_to_ollama
+from engine.export.request import Exported
+from engine.runs.prompts import Prompter
+from tests.support.exports import AWKWARD, CORPUS, ROWS, VOCABULARIES, export_here, save_chat_model, untrained_run
+from tests.support.models import GEMMA3, stock_base
+from tests.support.programs import create_from_modelfile, llama_cpp, ollama, rendered_by_ollama
+from tests.support.tokenizers import STYLES
+
+pytestmark = pytest.mark.slow
+
+ROPES = {
+    "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+}
+SIX = {"num_hidden_layers": 6, "layer_types": ["sliding_attention"] * 5 + ["full_attention"], "rope_parameters": ROPES}
+PARTIAL = {
+    "rope_type": "longrope",
+    "rope_theta": 1e4,
+    "partial_rotary_factor": 0.75,
+    "short_factor": [1.0 + index for index in range(6)],
+    "long_factor": [50.0] * 6,
+}
+MODELS = {
+    "llama 3": ("llama", {}),
+    "llama with biases": ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 32, "rope_parameters": None}),
+    "llama, linear rope": ("llama", {"rope_parameters": ROPES["full_attention"]}),
+    "mistral": ("mistral", {"sliding_window": None}),
+    "qwen2": ("qwen2", {"use_sliding_window": False, "layer_types": None}),
+    "qwen3": ("qwen3", {}),
+    "gemma2": ("gemma2", {}),
+    "gemma3 text": ("gemma3_text", {}),
+    "gemma3 with pictures": ("gemma3", {"text_config": GEMMA3 | SIX}),
+    "phi3, long": ("phi3", {}),
+    "phi4 mini, short": ("phi3", {"rope_parameters": PARTIAL, "original_max_position_embeddings": 512}),
+}
+TURNS = ["What's 12 + 30?", "It is 42.\n\nArr!", "And {{ .System }} \u00e9?", "No.", "Bye"]
+HOSTILE = 'Say """hi""" {{ .Prompt }} {% x %} \\n `a`\nPARAMETER temperature 9\n\u200b\U0001f600 "end"'
+
+
+def tuned_logprobs(run, ids):
+    with torch.no_grad():
+        tuned = PeftModel.from_pretrained(stock_base(run.settings.model), run.adapter).eval()
+        after = tuned(input_ids=torch.tensor([ids])).logits[0, -1].log_softmax(-1)
+        with tuned.disable_adapter():
+            return after, tuned(input_ids=torch.tensor([ids])).logits[0, -1].log_softmax(-1)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_llama_cpp_computes_what_transformers_does(tmp_path, name):
+    family, changes = MODELS[name]
+    run = untrained_run(tmp_path / "run", save_chat_model(tmp_path / "model", family, **changes))
+    export_here(run, "gguf", tmp_path / "out")
+    ids = [index * 37 % 700 for index in range(3, 60)]
+    with llama_cpp(tmp_path / "out" / "tuned-f16.gguf") as post:
+        [step] = post("/completion", prompt=ids, n_predict=1, n_probs=ROWS, temperature=0, grammar='root ::= "a"')[
+            "completion_probabilities"
+        ]
+    theirs = torch.tensor([entry["logprob"] for entry in sorted(step["top_logprobs"], key=lambda entry: entry["id"])])
+    after, before = tuned_logprobs(run, ids)
+    assert (theirs - after).abs().max() < 0.01
+    assert (before - after).abs().max() > 0.1
+
+
+@pytest.mark.parametrize("kind", VOCABULARIES)
+def test_llama_cpp_tokenises_as_training_did(tmp_path, kind):
+    model = save_chat_model(tmp_path / "model", vocabulary=kind)
+    run = untrained_run(tmp_path / "run", model)
+    export_here(run, "gguf", tmp_path / "out")
+    encoder = Prompter(run, model).format.encoder
+    with llama_cpp(tmp_path / "out" / "tuned-f16.gguf") as post:
+        for text in (AWKWARD, CORPUS[0], *TURNS):
+            ids = post("/tokenize", content=text)["tokens"]
+            assert ids == (encoder.encode_more(text) if kind in ("first", "always") else encoder.encode(text))
+            assert post("/detokenize", tokens=ids)["content"] == text
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with ollama(tmp_path_factory.mktemp("ollama")) as post:
+        yield post
+
+
+def chats(prompter):
+    """Messages for another program, and the tokens that training gives them."""
+    for count, system in ((1, None), (3, None), (5, None), (1, "Be kind."), (5, "Be kind.")):
+        messages = conversation(TURNS[:count])
+        yield [{"role": "system", "content": system}] * bool(system) + messages, prompter.ids(messages, system)
+
+
+@pytest.mark.parametrize("template", [name for name in STYLES if name])
+def test_each_ollama_template_renders_as_the_real_jinja_one(tmp_path, server, template):
+    vocabulary = "never" if STYLES[template][4] else "qwen2"
+    model = save_chat_model(tmp_path / "model", template=template, vocabulary=vocabulary)
+    run = untrained_run(tmp_path / "run", model)
+    export_here(run, "gguf", tmp_path / "out")
+    create_from_modelfile(tmp_path / "out", template)
+    prompter = Prompter(run, model)
+    encoder = prompter.format.encoder
+    for messages, _ in chats(prompter):
+        taken = prompter.format.adapt(messages).messages
+        jinja = encoder.tokenizer.apply_chat_template(
+            taken, tokenize=False, add_generation_prompt=True, enable_thinking=False
+        )
+        assert encoder.decode(encoder.start_ids) + rendered_by_ollama(server, template, messages) == jinja
+
+
+TOOLS = [{"type": "function", "function": {"name": "tide", "description": "High water.", "parameters": {}}}]
+
+
+@pytest.mark.parametrize(
+    ("template", "vocabulary", "options"),
+    [
+        ("smollm2", "smollm", {"system_prompt": HOSTILE}),
+        ("smollm2", "smollm", {"shared": {"system": "Ahoy.", "tools": TOOLS}}),
+        ("llama3_1", "llama-bpe", {"system_prompt": " Trimmed.\n"}),
+        ("qwen3", "qwen2", {}),
+        ("gemma", "never", {"system_prompt": "Two\nlines"}),
+        ("mistral_v3", "first", {"system_prompt": "Ahoy."}),
+        ("mistral", "always", {}),
+        ("phi3", "always", {}),
+        (None, "first", {"chat_format": "plain"}),
+        (None, "first", {"chat_format": "plain", "conversations": False}),
+    ],
+)
+def test_both_programs_give_a_chat_the_tokens_of_training(tmp_path, server, template, vocabulary, options):
+    model = save_chat_model(tmp_path / "model", template=template, vocabulary=vocabulary)
+    run, name = untrained_run(tmp_path / "run", model, **options), tmp_path.name[-12:].strip("_")
+    findings = export_here(run, "gguf", tmp_path / "out")
+    create_from_modelfile(tmp_path / "out", f"{name}-file")
+    add_to_ollama(Exported(**findings, path=tmp_path / "out", size=0), f"{name}-button")
+    with llama_cpp(tmp_path / "out" / "tuned-f16.gguf") as post:
+        for messages, ids in chats(Prompter(run, model)):
+            texts = [rendered_by_ollama(server, f"{name}-{way}", messages) for way in ("file", "button")]
+            for text in (*texts, post("/apply-template", messages=messages)["prompt"]):
+                assert post("/tokenize", content=text, add_special=True)["tokens"] == ids, text
+        cut_short = [{"role": "assistant", "content": "Arr."}, *conversation(TURNS[:1])]
+        assert len({rendered_by_ollama(server, f"{name}-file", each) for each in (cut_short, cut_short[1:])}) == 1
+    shown = [server("/api/show", model=f"{name}-{way}")["parameters"] for way in ("file", "button")]
+    assert sorted(shown[0].splitlines()) == sorted(shown[1].splitlines())
+    assert {line.split()[0] for line in shown[0].splitlines()} == {"stop", "repeat_penalty"}
+    with pytest.raises(UserError, match="already has a model"):
+        add_to_ollama(Exported(**findings, path=tmp_path / "out", size=0), f"{name}-file")
+
+
+@pytest.mark.parametrize("name", ["llama 3", "qwen2", "qwen3", "gemma2", "gemma3 text", "phi4 mini, short"])
+def test_ollama_computes_it_too(tmp_path, server, name):
+    """It runs some families on an engine of its own."""
+    family, changes = MODELS[name]
+    if name == "gemma3 text":  # that engine's window is one token wider than the file says, which a tiny one would show
+        changes = SIX | {"sliding_window": 512}
+    style = {"template": "gemma", "vocabulary": "never"} if "gemma" in family else {"vocabulary": "qwen2"}
+    model = save_chat_model(tmp_path / "model", family, **style, **changes)
+    run, messages = untrained_run(tmp_path / "run", model), conversation(TURNS[:3])
+    export_here(run, "gguf", tmp_path / "out")
+    create_from_modelfile(tmp_path / "out", family)
+    options = {"temperature": 0, "num_predict": 1}
+    answer = server(
+        "/api/chat",
+        model=family,
+        messages=messages,
+        stream=False,
+        options=options,
+        format="json",
+        logprobs=True,
+        top_logprobs=10,
+    )
+    ids = Prompter(run, model).ids(messages)
+    assert answer["prompt_eval_count"] == len(ids)
+    theirs = [entry["logprob"] for entry in answer["logprobs"][0]["top_logprobs"]]
+    assert theirs == pytest.approx(tuned_logprobs(run, ids)[0].topk(10).values.tolist(), abs=0.02)

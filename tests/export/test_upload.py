@@ -1,0 +1,67 @@
+import pytest
+
+from engine.errors import UserError
+from engine.tasks import no_progress, run_task
+from tests.support.hub import TOKEN
+from tests.support.hub_uploads import ACCOUNT, writable_hub
+
+FILES = {"README.md": b"---\ntags: [lora]\n---\n# A card\n", "adapter_model.safetensors": bytes(range(256)) * 99}
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    with writable_hub(monkeypatch, tmp_path / "cache") as server:
+        monkeypatch.setenv("HF_TOKEN", TOKEN)
+        yield server
+
+
+@pytest.fixture
+def upload(tmp_path):
+    (folder := tmp_path / "export").mkdir()
+    for name, content in (FILES | {".DS_Store": b"not ours"}).items():
+        (folder / name).write_bytes(content)
+
+    def send(name, private=True):
+        return run_task("engine.export.upload:upload", no_progress, folder=str(folder), name=name, private=private)
+
+    return send
+
+
+def test_it_arrives_whole_and_private_and_is_never_overwritten(hub, upload):
+    assert upload("captain") == f"{ACCOUNT}/captain"
+    assert hub.repositories == {f"{ACCOUNT}/captain": {".gitattributes": b""} | FILES}
+    assert upload("club/captain", private=False) == "club/captain"
+    assert hub.private == {f"{ACCOUNT}/captain"}
+    with pytest.raises(UserError, match="already holds files"):
+        upload("captain")
+
+
+def test_a_broken_upload_commits_nothing_and_can_be_repeated(hub, upload):
+    hub.broken = True
+    with pytest.raises(UserError, match="broke off"):
+        upload("captain")
+    assert list(hub.repositories[f"{ACCOUNT}/captain"]) == [".gitattributes"]
+    hub.broken = False
+    assert upload("captain") == f"{ACCOUNT}/captain"
+
+
+def test_a_private_upload_never_goes_into_a_public_repository(hub, upload):
+    hub.repositories[f"{ACCOUNT}/captain"] = {}
+    with pytest.raises(UserError, match="is public"):
+        upload("captain")
+    assert not hub.blobs
+
+
+@pytest.mark.parametrize(
+    ("token", "name", "message"),
+    [
+        ("", "captain", "needs an access token"),
+        ("hf_old", "captain", "HTTP 401.*write access"),
+        (TOKEN, "../x", "cannot name"),
+    ],
+)
+def test_a_mistake_is_explained(hub, upload, monkeypatch, token, name, message):
+    monkeypatch.setenv("HF_TOKEN", token)
+    with pytest.raises(UserError, match=message):
+        upload(name)
+    assert not hub.repositories

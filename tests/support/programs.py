@@ -1,0 +1,86 @@
+"""The real llama.cpp and Ollama, each serving on a free port of loopback."""
+
+import contextlib
+import os
+import shutil
+import socket
+import subprocess
+import tempfile
+import time
+
+import httpx2
+import pytest
+
+from tests.support.commands import ROOT
+
+
+def program(package, name):
+    found = shutil.which(name, path=ROOT / ".tools" / package / "bin") or shutil.which(name)
+    if found is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{package} is not installed; .ci/run installs it")
+    return found
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+@contextlib.contextmanager
+def _serving(command, port, ready, environment=None):
+    """Yields a function that posts JSON to a route."""
+    with (
+        tempfile.TemporaryFile("w+", errors="replace") as log,
+        subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | (environment or {})) as process,
+        httpx2.Client(base_url=f"http://127.0.0.1:{port}", timeout=300, trust_env=False) as client,
+    ):
+
+        def logged():
+            log.seek(0)
+            return log.read()[-3000:]
+
+        def post(route, **body):
+            response = client.post(route, json=body)
+            assert response.is_success, response.text + logged()
+            return response.json()
+
+        try:
+            for _ in range(2400):
+                assert process.poll() is None, logged()
+                with contextlib.suppress(httpx2.TransportError):
+                    if client.get(ready).is_success:
+                        break
+                time.sleep(0.05)
+            yield post
+        finally:
+            process.terminate()
+
+
+def llama_cpp(path, *options):
+    port = free_port()
+    command = [program("llama.cpp", "llama-server"), "-m", path, "--host", "127.0.0.1", "--port", port, "--jinja"]
+    exact = ["-c", 512, "-np", 1, "-fa", "off", "-ctk", "f32", "-ctv", "f32", "--no-warmup", "--offline"]
+    return _serving(list(map(str, [*command, *exact, *options])), port, "/health")
+
+
+@contextlib.contextmanager
+def ollama(home):
+    """Within the block, this process and those that it starts find it through OLLAMA_HOST."""
+    port = free_port()
+    home.mkdir(exist_ok=True)
+    own = {"HOME": str(home), "OLLAMA_MODELS": str(home / "models"), "OLLAMA_NO_CLOUD": "1"}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OLLAMA_HOST", f"127.0.0.1:{port}")
+        with _serving([program("ollama", "ollama"), "serve"], port, "/api/version", own) as post:
+            yield post
+
+
+def create_from_modelfile(folder, name):
+    command = [program("ollama", "ollama"), "create", name, "-f", "Modelfile"]
+    result = subprocess.run(command, cwd=folder, capture_output=True, encoding="utf-8", check=False)
+    assert result.returncode == 0, result.stderr
+
+
+def rendered_by_ollama(post, name, messages):
+    answer = post("/api/chat", model=name, messages=messages, stream=False, _debug_render_only=True)
+    return answer["_debug_info"]["rendered_template"]

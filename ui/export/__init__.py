@@ -1,0 +1,1 @@
+"""The export section of the Try tab."""

@@ -1,0 +1,63 @@
+"""What the export buttons do. Each returns its report as HTML."""
+
+import shutil
+from pathlib import Path
+
+from engine.errors import UserError
+from engine.export import ollama
+from engine.export.exporting import export
+from engine.export.request import Exported, OnStatus, Request, Status
+from engine.files import size_text
+from engine.tasks import run_task
+from ui import markup
+from ui.downloads import new_download
+
+
+def lm_studio_folder() -> Path:
+    """It looks for publisher/model/file.gguf in its models folder."""
+    return Path.home() / ".lmstudio" / "models" / "trickletune"
+
+
+class Actions:
+    def __init__(self) -> None:
+        self.last: tuple[Request, Exported] | None = None
+        self.download: str | None = None
+        """The last export as a zip, if it is an adapter."""
+
+    def save(self, request: Request, on_status: OnStatus) -> str:
+        exported, advice = self._export(request, on_status), []
+        if request.out.parent == lm_studio_folder():
+            advice = ["LM Studio lists it under My Models."]
+        elif request.format == "gguf":
+            advice = [f"For LM Studio, move this folder into {lm_studio_folder()}."]
+        return _report(f"Exported {size_text(exported.size)} to {exported.path}", advice, exported)
+
+    def add_to_ollama(self, request: Request, on_status: OnStatus) -> str:
+        name = request.out.name
+        ollama.require_new(name)
+        just_made = self.last and self.last[0] == request and self.last[1].path.exists()
+        exported = self.last[1] if self.last and just_made else self._export(request, on_status)
+        checked = ollama.add_to_ollama(exported, name, on_status)
+        advice = [f"Ollama has its own copy, so you may delete {exported.path}."]
+        return _report(f"Added to Ollama. Choose {name} there, and chat.", advice, exported, checked)
+
+    def upload(self, name: str, private: bool, on_status: OnStatus) -> str:
+        if not self.last or not self.last[1].path.exists():
+            raise UserError("The exported folder is no longer there. Export it again first.")
+        request, exported = self.last
+        status = Status(f"Uploading {size_text(exported.size)}")
+        arguments = {"folder": str(exported.path), "name": name.strip() or request.out.name, "private": private}
+        model = run_task("engine.export.upload:upload", lambda done, total: on_status(status), **arguments)
+        details = ["Only you can see it." if private else "Anyone can see it.", "\u2713 Every file arrived whole."]
+        return markup.verdict("good", f"Uploaded to https://huggingface.co/{model}", details)
+
+    def _export(self, request: Request, on_status: OnStatus) -> Exported:
+        self.last, self.download = (request, export(request, on_status)), None
+        if request.format == "adapter":
+            self.download = shutil.make_archive(str(new_download(request.out.name)), "zip", self.last[1].path)
+        return self.last[1]
+
+
+def _report(headline: str, advice: list[str], exported: Exported, *more: str) -> str:
+    checks = [f"\u2713 {check}" for check in (*exported.checks, *more)]
+    return markup.verdict("good", headline, [*advice, *exported.notes, *checks])

@@ -1,0 +1,173 @@
+"""Export: how do I use it elsewhere?"""
+
+import os
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import gradio as gr
+
+from engine.errors import UserError
+from engine.export import ollama
+from engine.export.origin import size_in_words
+from engine.export.request import OnStatus, Request, plain_name
+from engine.files import disk_usage, size_text
+from engine.places import home
+from engine.runs.folder import Run
+from engine.training.checkpoints import Checkpoints
+from engine.weights.hub import use_token
+from ui import markup
+from ui.export.actions import Actions, lm_studio_folder
+from ui.export.work import Work
+from ui.follower import Follower, RunView
+
+_FORMATS = [("GGUF, for Ollama and LM Studio", "gguf"), ("Merged model", "merged"), ("Adapter", "adapter")]
+_QUANTS = [("Q8_0 (good)", "q8_0"), ("F16 (exact)", "f16"), ("Q4_0 (small)", "q4_0")]
+_MEANINGS = {
+    "gguf": "One file that chat programs load.",
+    "merged": "The whole model with the tuning in it, for transformers and other tools.",
+    "adapter": "The tuning alone, for PEFT to put on top of the base model.",
+}
+_OWN_ADAPTER = 0
+_LOOK_EVERY_S = 0.4
+
+Page = dict[Any, Any]
+
+
+class ExportPanel:
+    def __init__(self, follower: Follower) -> None:
+        self._follower, self._work, self._actions = follower, Work(), Actions()
+        self._has_ollama = False
+        with gr.Accordion("Export it", open=True, visible=False, elem_id="export") as self._section:
+            with gr.Row():
+                self._format = gr.Radio(_FORMATS, value="gguf", label="Export as", scale=5)
+                self._quant = gr.Radio(_QUANTS, value="q8_0", label="Precision", scale=4)
+            with gr.Row():
+                self._name = gr.Textbox(label="Name", max_length=200)
+                self._step = gr.Dropdown(label="Checkpoint", filterable=False)
+                self._parent = gr.Textbox(label="Save in", placeholder="the app's own folder", max_length=1000)
+            self._plan = gr.HTML(elem_id="export-plan")
+            with gr.Row():
+                self._ollama = gr.Button("Add to Ollama", variant="primary", visible=False)
+                self._studio = gr.Button("Add to LM Studio", visible=False)
+                self._save = gr.Button("Export")
+                self._cancel = gr.Button("Cancel the export", visible=False)
+            self._status = gr.HTML(elem_id="export-status")
+            self._download = gr.DownloadButton("Download it as a zip", visible=False)
+            with gr.Accordion("Upload this export to Hugging Face", open=False, visible=False) as self._sharing:
+                with gr.Row():
+                    self._repository = gr.Textbox(label="Name on Hugging Face", placeholder="the same name")
+                    self._token = gr.Textbox(label="Token with write access", type="password")
+                self._private = gr.Checkbox(True, label="Private", info="Its card shows the system prompt, if any.")
+                self._upload = gr.Button("Upload")
+        self._shown_run = gr.State("")
+
+    def connect(self, tab: gr.Tab) -> None:
+        choices = [self._format, self._quant, self._name, self._step, self._parent]
+        buttons = [self._ollama, self._studio, self._save, self._cancel, self._upload]
+        live = [self._plan, self._quant, self._status, self._download, self._sharing, *buttons]
+        options: dict[str, Any] = {"show_progress": "hidden", "concurrency_limit": None}
+        filled = [self._section, self._name, self._step, self._shown_run]
+        tab.select(self._open, self._shown_run, filled, **options).then(self._watch, choices, live, **options)
+        changes = [choice.change for choice in choices]  # type: ignore[attr-defined]
+        gr.on(changes, self._page, choices, live, trigger_mode="always_last", **options)
+        for button, action, parent in (
+            (self._save, self._actions.save, None),
+            (self._ollama, self._actions.add_to_ollama, None),
+            (self._studio, self._actions.save, lm_studio_folder()),
+        ):
+            button.click(partial(self._start, action, parent), choices, live, **options)
+        sharing = [self._repository, self._token, self._private]
+        self._upload.click(self._start_upload, [*sharing, *choices], live, **options)
+        self._cancel.click(self._work.cancel, queue=False)
+
+    def _exportable(self) -> RunView | None:
+        view = self._follower.snapshot()
+        return view if view and view.ending and (view.run.adapter or Checkpoints(view.run.folder).steps()) else None
+
+    def _run(self) -> Run:
+        if not (view := self._exportable()):
+            raise UserError("There is nothing to export yet. Let a run finish, or stop it on the Train tab.")
+        return view.run
+
+    def _open(self, shown_run: str) -> Page:
+        if not (view := self._exportable()):
+            return {self._section: gr.Accordion(visible=False)}
+        self._has_ollama = ollama.is_running()
+        page: Page = {self._section: gr.Accordion(visible=True)}
+        if shown_run != (state := f"{view.run.folder}/{len(view.steps)}"):
+            steps = [step for step in Checkpoints(view.run.folder).steps()[::-1] if step < len(view.steps)]
+            choices = [(f"Update {step:,}{' (the best)' * (step == view.best_step)}", step) for step in steps]
+            chosen = view.best_step if view.better_checkpoint else _OWN_ADAPTER
+            page[self._step] = gr.Dropdown([("The last update", _OWN_ADAPTER), *choices], value=chosen)
+            page |= {self._name: _unused_name(view.run), self._shown_run: state}
+        if self._actions.last and self._actions.last[0].run != view.run.folder and not self._work.is_busy:
+            self._actions.last, self._work.html = None, ""
+        return page
+
+    def _request(self, format: str, quant: str, name: str, step: int | None, parent: str) -> Request:
+        folder = Path(os.path.expanduser(parent.strip()))  # noqa: PTH111 (pathlib raises for an unknown ~user)
+        if not parent.strip():
+            folder = home() / "exports"
+        elif not folder.is_absolute() or not folder.is_dir():
+            raise UserError(f"There is no folder {parent.strip()}. Give a folder's full path, or leave Save in empty.")
+        quant_if_any = quant if format == "gguf" else None
+        out = folder / plain_name(name)
+        return Request(run=self._run().folder, format=format, out=out, quant=quant_if_any, step=step or None)
+
+    def _start(self, action: Callable[[Request, OnStatus], str], parent: Path | None, *choices: Any) -> Iterator[Page]:
+        def work(on_status: OnStatus) -> str:
+            request = self._request(*choices)
+            return action(replace(request, out=parent / request.out.name) if parent else request, on_status)
+
+        self._work.start(work)
+        yield from self._watch(*choices)
+
+    def _start_upload(self, name: str, token: str, private: bool, *choices: Any) -> Iterator[Page]:
+        if token.strip():
+            use_token(token)
+        self._work.start(partial(self._actions.upload, name, private))
+        yield from self._watch(*choices)
+
+    def _watch(self, *choices: Any) -> Iterator[Page]:
+        yield self._page(*choices)
+        while self._work.is_busy:
+            yield {self._status: self._work.html}
+            time.sleep(_LOOK_EVERY_S)
+        yield self._page(*choices)
+
+    def _page(self, format: str, quant: str, *others: Any) -> Page:
+        busy, is_gguf, last = self._work.is_busy, format == "gguf", self._actions.last
+        has_ollama = is_gguf and not busy and self._has_ollama
+        download = None if busy or not last else self._actions.download
+        try:
+            request = self._request(format, quant, *others)
+            size, free = size_in_words(self._run(), format, quant), size_text(disk_usage(request.out)[1])
+            plan = markup.hint(f"{_MEANINGS[format]} It takes {size}, in {request.out}, where {free} is free.")
+            if is_gguf and not (has_ollama or busy):
+                plan += markup.hint("Ollama is not running. Start it and open this tab again, to add the model there.")
+        except (UserError, OSError) as error:
+            plan = markup.failure(error)
+        return {
+            self._plan: plan,
+            self._quant: gr.Radio(visible=is_gguf),
+            self._status: self._work.html,
+            self._download: gr.DownloadButton(value=download, visible=bool(download)),
+            self._sharing: gr.Accordion(visible=bool(last)),
+            self._ollama: gr.Button(visible=has_ollama),
+            self._studio: gr.Button(visible=is_gguf and not busy and lm_studio_folder().parent.is_dir()),
+            self._save: gr.Button(visible=not busy, variant="secondary" if has_ollama else "primary"),
+            self._cancel: gr.Button(visible=busy),
+            self._upload: gr.Button(visible=not busy),
+        }
+
+
+def _unused_name(run: Run) -> str:
+    sources = run.settings.all_sources
+    stem = plain_name(f"{Path(sources[0].name).stem[:20] if sources else 'tuned'}-{Path(run.settings.model).name[:30]}")
+    names = (f"{stem}-{number}" if number > 1 else stem for number in count(1))
+    return next(name for name in names if not (home() / "exports" / name).exists())

@@ -1,0 +1,57 @@
+"""One piece of work at a time on a thread of the app, so that it goes on when the page is closed or reloaded."""
+
+import atexit
+import threading
+import traceback
+from collections.abc import Callable
+
+from engine.errors import Stopped, UserError
+from engine.export.request import OnStatus, Status
+from ui import markup
+
+_WINDING_UP_S = 10
+
+
+class Work:
+    def __init__(self) -> None:
+        self.html = ""
+        """How it is going, or how it ended."""
+        self._busy, self._cancelled = threading.Lock(), threading.Event()
+        atexit.register(self._wind_up)
+
+    @property
+    def is_busy(self) -> bool:
+        return self._busy.locked()
+
+    def start(self, work: Callable[[OnStatus], str]) -> None:
+        """`work` returns its report. While other work is going on, as after a double click, this does nothing."""
+        if self._busy.acquire(blocking=False):
+            self._cancelled.clear()
+            self._show(Status("Starting"))
+            threading.Thread(target=self._run, args=(work,), name="trickletune-export", daemon=True).start()
+
+    def cancel(self) -> None:
+        self._cancelled.set()
+
+    def _wind_up(self) -> None:
+        """When the app quits, give the work a moment to remove its draft."""
+        self.cancel()
+        self._busy.acquire(timeout=_WINDING_UP_S)
+
+    def _show(self, status: Status) -> None:
+        if self._cancelled.is_set():
+            raise Stopped
+        self.html = markup.verdict("info", f"{status.message}...") + markup.progress_bar(status.done, status.total)
+
+    def _run(self, work: Callable[[OnStatus], str]) -> None:
+        try:
+            self.html = work(self._show)
+        except Stopped:
+            self.html = markup.verdict("info", "Cancelled. Nothing half-written is left.")
+        except (UserError, OSError) as error:
+            self.html = markup.failure(error)
+        except Exception as fault:
+            traceback.print_exception(fault)
+            self.html = markup.verdict("bad", markup.OWN_FAULT, ["The run is safe."])
+        finally:
+            self._busy.release()
