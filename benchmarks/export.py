@@ -53,7 +53,7 @@ class Judge:
 
     @torch.no_grad()
     def kept(self, model: Any) -> float:
-        model, total = model.float().eval(), 0.0
+        model, total = model.eval(), 0.0
         for sample in self._samples:
             ids, learned = torch.from_numpy(sample.ids).long(), torch.from_numpy(sample.learned)[1:]
             logits = model(input_ids=ids[None], logits_to_keep=learned.nonzero()[:, 0]).logits[0]
@@ -64,7 +64,7 @@ class Judge:
 def reloaded(run: TrainedRun, kind: str, out: Path) -> Any:
     """`kind` is merged, or a GGUF's precision."""
     if kind == "merged":
-        return AutoModelForCausalLM.from_pretrained(run.export("merged", out).path)
+        return AutoModelForCausalLM.from_pretrained(run.export("merged", out).path).float()
     [file] = run.export("gguf", out, quant=kind).path.glob("*.gguf")
     return AutoModelForCausalLM.from_pretrained(out, gguf_file=file.name, dtype=torch.float32)
 
@@ -78,7 +78,7 @@ def quality(data: Path, folder: Path) -> None:
         original = AutoModelForCausalLM.from_pretrained(fetch_model(_SMALL), dtype=torch.float32)
         stock = PeftModel.from_pretrained(original, run.adapter).merge_and_unload()
         shares["PEFT's merge into the original"] = judge.kept(stock)
-        shares["that, in bf16"] = judge.kept(stock.bfloat16())
+        shares["that, in bf16"] = judge.kept(stock.bfloat16().float())
         figures = ", ".join(f"{kind} {share:.1%}" for kind, share in shares.items())
         print(f"{name}: loss {judge.before:.4f} to {judge.after:.4f}; {figures}", flush=True)
 

@@ -36,6 +36,10 @@ def home() -> Path:
     return folder
 
 
+def exports_folder(within: Path | None = None) -> Path:
+    return (within or home()) / "exports"
+
+
 def choose_home(text: str) -> Path:
     """Use a subfolder of this one from now on; or, for no text, the app's own folder again."""
     folder = own_folder()

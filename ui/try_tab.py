@@ -38,7 +38,7 @@ class TryTab:
             self._chat = gr.HTML(elem_id="chat")
             with gr.Row(equal_height=True):
                 self._prompt = gr.Textbox(
-                    label="Ask both", placeholder="Ask both models something", container=False, scale=6
+                    "", label="Ask both", placeholder="Ask both models something", container=False, scale=6
                 )
                 self._send = gr.Button("Send", variant="primary", min_width=90)
                 self._clear = gr.Button("New chat", min_width=90)

@@ -10,6 +10,7 @@ from engine.export.card import write_card
 from engine.export.meter import Meter
 from engine.export.origin import Origin
 from engine.export.request import Findings, misread
+from engine.hardware import heap
 from engine.hardware.process import prepare_for_torch
 from engine.planning.adapters import WEIGHTS_FILE
 from engine.runs.fingerprint import check_model, model_folder
@@ -58,6 +59,7 @@ def _write_model(origin: Origin, format: str, quant: str, name: str, draft: Path
     if settings.method == "qlora":
         meter.begin("Opening the 4-bit weights that were trained on")
         trained = cached_nf4(source, settings.quantize_head, meter)
+    heap.reuse_freed(True)  # the pieces are small and alike, so the heap stays small
     model = TunedModel(source, trained, origin.adapter)
     if gguf:
         findings = gguf.write(model, quant, draft, name, meter)

@@ -1,6 +1,7 @@
 """Many plans at once: what a computer can train, and what more memory would buy."""
 
 import math
+import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -34,7 +35,7 @@ def quickest_plan(model: Listed, target: Target, length: int = LENGTH) -> Plan |
 
 
 def job_seconds(plan: Plan) -> float:
-    return math.sqrt(math.prod(plan.seconds)) if plan.seconds else math.inf
+    return statistics.geometric_mean(plan.seconds) if plan.seconds else math.inf
 
 
 def ladder() -> list[Listed]:

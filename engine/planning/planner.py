@@ -1,6 +1,7 @@
 """From settings, a model's shape, a device and the examples' lengths to a plan: it fits, or here is what would."""
 
 import math
+import statistics
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from itertools import islice
@@ -123,7 +124,7 @@ class Planner:
         update_s = rates.correction * update_seconds(work, layout, self.target, rates) if rates and fits else None
         seconds = self._whole_run(settings, update_s) if update_s else None
         if fits:
-            time = f" About {duration_text(math.sqrt(math.prod(seconds)))}." if seconds else ""
+            time = f" About {duration_text(statistics.geometric_mean(seconds))}." if seconds else ""
             verdict = f"Fits.{time} Uses up to {peak / GIB:.2f} GiB of the {self.budget / GIB:.2f} GiB allowed."
         else:
             verdict = self._refusal(work, layout, remedies)

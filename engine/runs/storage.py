@@ -11,7 +11,7 @@ from pathlib import Path
 import huggingface_hub as hf
 
 from engine.errors import UserError
-from engine.places import homes
+from engine.places import exports_folder, homes
 from engine.runs.devices import any_device_in_use
 from engine.runs.folder import Run, past_runs
 from engine.weights.hub import model_caches
@@ -41,7 +41,9 @@ def stored_things(delete_run: Callable[[Run], None] = Run.delete) -> list[Stored
     runs = (
         Stored(f"Run {r.folder.name}", r.folder, _size(r.folder), warning, partial(delete_run, r)) for r in past_runs()
     )
-    return sorted((thing for thing in (*_models(), *runs, *_copies()) if thing.size), key=lambda thing: -thing.size)
+    return sorted(
+        (thing for thing in (*_models(), *runs, *_exports(), *_copies()) if thing.size), key=lambda thing: -thing.size
+    )
 
 
 def _models() -> Iterator[Stored]:
@@ -52,6 +54,14 @@ def _models() -> Iterator[Stored]:
             alone = replace(cache, repos=frozenset([repo]))  # a fork has the same revisions
             deletion = alone.delete_revisions(*(revision.commit_hash for revision in repo.revisions))
             yield Stored(f"Model {repo.repo_id}", repo.repo_path, repo.size_on_disk, again, deletion.execute)
+
+
+def _exports() -> Iterator[Stored]:
+    again = "It can be exported again as long as its run is kept. Ollama keeps a copy of its own."
+    for card in (card for home in homes() for card in exports_folder(home).glob("[!.]*/README.md")):
+        if b"Trained with Trickletune." in card.read_bytes():  # and so it is not the user's own folder
+            folder = card.parent
+            yield Stored(f"Export {folder.name}", folder, _size(folder), again, partial(_remove, [folder]))
 
 
 def _copies() -> Iterator[Stored]:

@@ -16,7 +16,9 @@ from engine.export import ollama
 from engine.export.destination import drafting
 from engine.export.exporting import export
 from engine.export.request import Request, plain_name
+from engine.places import exports_folder
 from engine.runs.fingerprint import pin_model
+from engine.runs.storage import stored_things
 from engine.tasks import no_progress
 from tests.support.commands import COMMAND, trickletune
 from tests.support.exports import export_here, save_chat_model, untrained_run
@@ -181,3 +183,13 @@ def test_only_this_computers_ollama_is_used(monkeypatch, named, used):
 def test_without_ollama_it_says_where_to_get_it():
     with pytest.raises(UserError, match="Ollama is not running"):
         ollama.require_new("captain")
+
+
+def test_storage_offers_exports_but_not_the_users_own_folders(trained):
+    exported = trained.export("adapter", exports_folder() / "captain")
+    (exports_folder() / "mine").mkdir()
+    (exports_folder() / "mine" / "README.md").write_text("My notes")
+    [thing] = [thing for thing in stored_things() if thing.name.startswith("Export")]
+    assert (thing.folder, thing.size) == (exported.path, exported.size)
+    thing.delete()
+    assert [path.name for path in exports_folder().iterdir()] == ["mine"]

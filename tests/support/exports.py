@@ -2,6 +2,7 @@
 
 from dataclasses import asdict
 from pathlib import Path
+from unittest import mock
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
@@ -10,6 +11,7 @@ from engine.data.prepare import Summary
 from engine.data.report import Report
 from engine.export.task import write
 from engine.files import write_json
+from engine.hardware import heap
 from engine.runs.folder import Run
 from engine.settings import Settings
 from engine.weights.nf4 import cached_nf4
@@ -100,4 +102,5 @@ def trained_on(run):
 def export_here(run, format, out, quant="f16"):
     """The task's work, without the seconds that a process of its own takes to start."""
     out.mkdir()
-    return write(str(run.folder), str(run.adapter), format, quant, "tuned", str(out))
+    with mock.patch.object(heap, "reuse_freed"):  # which would stay set for the other tests
+        return write(str(run.folder), str(run.adapter), format, quant, "tuned", str(out))

@@ -37,7 +37,7 @@ def build_ways() -> list[Way]:
             gr.HTML(markup.hint(f"{KINDS}."))
         with gr.Tab("Paste"):
             pasted = gr.Textbox(
-                label="Text to learn", lines=5, max_lines=8, info="Prose, or cells copied from a spreadsheet."
+                "", label="Text to learn", lines=5, max_lines=8, info="Prose, or cells copied from a spreadsheet."
             )
             add_text = gr.Button("Add this text")
         with gr.Tab("Type"):
@@ -93,7 +93,7 @@ def _typed_source(rows: list[list[Any]]) -> list[Source]:
 
 
 def _build_hub_way() -> Way:
-    words = gr.Textbox(label="Search", placeholder="Type a few words and press Enter", max_lines=1, container=False)
+    words = gr.Textbox("", label="Search", placeholder="Type a few words and press Enter", max_lines=1, container=False)
     dataset = gr.Dropdown(
         _SUGGESTED,
         value=None,

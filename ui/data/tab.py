@@ -58,7 +58,9 @@ class DataTab:
     def _build_source_panel(self) -> None:
         with gr.Row(equal_height=True):
             self._shown = gr.Dropdown([], label="Showing", filterable=False, interactive=True, scale=4)
-            self._share = gr.Textbox(label="Share, %", placeholder="by size", max_lines=1, min_width=100, visible=False)
+            self._share = gr.Textbox(
+                "", label="Share, %", placeholder="by size", max_lines=1, min_width=100, visible=False
+            )
             self._remove = gr.Button("Remove", min_width=90, scale=0, visible=False)
         with gr.Row():
             self._columns = [
@@ -72,8 +74,10 @@ class DataTab:
                 self._header = gr.Dropdown(
                     list(_HEADERS), label="A table's first row", info="Set it if the guess is wrong.", filterable=False
                 )
-                self._sheet = gr.Textbox(label="Sheet", info="For a workbook with several.", max_lines=1)
-                self._encoding = gr.Textbox(label="Encoding", info="If letters look wrong: cp1250, say.", max_lines=1)
+                self._sheet = gr.Textbox("", label="Sheet", info="For a workbook with several.", max_lines=1)
+                self._encoding = gr.Textbox(
+                    "", label="Encoding", info="If letters look wrong: cp1250, say.", max_lines=1
+                )
 
     def connect(self, tab: gr.Tab) -> None:
         """Call once every tab has added its choices to the form."""

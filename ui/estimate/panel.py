@@ -49,7 +49,7 @@ class Estimator(ABC):
                 scale=3,
             )
             self.computer = ComputerChoice(local)
-            limit = form.knob("memory_gib", "Memory limit", info="In GiB.", scale=1, min_width=130)
+            limit = form.knob("memory_gib", "Memory limit", info="In GiB.", scale=1, min_width=160)
         self.computer.build_details()
         form.bind("model", self.model, lambda label: label.partition(_BETWEEN)[0])  # leaving the box enters its label
         form.bind("method", method)

@@ -31,6 +31,7 @@ class EstimateTab(Estimator):
         self._measuring, self._sharing = Measuring(form), Sharing(form)
         with gr.Accordion("Advanced", open=False):
             self._token = gr.Textbox(
+                "",
                 label="Hugging Face access token",
                 info="For gated models. It is kept in memory until the app closes, and never written anywhere.",
                 type="password",

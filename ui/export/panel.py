@@ -16,7 +16,7 @@ from engine.export import ollama
 from engine.export.origin import size_in_words
 from engine.export.request import OnStatus, Request, plain_name
 from engine.files import disk_usage, size_text
-from engine.places import home
+from engine.places import exports_folder
 from engine.runs.folder import Run
 from engine.training.checkpoints import Checkpoints
 from engine.weights.hub import use_token
@@ -47,21 +47,21 @@ class ExportPanel:
                 self._format = gr.Radio(_FORMATS, value="gguf", label="Export as", scale=5)
                 self._quant = gr.Radio(_QUANTS, value="q8_0", label="Precision", scale=4)
             with gr.Row():
-                self._name = gr.Textbox(label="Name", max_length=200)
+                self._name = gr.Textbox("", label="Name", max_length=200)
                 self._step = gr.Dropdown(label="Checkpoint", filterable=False)
-                self._parent = gr.Textbox(label="Save in", placeholder="the app's own folder", max_length=1000)
+                self._parent = gr.Textbox("", label="Save in", placeholder="the app's own folder", max_length=1000)
             self._plan = gr.HTML(elem_id="export-plan")
+            self._status = gr.HTML(elem_id="export-status")
             with gr.Row():
                 self._ollama = gr.Button("Add to Ollama", variant="primary", visible=False)
                 self._studio = gr.Button("Add to LM Studio", visible=False)
                 self._save = gr.Button("Export")
                 self._cancel = gr.Button("Cancel the export", visible=False)
-            self._status = gr.HTML(elem_id="export-status")
             self._download = gr.DownloadButton("Download it as a zip", visible=False)
             with gr.Accordion("Upload this export to Hugging Face", open=False, visible=False) as self._sharing:
                 with gr.Row():
-                    self._repository = gr.Textbox(label="Name on Hugging Face", placeholder="the same name")
-                    self._token = gr.Textbox(label="Token with write access", type="password")
+                    self._repository = gr.Textbox("", label="Name on Hugging Face", placeholder="the same name")
+                    self._token = gr.Textbox("", label="Token with write access", type="password")
                 self._private = gr.Checkbox(True, label="Private", info="Its card shows the system prompt, if any.")
                 self._upload = gr.Button("Upload")
         self._shown_run = gr.State("")
@@ -112,7 +112,7 @@ class ExportPanel:
     def _request(self, format: str, quant: str, name: str, step: int | None, parent: str) -> Request:
         folder = Path(os.path.expanduser(parent.strip()))  # noqa: PTH111 (pathlib raises for an unknown ~user)
         if not parent.strip():
-            folder = home() / "exports"
+            folder = exports_folder()
         elif not folder.is_absolute() or not folder.is_dir():
             raise UserError(f"There is no folder {parent.strip()}. Give a folder's full path, or leave Save in empty.")
         quant_if_any = quant if format == "gguf" else None
@@ -170,4 +170,4 @@ def _unused_name(run: Run) -> str:
     sources = run.settings.all_sources
     stem = plain_name(f"{Path(sources[0].name).stem[:20] if sources else 'tuned'}-{Path(run.settings.model).name[:30]}")
     names = (f"{stem}-{number}" if number > 1 else stem for number in count(1))
-    return next(name for name in names if not (home() / "exports" / name).exists())
+    return next(name for name in names if not (exports_folder() / name).exists())
