@@ -11,10 +11,10 @@ import torch
 from peft import PeftModel
 from transformers import AutoTokenizer
 
-from tests.support.commands import COMMAND, events, trickletune, write_jsonl
+from tests.support.commands import EXACT, COMMAND, events, trickletune, write_jsonl
 from tests.support.models import stock_base
 
-QUICK = ("--rank", 8, "--lr", 0.01, "--batch", 4)
+QUICK = ("--rank", 8, "--lr", 0.01, "--batch", 4, *EXACT)
 
 
 def test_train_then_chat(chat_model, questions, tmp_path):
@@ -59,6 +59,7 @@ def test_train_then_chat(chat_model, questions, tmp_path):
         1,
         "--from-adapter",
         run / "adapter",
+        *EXACT,
     )
     assert events(more, "eval")[0]["loss"] == pytest.approx(after["loss"], rel=1e-4)
     assert json.loads((more / "adapter" / "adapter_config.json").read_text())["r"] == 8

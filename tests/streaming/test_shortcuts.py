@@ -110,7 +110,7 @@ def test_onednn_gives_stock_gradients(tiny, tmp_path, family, dtype):
 @pytest.mark.parametrize(("onednn_s", "chosen"), [(0.5, "onednn"), (0.95, "blas")])
 def test_onednn_is_chosen_only_when_clearly_faster(monkeypatch, onednn_s, chosen):
     clock = iter(np.cumsum([0, 1, 0, onednn_s] * 9))
-    monkeypatch.setattr("engine.streaming.decoder.time.perf_counter", lambda: next(clock))
+    monkeypatch.setattr("engine.hardware.kernels.time.perf_counter", lambda: next(clock))
     assert faster_matmul() == chosen
 
 

@@ -12,6 +12,8 @@ from engine.hardware.target import find_target
 
 ROOT = Path(__file__).resolve().parents[2]
 COMMAND = [sys.executable, "-P", "-m", "trickletune"]
+EXACT = ("--dtype", "fp32")
+"""For comparing with fp32 results. Left to itself, a CPU that is fast in bf16 would use that."""
 
 
 def trickletune(*arguments, status=0, prefix=(), **options):

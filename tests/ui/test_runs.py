@@ -7,7 +7,7 @@ from playwright.sync_api import expect
 
 from engine.runs.folder import Run
 from tests.support.browser import chart_points, choose_model, open_page, pick, running_app, wait_for_points
-from tests.support.commands import events, trickletune
+from tests.support.commands import EXACT, events, trickletune
 from tests.support.hub import TOKEN, stand_in_hub
 from ui.train.curves import MOST_POINTS
 
@@ -17,7 +17,7 @@ pytestmark = pytest.mark.slow
 @pytest.fixture
 def finished(chat_model, questions, tmp_path):
     run = tmp_path / "home" / "runs" / "first"
-    flags = ("--steps", 40, "--rank", 8, "--lr", 0.01, "--batch", 4)
+    flags = ("--steps", 40, "--rank", 8, "--lr", 0.01, "--batch", 4, *EXACT)
     trickletune("train", "--model", chat_model, "--data", questions, "--out", run, *flags)
     return run
 
