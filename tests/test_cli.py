@@ -11,7 +11,7 @@ import torch
 from peft import PeftModel
 from transformers import AutoTokenizer
 
-from tests.support.commands import EXACT, COMMAND, events, trickletune, write_jsonl
+from tests.support.commands import COMMAND, EXACT, events, trickletune, write_jsonl
 from tests.support.models import stock_base
 
 QUICK = ("--rank", 8, "--lr", 0.01, "--batch", 4, *EXACT)
