@@ -179,3 +179,10 @@ class TestTheMemoryPromise:
         refusal = trickletune("train", *flags, "--memory-gib", 0.1, status=2).stderr
         budget = float(re.search(r"a memory limit of ([\d.]+) GiB", refusal)[1]) + spare_gib
         assert peak_gib("train", *flags, "--memory-gib", budget) <= budget
+
+    def test_examples_of_many_lengths_do_not_pile_up_kernels(self, tmp_path):
+        rows = [{"question": "Go on.", "answer": "and on " * words} for words in range(5, 45)]
+        flags = ("--model", "distilbert/distilgpt2", "--data", write_jsonl(tmp_path / "rows.jsonl", rows))
+        flags += ("--device", "cpu", "--batch", 1, "--steps", 30, "--holdout", 0, "--matmul", "onednn")
+        budget = json.loads(trickletune("estimate", *flags, "--memory-gib", 0.1, "--json").stdout)["peak_gib"] + 0.01
+        assert peak_gib("train", *flags, "--memory-gib", budget, "--out", tmp_path / "run") <= budget

@@ -64,6 +64,9 @@ def prepare_for_torch() -> None:
     # Below this share of its limit, MPS reserves memory a GiB at a time.
     os.environ.setdefault("PYTORCH_MPS_LOW_WATERMARK_RATIO", "0.001")
     os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")  # bitsandbytes' fallbacks would start a compiler
+    # oneDNN compiles a kernel for each shape that it meets, and two caches would keep over 400 MiB of them.
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "128")
+    os.environ.setdefault("LRU_CACHE_CAPACITY", "1")
     refuse_hub_kernels()
 
 

@@ -14,6 +14,7 @@ from engine.planning.shapes import DTYPE_BYTES, NF4_BYTES, ModelShape
 _FP32 = 4
 _GPU_WORKSPACE = 96 * MIB  # cuBLAS and the attention kernels
 _HEAP_PER_BLOCK = MIB // 2  # modules, and autograd's nodes and small tensors
+_MORE_KERNELS = 32 * MIB  # oneDNN's, compiled for each length, up to the limit that a worker sets
 _HEAP_PER_EXAMPLE = 128  # the token store's index, the split and an epoch's order
 # A share of the tensors' bytes: a caching allocator's rounding and splitting on a GPU, page rounding on a CPU.
 _MARGIN = {"cpu": 0.03, "cuda": 0.15, "mps": 0.15}
@@ -52,6 +53,8 @@ class Workload:
     update_tokens: int
     """Tokens in the largest update that the run can meet."""
     examples: int = 0
+    varied: bool = True
+    """The examples differ in length, as all but windows of plain text do."""
     usual: Usual | None = None
     """An ordinary update, for its time; unless given, the largest."""
     reply_tokens: int = 0
@@ -84,7 +87,7 @@ def device_parts(work: Workload, layout: Layout, target: Target) -> dict[str, in
         parts["margin"] += _between_products(work, layout, target) + int(parts["activations"] * _FRAGMENTED)
     if target.kind == "cuda":
         return {"libraries": _GPU_WORKSPACE, **parts}
-    heap = work.shape.layers * _HEAP_PER_BLOCK + work.examples * _HEAP_PER_EXAMPLE
+    heap = work.shape.layers * _HEAP_PER_BLOCK + work.examples * _HEAP_PER_EXAMPLE + work.varied * _MORE_KERNELS
     return {"libraries": target.library_bytes + heap, **parts}
 
 

@@ -30,6 +30,7 @@ _FREE_SHARE = {"cpu": 0.75, "cuda": 0.88, "mps": 0.75}
 _SAMPLES_LOOKED_AT = 32
 _TIME_RANGES = {"data sheet": (0.7, 1.8), "speed test": (0.8, 1.25), "earlier runs": (0.85, 1.2)}
 _WITH_EVALUATION = 1.1
+_MOSTLY_ALIKE = 0.02  # the share of shorter examples
 _STARTING_S = 15
 _CHAT_LENGTHS = (2048, 1024, 512, 256)
 _TEXT_LENGTHS = (512, 256)
@@ -192,6 +193,7 @@ class Planner:
             longest=int(largest[-1]),
             update_tokens=int(largest.sum()),
             examples=len(lengths),
+            varied=self.lengths is None or bool(np.mean(lengths < largest[-1]) > _MOSTLY_ALIKE),
             usual=Usual(
                 examples=len(largest), length=mean, shared=min(self.shared, 0.95 * mean), supervised=self.supervised
             ),

@@ -42,15 +42,22 @@ class EstimateTab(Estimator):
 
     def connect(self, tab: gr.Tab) -> None:
         """Call once every tab has added its choices to the form."""
-        signed_in = self._token.change(use_token, self._token, trigger_mode="always_last", show_progress="hidden")
-        self.connect_estimate([tab.select, signed_in.then, self._measuring.connect(), self._sharing.connect()])
+        self._token.input(use_token, self._token, trigger_mode="always_last", show_progress="hidden")
+        typed = [self._token.input, self._token.change]
+        self.connect_estimate([tab.select, *typed, self._measuring.connect(), self._sharing.connect()])
         listed = [self.model, self._recommendation, self._use_recommended, self._recommended]
         tab.select(_models, outputs=listed, show_progress="hidden")
         self._use_recommended.click(lambda name: name, self._recommended, self.model, show_progress="hidden")
         go_to(self._use, "train")
         self._use.click(lambda: THIS, outputs=self.computer.choice, show_progress="hidden")
 
+    @property
+    def inputs(self) -> set[Any]:
+        return super().inputs | {self._token}
+
     def planner(self, values: Values) -> tuple[Planner, list[str]]:
+        if values[self._token]:  # its own event may come second
+            use_token(values[self._token])
         return planner_for(self.form.settings(values), tokenise=False, target=self.computer.target(values))
 
     def is_on_disk(self, model: str) -> bool:
