@@ -51,21 +51,20 @@ def python_environment() -> dict[str, str]:
 
 def run_task(task: str, on_progress: Progress = no_progress, /, **arguments: object) -> Any:
     """Run a task and return its result. `on_progress` is called at least twice a second."""
-    latest, result = (0.0, 0.0), None
-    with contextlib.closing(_messages(task, arguments)) as messages:
-        for message in messages:
-            latest, result = message.get("progress", latest), message.get("result")
-            on_progress(*latest)
-    return result
+    return _to_the_end(task, arguments, "progress", lambda latest: on_progress(*latest or (0.0, 0.0)))
 
 
 def watch_task(task: str, on_published: Callable[[Any], None], /, **arguments: object) -> Any:
     """As `run_task`, for a task that publishes more than two numbers."""
+    return _to_the_end(task, arguments, "published", on_published)
+
+
+def _to_the_end(task: str, arguments: dict[str, object], kind: str, on_latest: Callable[[Any], None]) -> Any:
     latest = result = None
     with contextlib.closing(_messages(task, arguments)) as messages:
         for message in messages:
-            latest, result = message.get("published", latest), message.get("result")
-            on_published(latest)
+            latest, result = message.get(kind, latest), message.get("result")
+            on_latest(latest)
     return result
 
 

@@ -53,6 +53,10 @@ class Summary:
         values = read_json_object(folder / "summary.json")
         return cls(Report.from_json(values.pop("report")), **values)
 
+    def system_prompt(self, settings: Settings) -> str | None:
+        """The one to chat with."""
+        return (self.shared or {}).get("system") or settings.system_prompt
+
     def suggested_limit(self, context: int) -> int:
         """The smallest power of two that holds 99% of the examples whole."""
         left = sum(count for _, count in self.full_lengths) * 0.99

@@ -69,7 +69,7 @@ def _prompting(origin: Origin) -> list[str]:
         parts = ["Prompt it in this format, and not with a chat template:", _block("### User:\n...\n\n### Assistant:")]
     else:
         return ["It was trained on documents. Give it the start of a text, and it continues."]
-    if system := (summary.shared or {}).get("system") or origin.run.settings.system_prompt:
+    if system := summary.system_prompt(origin.run.settings):
         parts += ["It was trained with this system prompt:", _block(system)]
     return parts
 

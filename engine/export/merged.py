@@ -18,7 +18,7 @@ from engine.export.tuned import TunedModel, Weight
 from engine.files import MIB, read_json_object, write_json
 from engine.weights.checkpoint import INDEX_FILE, SINGLE_FILE, Span, read_checkpoint
 from engine.weights.hub import COMPANION_FILES, SMALL_FILES
-from engine.weights.mapping import DTYPES, read_span
+from engine.weights.mapping import DTYPES, read_pieces, read_span
 from engine.weights.matrices import DenseMatrix
 from engine.weights.skeleton import Skeleton
 from engine.weights.writer import TensorWriter
@@ -60,8 +60,7 @@ class _Saved:
 
 
 def _bytes_of(span: Span) -> Iterator[Tensor]:
-    raw = span.as_bytes()
-    return (read_span(raw.rows(first, first + _COPY_BYTES)) for first in range(0, raw.nbytes, _COPY_BYTES))
+    return read_pieces(span.as_bytes(), _COPY_BYTES)
 
 
 def write_merged(model: TunedModel, folder: Path, meter: Meter) -> Findings:

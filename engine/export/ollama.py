@@ -1,6 +1,5 @@
 """Hands a GGUF export to the Ollama on this computer, through its HTTP API."""
 
-import json
 import os
 from collections.abc import Iterator
 from contextlib import suppress
@@ -87,6 +86,6 @@ def _post(client: httpx2.Client, route: str, missing_ok: bool = False, **options
     if not response.is_success and not (missing_ok and response.status_code == httpx2.codes.NOT_FOUND):
         reason = response.text[:300]
         with suppress(ValueError, KeyError, TypeError):
-            reason = json.loads(response.text)["error"]
+            reason = response.json()["error"]
         raise UserError(f"Ollama refused the model ({reason}). Update Ollama, and check that its drive has room.")
     return response

@@ -18,7 +18,7 @@ class Prompter:
         self.continues = self.format.name == "plain" and not summary.has_conversations
         """The model has only ever continued text."""
         shared = summary.shared or {}
-        self._system, self._tools = shared.get("system") or settings.system_prompt, shared.get("tools")
+        self._system, self._tools = summary.system_prompt(settings), shared.get("tools")
         self._thinking = bool(shared.get("thinking"))
 
     def ids(self, messages: list[Message], system: str | None = None) -> list[int]:

@@ -3,7 +3,7 @@
 import mmap
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from io import FileIO
 
 import numpy as np
@@ -56,6 +56,10 @@ def read_span(span: Span) -> Tensor:
     raw = torch.empty(span.nbytes, dtype=torch.uint8)
     read_into(span, raw)
     return raw.view(DTYPES[span.dtype]).view(span.shape)
+
+
+def read_pieces(span: Span, rows: int) -> Iterator[Tensor]:
+    return (read_span(span.rows(first, first + rows)) for first in range(0, span.shape[0], rows))
 
 
 def read_into(span: Span, raw: Tensor) -> None:

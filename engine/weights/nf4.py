@@ -23,7 +23,7 @@ from engine.places import home
 from engine.tasks import Progress, no_progress
 from engine.weights.checkpoint import Span, weight_files
 from engine.weights.hub import SMALL_FILES
-from engine.weights.mapping import DTYPES, read_span
+from engine.weights.mapping import DTYPES, read_pieces, read_span
 from engine.weights.skeleton import Skeleton, linears_in
 from engine.weights.writer import TensorWriter
 
@@ -67,7 +67,7 @@ def convert(source: Path, folder: Path, head: bool, on_progress: Progress = no_p
             if name in chosen:
                 _quantise(writer, name, span, flipped=isinstance(chosen[name], Conv1D))
             else:
-                writer.add_pieces(name, DTYPES[span.dtype], span.shape, _pieces(span.as_bytes(), _COPY_BYTES))
+                writer.add_pieces(name, DTYPES[span.dtype], span.shape, read_pieces(span.as_bytes(), _COPY_BYTES))
             done += sizes[name]
         writer.finish()
 
@@ -77,16 +77,12 @@ def convert(source: Path, folder: Path, head: bool, on_progress: Progress = no_p
     write_json(folder / "config.json", _config(skeleton, set(linears)))
 
 
-def _pieces(span: Span, rows: int) -> Iterator[Tensor]:
-    return (read_span(span.rows(first, first + rows)) for first in range(0, span.shape[0], rows))
-
-
 def _quantise(writer: TensorWriter, name: str, span: Span, flipped: bool) -> None:
     shape = span.shape[::-1] if flipped else span.shape
     weights = math.prod(shape)
     rows = max(1, PIECE_WEIGHTS // shape[1] // BLOCK) * BLOCK
     # Only GPT-2 is stored flipped, and its largest matrix is 40 MiB.
-    pieces = read_span(span).T.split(rows) if flipped else _pieces(span, rows)
+    pieces = read_span(span).T.split(rows) if flipped else read_pieces(span, rows)
     scales = torch.empty(-(-weights // BLOCK))
 
     def packed() -> Iterator[Tensor]:

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 from engine.export.gguf.frame import SYSTEM, Frame
 
 _PLAIN = re.compile(r"""[ !#-&(-\[\]-z|~]""")  # ASCII but for quotes, the backslash and braces
+_SAY = "{{- %s }}"  # in both languages
 
 
 class _Language(NamedTuple):
     literal: Callable[[str], str]
-    say: str
     when: str
     """A condition, what it gives, and what otherwise."""
     system: str
@@ -36,9 +36,9 @@ def _jinja_literal(text: str) -> str:
     return _escaped(text, lambda c: {"\\": "\\\\", '"': '\\"', "\r": "\\r"}.get(c, c))
 
 
-_GO = _Language(_go_literal, "{{- %s }}", "{{- if %s }}%s{{- else }}%s{{- end }}", "$system", "$first", "$last")
+_GO = _Language(_go_literal, "{{- if %s }}%s{{- else }}%s{{- end }}", "$system", "$first", "$last")
 _JINJA = _Language(
-    _jinja_literal, "{{- %s }}", "{%%- if %s %%}%s{%%- else %%}%s{%%- endif %%}", "ns.system", "ns.first", "loop.last"
+    _jinja_literal, "{%%- if %s %%}%s{%%- else %%}%s{%%- endif %%}", "ns.system", "ns.first", "loop.last"
 )
 
 
@@ -49,8 +49,8 @@ def _parts(frame: Frame, language: _Language) -> tuple[str, str, str]:
         return this if this == that else language.when % (condition, this, that)
 
     def said(gap: str) -> str:
-        pieces = (language.say % language.literal(piece) if piece else "" for piece in gap.split(SYSTEM))
-        return (language.say % language.system).join(pieces)
+        pieces = (_SAY % language.literal(piece) if piece else "" for piece in gap.split(SYSTEM))
+        return (_SAY % language.system).join(pieces)
 
     only, first, reply, middle, last, end = (
         said(gap) if frame.system else either(language.system, said(gap), said(bare))
