@@ -86,8 +86,8 @@ def _messages(task: str, arguments: dict[str, object]) -> Generator[dict[str, An
     ):
         assert process.stdin and process.stdout
         inbox: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
-        threading.Thread(target=_listen, args=(process.stdout, inbox), daemon=True).start()
-        try:
+        try:  # once the thread reads, the pipe cannot be closed until the process has been ended
+            threading.Thread(target=_listen, args=(process.stdout, inbox), daemon=True).start()
             with process.stdin:
                 process.stdin.write(json.dumps(arguments).encode())
             message: dict[str, Any] = {}
