@@ -12,7 +12,7 @@ from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
-from engine.console import RunPrinter, StatusPrinter, print_computer, print_plan
+from engine.console import RunPrinter, StatusPrinter, print_computer, print_plan, where_it_is
 from engine.data.report import Report
 from engine.errors import UserError, explain_os_error
 from engine.export.exporting import export
@@ -21,6 +21,7 @@ from engine.files import GIB, size_text
 from engine.hardware.cards import read_nvidia
 from engine.hardware.computer import describe_computer
 from engine.hardware.diagnoses import diagnose
+from engine.hardware.ranks import torchrun_rank
 from engine.hardware.target import find_target
 from engine.job import TrainingJob, create_run, raise_if_failed
 from engine.planning.catalogue import load_shape
@@ -29,6 +30,7 @@ from engine.planning.stock import Stack, StockPlan, stock_plan
 from engine.runs.chat import reply
 from engine.runs.devices import tested_when_idle
 from engine.runs.folder import Run
+from engine.runs.helpers import help_out
 from engine.runs.resuming import rewind
 from engine.runs.worker import work
 from engine.settings import RULES, SOURCE_RULES, Rule, Settings, Source, read_settings_file, rules_of
@@ -51,6 +53,8 @@ def main(open_app: OpenApp, argv: Sequence[str] | None = None) -> int:
         if arguments.command is None:
             open_app(arguments.port, not arguments.no_browser, arguments.estimator_only)
             return 0
+        if arguments.command in (_train, _resume) and (rank := torchrun_rank()) and rank.number:
+            return 0 if help_out(rank) else _INTERRUPTED
         status: int | None = arguments.command(arguments)
         return status or 0
     except BrokenPipeError:  # as in `trickletune data FILE | head`
@@ -97,8 +101,9 @@ def _parser() -> argparse.ArgumentParser:
     for sub in (resume, chat):
         sub.add_argument("run", type=Path, help="the run's folder")
         _add_flags(sub, {name: RULES[name] for name in ("device", "memory_gib")})
+    _add_flags(resume, {"processes": RULES["processes"]})
     chat.add_argument("--prompt", required=True)
-    chat.add_argument("--base", action="store_true", help="reply without the adapter")
+    chat.add_argument("--base", action="store_true", help="reply as the model did before training")
     chat.add_argument("--max-new-tokens", type=int, default=256, metavar="N")
     exporting.add_argument("run", type=Path, help="the run's folder")
     exporting.add_argument("--format", required=True, choices=FORMATS)
@@ -183,7 +188,7 @@ def _resume(arguments: argparse.Namespace) -> int:
     """Carry on a stopped or interrupted run from its last checkpoint."""
     run = Run(arguments.run)
     if run.is_finished:
-        print(f"This run has already finished. The adapter is in {run.adapter}", file=sys.stderr)
+        print(f"This run has already finished. {where_it_is(run)}", file=sys.stderr)
         return 0
     rewind(run, **_given(arguments))
     return _work(run)
@@ -207,7 +212,7 @@ def _chat(arguments: argparse.Namespace) -> None:
 
 
 def _export(arguments: argparse.Namespace) -> None:
-    """Write a run's adapter, a merged model or a GGUF for Ollama and LM Studio, and check it."""
+    """Write a run's adapter, a whole model or a GGUF for Ollama and LM Studio, and check it."""
     request = Request(**{field.name: getattr(arguments, field.name) for field in fields(Request)})
     for number in filter(None, (signal.SIGTERM, getattr(signal, "SIGHUP", None))):
         if signal.getsignal(number) == signal.SIG_DFL:  # as Ctrl-C, so that the draft is removed

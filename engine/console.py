@@ -12,6 +12,7 @@ from engine.hardware.diagnoses import Diagnosis
 from engine.hardware.target import Target, speed_facts
 from engine.planning.outlook import Outlook
 from engine.planning.planner import Plan, speed_text
+from engine.planning.ride import blocks_text
 from engine.planning.stock import StockPlan
 from engine.runs.events import ENDINGS, Event
 from engine.runs.folder import Run
@@ -29,9 +30,15 @@ def print_computer(computer: Computer, target: Target, outlook: Outlook | None, 
 def print_plan(plan: Plan | StockPlan) -> None:
     print(plan.verdict)
     for name, size in plan.parts.items():
-        print(f"  {name:<14}{size:7.2f} GiB")
+        print(f"  {name:<16}{size:7.2f} GiB")
     if isinstance(plan, Plan):
         print(*[speed_text(plan)] * plan.fits, *plan.notes, sep="\n")
+
+
+def where_it_is(run: Run) -> str:
+    if run.model:
+        return f"The model is in {run.model}"
+    return f"The adapter is in {run.adapter}" if run.adapter else "Nothing had been learned yet."
 
 
 class RunPrinter:
@@ -66,13 +73,14 @@ class RunPrinter:
             self._step = event["step"]
         elif kind == "eval" and event["loss"] is not None:
             _say(f"Held-out loss {event['loss']:.4f}, perplexity {event['perplexity']:.2f}.")
+        elif kind == "ride" and self._run.settings.method == "elevator":
+            _say(f"The elevator is at {blocks_text(event['trained'])}, in sweep {event['sweep']} of {event['sweeps']}.")
         elif kind == "plan":
             _say(" ".join([event["verdict"], *event["notes"]]))
         elif kind in ("note", "tuned"):
             _say(event["message"])
         elif kind in ("finished", "stopped"):
-            where = f"The adapter is in {self._run.adapter}" if self._run.adapter else "Nothing had been learned yet."
-            _say(f"{kind.title()}. {where}")
+            _say(f"{kind.title()}. {where_it_is(self._run)}")
         if kind in ("stopped", "paused", "failed") and self._step:
             _say(f"To carry on from the last checkpoint: trickletune resume {shlex.quote(str(self._run.folder))}")
 

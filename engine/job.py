@@ -34,7 +34,7 @@ class TrainingJob:
         return estimate(self.settings)
 
     def train(self) -> TrainedRun:
-        """Train to the end and return the run. An interrupt stops it early, and keeps the adapter so far."""
+        """Train to the end and return the run. An interrupt stops it early, and keeps what it has learned."""
         run = create_run(self.settings)
         worker = start_worker(run)
         try:

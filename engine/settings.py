@@ -86,6 +86,8 @@ def _require_known(values: Mapping[str, Any], kind: Any) -> None:
         raise UserError(f"There is no setting called {name!r}. {remedy}")
 
 
+_METHOD = "lora trains an adapter, qlora on 4-bit weights; elevator the model's own, a few blocks at a time; full all."
+_CHAT_FORMAT = "The model's own template, a format made of a base model's chat markers, or plain text."
 _PROMPT_COLUMN = "The column that holds the questions."
 _RESPONSE_COLUMN = "The column that holds the answers."
 
@@ -142,8 +144,9 @@ class Settings:
     """More data: each a path, or a mapping of `Source`'s fields. They become `Source`s."""
     out: str | None = setting(None, str, "A new folder for the run.")
 
-    method: str = setting("lora", str, "qlora first shrinks the frozen model to 4 bits a weight.", "lora", "qlora")
+    method: str = setting("lora", str, _METHOD, "lora", "qlora", "elevator", "full")
     device: str = setting("auto", str, "auto, cpu, cuda, cuda:N (NVIDIA and AMD cards) or mps (Apple).")
+    processes: int = setting(1, int, "Share the work among so many processes, one for each GPU.", low=1, high=64)
     memory_gib: float | None = setting(None, float, "The most memory that training may use, in GiB.", low=0.01)
 
     preset: str = setting("balanced", str, "How long to train, scaled to the data.", "quick", "balanced", "thorough")
@@ -170,11 +173,16 @@ class Settings:
     rslora: bool = setting(False, bool, "Scale the adapter by the rank's square root (rsLoRA).")
     from_adapter: str | None = setting(None, str, "Continue from this PEFT LoRA folder, with its rank and targets.")
     quantize_head: bool = setting(False, bool, "With qlora, also shrink the output layer to 4 bits.")
+    train_tokens: bool = setting(
+        False, bool, "Also teach the chat markers, so that a base model can learn to use them."
+    )
+    elevator_blocks: int = setting(2, int, "How many blocks the elevator trains at a time.", low=1, high=1024)
+    sweeps: int = setting(1, int, "How often the elevator rides from the first block to the last.", low=1, high=1000)
 
     lr: float | None = setting(None, float, "The learning rate: how far each update moves.", high=1)
     schedule: str = setting("cosine", str, "How the learning rate falls after the warm-up.", "cosine", "linear")
     warmup: float = setting(0.05, float, "The share of updates over which the learning rate rises.", high=1)
-    weight_decay: float = setting(0.01, float, "How strongly the adapter is pulled toward zero.", high=1)
+    weight_decay: float = setting(0.01, float, "How strongly trained weights are pulled toward zero.", high=1)
     clip: float = setting(1.0, float, "The largest gradient norm; 0 for no clipping.")
     optimizer: str = setting("auto", str, "adamw8bit needs less memory.", "auto", "adamw", "adamw8bit")
     optimizer_on: str = setting("auto", str, "Where a GPU run keeps the optimizer.", "auto", "device", "host")
@@ -185,7 +193,7 @@ class Settings:
     prompt_column: str | None = setting(None, str, _PROMPT_COLUMN)
     response_column: str | None = setting(None, str, _RESPONSE_COLUMN)
     system_prompt: str | None = setting(None, str, "Standing instructions, for conversations that have none.")
-    chat_format: str = setting("auto", str, "The model's own template, or plain text.", "auto", "template", "plain")
+    chat_format: str = setting("auto", str, _CHAT_FORMAT, "auto", "template", "markers", "plain")
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "window", str(self.window))  # a number of blocks may come as a number
@@ -200,11 +208,25 @@ class Settings:
             raise UserError("The shares add up to 100%, which leaves nothing for the sources without one. Lower them.")
         if not self.model.strip():
             raise UserError("No model was chosen. Give a Hugging Face model id, or a folder that holds a model.")
+        if self.from_adapter and self.trains_own_weights:
+            raise UserError(
+                f"The method {self.method} trains the model itself, so it cannot start from an adapter. Leave "
+                "from-adapter empty; or export that adapter as a merged model, and choose that as the model."
+            )
+        if self.train_tokens and self.quantize_head:
+            raise UserError(
+                "The head's rows cannot be both trained and in 4 bits. Turn train-tokens or quantize-head off."
+            )
         if self.stop_by:
             clock_time(self.stop_by)
         kind, colon, index = self.device.partition(":")
         if kind not in ("auto", "cpu", "cuda", "mps") or (colon and not (kind == "cuda" and index.isdecimal())):
             raise UserError(f"The setting device must be auto, cpu, cuda, cuda:N or mps, not {self.device!r}.")
+
+    @property
+    def trains_own_weights(self) -> bool:
+        """Rather than an adapter."""
+        return self.method in ("elevator", "full")
 
     @property
     def all_sources(self) -> list[Source]:

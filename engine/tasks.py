@@ -131,9 +131,14 @@ def _send(message: dict[str, object]) -> None:
         _channel.flush()
 
 
-def _end_with(caller: psutil.Process) -> None:
-    caller.wait()
-    os._exit(1)
+def end_with(caller: int) -> None:
+    """Have this process end as soon as that one has."""
+
+    def watch(process: psutil.Process) -> None:
+        process.wait()
+        os._exit(1)
+
+    threading.Thread(target=watch, args=(psutil.Process(caller),), daemon=True).start()
 
 
 def serve(task: str, caller: int) -> None:
@@ -141,7 +146,7 @@ def serve(task: str, caller: int) -> None:
     _channel = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # a library's prints must not reach the channel
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the caller decides what Ctrl-C means
-    threading.Thread(target=_end_with, args=(psutil.Process(caller),), daemon=True).start()
+    end_with(caller)
     arguments = json.load(sys.stdin)
     module, function = task.split(":")
     try:

@@ -36,6 +36,8 @@ class RunView:
     planned_steps: int = 0
     blocks: int = 0
     resident: list[int] = field(default_factory=list)
+    ride: Event | None = None
+    """Which blocks' own weights are being trained."""
     budget_gib: float = 0
     saving_s: float = 0
     steps: list[Event] = field(default_factory=list)
@@ -69,6 +71,8 @@ class RunView:
         elif kind == "tuned":
             self.notes.append(f"After update {len(self.steps):,}: {event['message']}")
             self.resident = event["resident"]
+        elif kind == "ride":
+            self.ride, self.resident = event, event["resident"]
         elif kind == "plan":
             self.budget_gib = event["budget_gib"]
             self.notes += [note for note in event["notes"] if note not in self.notes]

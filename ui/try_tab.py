@@ -60,17 +60,17 @@ class TryTab:
         self._work = object()
         return "", gr.Button(visible=False)
 
-    def _adapter(self, which: str) -> tuple[Path, Path, bool]:
-        """The run, the adapter to try, and whether there is a best checkpoint to choose."""
+    def _tuning(self, which: str) -> tuple[Path, Path, bool]:
+        """The run, what to try of it, and whether there is a best checkpoint to choose."""
         view = self._follower.snapshot()
         if view and not view.ending:
             raise UserError(
                 "Training is using the memory. Come back when it has finished, or stop it on the Train tab."
             )
-        if view is None or view.run.adapter is None:
+        if view is None or (tuning := view.run.tuning) is None:
             raise UserError("There is nothing to try yet. Train a model first, or open a past run on the Train tab.")
         best = view.better_checkpoint
-        return view.run.folder, best if best and which == _BEST else view.run.adapter, best is not None
+        return view.run.folder, best if best and which == _BEST else tuning, best is not None
 
     def _generate(self, task: str, doing: str, **arguments: Any) -> Iterator[tuple[dict[Any, Any], Any]]:
         """Yields the status, and what the task has published. The last status is empty, unless it was skipped."""
@@ -93,20 +93,20 @@ class TryTab:
 
     def _open(self, which: str) -> Iterator[dict[Any, Any]]:
         try:
-            run, adapter, has_best = self._adapter(which)
+            run, tuning, has_best = self._tuning(which)
         except UserError as error:
             yield {self._status: markup.verdict("info", str(error)), self._body: gr.Column(visible=False)}
             return
         shown = {self._body: gr.Column(visible=True), self._which: gr.Radio(visible=has_best)}
         yield shown | {self._status: "", self._held_out: ""}
         try:
-            path, key = run / "answers.json", f"{adapter.name}/{(adapter / 'adapter_config.json').stat().st_mtime_ns}"
+            path, key = run / "answers.json", f"{tuning.name}/{tuning.stat().st_mtime_ns}"
             known = read_json_object(path) if path.exists() else {}
             if key not in known and key not in self._begun:
                 self._begun.add(key)
                 rows: list[Turn] = []
                 doing = "Answering questions that it never saw in training."
-                for status, published in self._generate("compare", doing, run=str(run), adapter=str(adapter)):
+                for status, published in self._generate("compare", doing, run=str(run), tuning=str(tuning)):
                     rows = published["rows"] if published else rows
                     yield status | {self._held_out: _side_by_side(rows)}
                     if not status[self._status]:
@@ -127,13 +127,11 @@ class TryTab:
         try:
             if not prompt.strip():
                 raise UserError("Type something to ask first.")
-            run, adapter, _ = self._adapter(which)
+            run, tuning, _ = self._tuning(which)
             turn = [prompt, "", ""]
             yield {self._prompt: "", self._chat: _side_by_side([*turns, turn])}
             sides = {"base": history(1), "tuned": history(2), "most_tokens": _REPLY_TOKENS}
-            for status, published in self._generate(
-                "converse", "Replying.", run=str(run), adapter=str(adapter), **sides
-            ):
+            for status, published in self._generate("converse", "Replying.", run=str(run), tuning=str(tuning), **sides):
                 turn = [prompt, *published["texts"]] if published else turn
                 yield status | {self._chat: _side_by_side([*turns, turn]), self._turns: [*turns, turn]}
         except (UserError, OSError) as error:

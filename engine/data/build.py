@@ -6,7 +6,9 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from engine.data.chat_format import choose_format, thinks
+import numpy as np
+
+from engine.data.chat_format import MarkerFormat, TemplateFormat, choose_format, thinks
 from engine.data.encoder import load_encoder
 from engine.data.packing import Sample
 from engine.data.prepare import Limits, Summary
@@ -23,7 +25,9 @@ def build(settings: dict[str, Any], tokenizer: str, limits: dict[str, int], fold
     hide_package("torch")  # transformers would import it, which takes seconds and is not needed here
     chosen = Settings.from_json(settings)
     limit = Limits(**limits)
-    chat_format = choose_format(load_encoder(Path(tokenizer)), chosen.model, chosen.chat_format)
+    encoder = load_encoder(Path(tokenizer))
+    chat_format = choose_format(encoder, chosen.model, chosen.chat_format, chosen.train_tokens)
+    seen = np.zeros(1 + max(encoder.tokenizer.get_vocab().values()), dtype=bool)
     tokenise, report = Tokeniser(chat_format, limit.chat, limit.text), Report()
     lengths: Counter[int] = Counter()
     shared: dict[str, Any] | None = None
@@ -35,6 +39,8 @@ def build(settings: dict[str, Any], tokenizer: str, limits: dict[str, int], fold
             if report.rows % 500 == 0:
                 progress(report.rows, 0)
             result = tokenise(row.example)
+            for sample in result.samples:
+                seen[sample.ids] = True
             if result.problem:
                 report.add("shortened" if result.samples else "skipped", result.problem, row.number)
             for change in result.changes:
@@ -53,5 +59,15 @@ def build(settings: dict[str, Any], tokenizer: str, limits: dict[str, int], fold
     write_store(Path(folder), samples())
     chats = shared is not None
     longest = limit.chat if chats else limit.text
-    summary = Summary(report, longest, sorted((+lengths).items()), chat_format.name, chats, shared)
+    summary = Summary(
+        report,
+        longest,
+        sorted((+lengths).items()),
+        chat_format.name,
+        chats,
+        shared,
+        markers=sorted(token for token in encoder.added.values() if seen[token]),
+        stop_id=chat_format.stop_id if isinstance(chat_format, TemplateFormat) else None,
+        template=chat_format.template if isinstance(chat_format, MarkerFormat) else None,
+    )
     write_json(Path(folder) / "summary.json", asdict(summary))

@@ -13,6 +13,7 @@ from jinja2 import TemplateError
 from engine.data.adapting import Tools, fold_system, merge_repeats, native_calls, tools_as_text
 from engine.data.encoder import Encoder, Guard
 from engine.data.examples import Message
+from engine.data.markers import marker_template
 from engine.errors import UserError
 
 _INSTRUCT_NAME = re.compile(r"instruct|chat|[-_]it\b", re.IGNORECASE)
@@ -94,7 +95,7 @@ class ChatFormat(ABC):
 
 
 class PlainFormat(ChatFormat):
-    """For base models. They never learned chat markers, and LoRA cannot teach new tokens, so it uses words and EOS."""
+    """For base models. They never learned chat markers, which LoRA alone cannot teach, so it uses words and EOS."""
 
     name = "plain"
 
@@ -179,7 +180,22 @@ class TemplateFormat(ChatFormat):
         return self.encoder.encode(prompt), [*self.encoder.encode_more(text), self.stop_id]
 
 
-def choose_format(encoder: Encoder, model: str, wanted: str = "auto") -> ChatFormat:
+class MarkerFormat(TemplateFormat):
+    """For a base model that is to learn the chat markers in its vocabulary."""
+
+    name = "markers"
+
+    def __init__(self, encoder: Encoder, template: str) -> None:
+        self.template = encoder.tokenizer.chat_template = template
+        super().__init__(encoder)
+
+
+def choose_format(encoder: Encoder, model: str, wanted: str = "auto", learns_markers: bool = False) -> ChatFormat:
+    ours = marker_template(encoder.added, with_bos=bool(encoder.start_ids))
+    if wanted == "markers" and not ours:
+        raise UserError(f"{model} has no chat markers that Trickletune knows. Set chat-format to auto or plain.")
+    if ours and (wanted == "markers" or (wanted == "auto" and learns_markers and not encoder.tokenizer.chat_template)):
+        return MarkerFormat(encoder, ours)
     if wanted == "plain" or (wanted == "auto" and not encoder.tokenizer.chat_template):
         return PlainFormat(encoder)
     if not encoder.tokenizer.chat_template:
@@ -190,4 +206,4 @@ def choose_format(encoder: Encoder, model: str, wanted: str = "auto") -> ChatFor
         raise UserError(f"The chat template of {model} does not work ({error}). Set chat-format to plain.") from error
     # Some base models ship their instruct sibling's template. They give themselves away by not stopping on its marker.
     is_base = template.stop_id not in encoder.eos_ids and not _INSTRUCT_NAME.search(model.rpartition("/")[2])
-    return PlainFormat(encoder) if wanted == "auto" and is_base else template
+    return PlainFormat(encoder) if wanted == "auto" and is_base and not learns_markers else template

@@ -74,6 +74,17 @@ def pack(
     return groups
 
 
+def share_out(items: Iterable[Item], count: int) -> list[list[Item]]:
+    """Into shares of about as many tokens each, the smallest first. With too few items, some are empty."""
+    shares: list[list[Item]] = [[] for _ in range(count)]
+    sizes = [0] * count
+    for item in sorted(items, key=len, reverse=True):
+        least = sizes.index(min(sizes))
+        shares[least].append(item)
+        sizes[least] += len(item)
+    return sorted(shares, key=lambda share: sum(map(len, share)))
+
+
 def bundle(
     samples: Sequence[Sample], limit: int, kind: Callable[[Sample], object] = lambda sample: None
 ) -> list[Bundle]:

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import shutil
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ from engine.settings import Settings
 from engine.tasks import Progress, no_progress, run_task
 from engine.weights.hub import SMALL_FILES
 
-_CACHE_VERSION = 1
+_CACHE_VERSION = 2
 _CACHES_KEPT = 8
 
 
@@ -47,6 +47,12 @@ class Summary:
     has_conversations: bool = False
     shared: dict[str, Any] | None = None
     """The `system` prompt, the `tools` and the `thinking` that every conversation has. Chat then has them too."""
+    markers: list[int] = field(default_factory=list)
+    """The tokenizer's added tokens that occur."""
+    stop_id: int | None = None
+    """Of a template's replies."""
+    template: str | None = None
+    """If it is not the model's own."""
 
     @classmethod
     def open(cls, folder: Path) -> "Summary":
@@ -72,7 +78,7 @@ def prepare(
 ) -> tuple[TokenStore, Summary]:
     sources = [asdict(source) | {"share": None} for source in settings.all_sources]
     choices = [_CACHE_VERSION, settings.model, settings.chat_format, settings.system_prompt, asdict(limits), sources]
-    digest = hashlib.sha256(json.dumps(choices).encode())
+    digest = hashlib.sha256(json.dumps([*choices, settings.train_tokens]).encode())
     data = [file.path for source in settings.all_sources for file in files_of(source, on_progress)]
     for path in (*data, *(tokenizer / name for name in SMALL_FILES)):
         if path.is_file():

@@ -10,7 +10,7 @@ from engine.export.origin import Origin
 from engine.planning.adapters import describe_adapter
 
 _TITLES = {"adapter": "A LoRA adapter for", "merged": "A fine-tune of", "gguf": "A fine-tune, in GGUF, of"}
-_SETTINGS = ("method", "dropout", "lr", "schedule", "warmup", "weight_decay", "batch", "seq_len", "seed")
+_SETTINGS = ("method", "lr", "schedule", "warmup", "weight_decay", "batch", "seq_len", "seed")
 _LOADING = {
     "adapter": """```python
 from peft import PeftModel
@@ -42,7 +42,7 @@ def write_card(origin: Origin, format: str, licence: dict[str, str], folder: Pat
         **licence,
         "library_name": {"adapter": "peft", "merged": "transformers"}.get(format),
         "pipeline_tag": "text-generation",
-        "tags": ["trickletune", "lora"],
+        "tags": ["trickletune"] + ["lora"] * (not origin.run.settings.trains_own_weights),
     }
     named = licence.get("license_name") or licence.get("license")
     terms = f"is under the licence {_code(named)}" if named else "has a licence of its own, stated where you got it"
@@ -63,7 +63,11 @@ def write_card(origin: Origin, format: str, licence: dict[str, str], folder: Pat
 
 def _prompting(origin: Origin) -> list[str]:
     summary = Summary.open(origin.run.data_folder)
-    if summary.chat_format != "plain":
+    if summary.template:
+        parts = [
+            "It has learned a chat format that the base model lacks. Prompt it through the template that it comes with."
+        ]
+    elif summary.chat_format != "plain":
         parts = ["Prompt it through the base model's chat template."]
     elif summary.has_conversations:
         parts = ["Prompt it in this format, and not with a chat template:", _block("### User:\n...\n\n### Assistant:")]
@@ -88,9 +92,14 @@ def _results(origin: Origin) -> dict[str, object]:
 
 
 def _settings(origin: Origin) -> dict[str, object]:
-    saved, settings = describe_adapter(origin.adapter), origin.run.settings
-    lora = {name: getattr(saved, name) for name in ("rank", "alpha", "rslora", "targets")}
-    return lora | {name: getattr(settings, name) for name in _SETTINGS}
+    settings = origin.run.settings
+    if settings.trains_own_weights:
+        own = {name: getattr(settings, name) for name in ("elevator_blocks", "sweeps") if settings.method == "elevator"}
+    else:
+        saved = describe_adapter(origin.tuning)
+        own = {name: getattr(saved, name) for name in ("rank", "alpha", "rslora", "targets")}
+        own |= {"dropout": settings.dropout, "train_tokens": saved.has_rows}
+    return own | {name: getattr(settings, name) for name in _SETTINGS}
 
 
 def _table(heading: str, rows: dict[str, object]) -> str:

@@ -13,14 +13,19 @@ from engine.tasks import TaskKilled, watch_task
 
 def export(request: Request, on_status: OnStatus = lambda status: None) -> Exported:
     origin = Origin.choose(Run(request.run), request.step)
+    if request.format == "adapter" and (settings := origin.run.settings).trains_own_weights:
+        raise UserError(
+            f"The method {settings.method} trains the model's own weights, so this run has no adapter. "
+            "Export it as merged, which is the whole model, or as gguf."
+        )
     out = Path(os.path.realpath(os.path.expanduser(request.out)))  # noqa: PTH111 (pathlib raises for an unknown ~user)
-    for inner in ("adapter", "checkpoints", "data"):
+    for inner in ("adapter", "checkpoints", "data", "model", "store"):
         if out.is_relative_to(origin.run.folder / inner):
             raise UserError(f"{out} is among the run's own files, which training replaces. Choose another folder.")
     with drafting(out, request.is_zip) as draft:
         arguments = {
             "run": str(origin.run.folder),
-            "adapter": str(origin.adapter),
+            "tuning": str(origin.tuning),
             "format": "zip" if request.is_zip else request.format,
             "quant": request.quant or "f16",
             "name": plain_name(out.name),

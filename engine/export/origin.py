@@ -1,4 +1,4 @@
-"""What an export is made from: one of a run's adapters, and the model that it was trained on."""
+"""What an export is made from: what a run had learned at some update, and the model that it was trained on."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,7 +11,7 @@ from engine.files import file_digest, size_text
 from engine.planning.adapters import WEIGHTS_FILE
 from engine.planning.catalogue import load_shape
 from engine.runs.fingerprint import earlier_model_folder
-from engine.runs.folder import Run
+from engine.runs.folder import Run, model_label
 from engine.training.checkpoints import Checkpoints
 from engine.weights.hub import is_hub_id
 
@@ -19,14 +19,15 @@ from engine.weights.hub import is_hub_id
 @dataclass(frozen=True)
 class Origin:
     run: Run
-    adapter: Path
+    tuning: Path
+    """An adapter, a checkpoint or the run's model."""
 
     @classmethod
     def choose(cls, run: Run, step: int | None = None) -> Self:
-        """Without a step, the run's own adapter; or, if it has none yet, its last checkpoint."""
+        """Without a step, the run's own result; or, if it has none yet, its last checkpoint."""
         _ = run.settings  # refuses a folder that is not a run
-        if step is None and run.adapter:
-            return cls(run, run.adapter)
+        if step is None and (result := run.adapter or (run.model if run.is_finished else None)):
+            return cls(run, result)
         checkpoints = Checkpoints(run.folder)
         if not (steps := checkpoints.steps()):
             raise UserError(f"{run.folder} has no checkpoint, so there is nothing to export. Let it train first.")
@@ -40,7 +41,10 @@ class Origin:
     @cached_property
     def step(self) -> int | None:
         """Of the checkpoint that holds these weights, if it has been kept."""
-        checkpoints, digest = Checkpoints(self.run.folder), file_digest(self.adapter / WEIGHTS_FILE)
+        checkpoints = Checkpoints(self.run.folder)
+        if self.tuning != self.run.adapter:
+            return next((step for step in checkpoints.steps() if checkpoints.folder(step) == self.tuning), None)
+        digest = file_digest(self.tuning / WEIGHTS_FILE)
         return next((step for step in reversed(checkpoints.steps()) if checkpoints.holds(step, digest)), None)
 
     @property
@@ -60,14 +64,14 @@ class Origin:
     @property
     def base_name(self) -> str:
         """With no part of a path but its last."""
-        return self.hub_id or Path(self.run.settings.model).name
+        return self.hub_id or model_label(self.run.settings.model)
 
 
 def size_in_words(run: Run, format: str, quant: str) -> str:
     """From the shapes alone. The export itself knows to the byte."""
     settings = run.settings
     shape = load_shape(str(earlier_model_folder(run) or settings.model))
-    blocks = shape.layers * shape.block_weights
+    blocks = shape.block_weights
     if format == "adapter":
         return f"about {size_text(4 * shape.adapter_weights(settings.rank, settings.targets))}"
     if format == "gguf":
@@ -75,4 +79,4 @@ def size_in_words(run: Run, format: str, quant: str) -> str:
         return f"about {size_text(blocks * QUANT_BYTES[quant] + tables)}"
     size = shape.parameters * shape.stored_bytes
     wider = f", or up to {size_text(size + 2 * blocks)} if the tuning needs 32 bits" * (shape.stored_bytes < 4)
-    return f"about {size_text(size)}{wider}"
+    return f"about {size_text(size)}{wider * (not settings.trains_own_weights)}"

@@ -22,7 +22,7 @@ class Request:
     out: Path
     quant: str | None = None
     step: int | None = None
-    """A checkpoint's; unless given, the run's own adapter."""
+    """A checkpoint's; unless given, the run's own result."""
 
     def __post_init__(self) -> None:
         if self.format not in FORMATS:

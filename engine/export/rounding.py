@@ -52,16 +52,7 @@ class Fidelity:
 def loses_tuning(weights: Iterable[Weight], dtype: Callable[[Weight], torch.dtype]) -> bool:
     """If each is rounded to the nearest number of its format. Judged on the first rows of each."""
     fidelity = Fidelity()
-    for weight in (weight for weight in weights if weight.lora):
+    for weight in (weight for weight in weights if weight.change):
         piece = next(weight.pieces(weights=_SAMPLED_WEIGHTS))
         fidelity.take(piece, piece.value.to(dtype(weight)).float())
     return not fidelity.kept >= _ENOUGH_KEPT
-
-
-def round_by_lot(values: Tensor, generator: torch.Generator) -> Tensor:
-    """To fp16: up or down, with odds by nearness. Small changes then survive on average."""
-    near = values.half()
-    rest = values - near.float()
-    far = near.nextafter(torch.copysign(torch.tensor(math.inf), rest).half())
-    lots = torch.rand(values.shape, generator=generator) * (far.float() - near.float()).abs_()
-    return torch.where(lots < rest.abs_(), far, near)

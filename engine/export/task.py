@@ -4,6 +4,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from engine.data.markers import record_format
+from engine.data.prepare import Summary
 from engine.errors import UserError, is_out_of_memory
 from engine.export.adapter import write_adapter, zip_up
 from engine.export.card import write_card
@@ -19,12 +21,12 @@ from engine.runs.prompts import Prompter
 from engine.weights.licences import find_licence
 
 
-def write(run: str, adapter: str, format: str, quant: str, name: str, folder: str) -> dict[str, Any]:
+def write(run: str, tuning: str, format: str, quant: str, name: str, folder: str) -> dict[str, Any]:
     """Publishes its `Status`, and returns its `Findings`."""
-    origin, draft, meter = Origin(Run(Path(run)), Path(adapter)), Path(folder), Meter()
+    origin, draft, meter = Origin(Run(Path(run)), Path(tuning)), Path(folder), Meter()
     licence = find_licence(origin.model_folder, origin.hub_id)
     if format in ("adapter", "zip"):
-        meter.begin_writing(draft, (origin.adapter / WEIGHTS_FILE).stat().st_size * (1 + (format == "zip")))
+        meter.begin_writing(draft, (origin.tuning / WEIGHTS_FILE).stat().st_size * (1 + (format == "zip")))
         findings = write_adapter(origin, licence, draft)
         if format == "zip":
             zip_up(draft, f"{name}.zip")
@@ -50,9 +52,10 @@ def _write_model(origin: Origin, format: str, quant: str, name: str, draft: Path
     from engine.export.merged import write_merged
     from engine.export.tuned import TunedModel
     from engine.weights.nf4 import cached_nf4
+    from engine.weights.skeleton import Skeleton
 
-    prompter = Prompter(run, source)
-    gguf = GgufModel(source, prompter) if format == "gguf" else None  # which refuses before any long work
+    prompter, skeleton = Prompter(run, source), Skeleton(source)
+    gguf = GgufModel(skeleton, prompter) if format == "gguf" else None  # which refuses before any long work
     meter.begin("Checking the model's files")
     check_model(run, source, meter)
     trained = source
@@ -60,11 +63,13 @@ def _write_model(origin: Origin, format: str, quant: str, name: str, draft: Path
         meter.begin("Opening the 4-bit weights that were trained on")
         trained = cached_nf4(source, settings.quantize_head, meter)
     heap.reuse_freed(True)  # the pieces are small and alike, so the heap stays small
-    model = TunedModel(source, trained, origin.adapter)
+    model = TunedModel(skeleton, trained, origin.tuning)
     if gguf:
         findings = gguf.write(model, quant, draft, name, meter)
     else:
         findings = write_merged(model, draft, meter)
+        summary = Summary.open(run.data_folder)
+        record_format(draft, summary.template, summary.stop_id)
         question = [{"role": "user", "content": "Where were you on 25 May,  1999?"}]
         if Prompter(run, draft).ids(question) != prompter.ids(question):
             raise misread("the tokenizer")

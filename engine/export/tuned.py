@@ -1,7 +1,7 @@
-"""The tuned model's weights, a few rows at a time: the base that was trained on, plus the adapter's change."""
+"""The tuned model's weights, a few rows at a time: the base that was trained on, plus training's change."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -13,13 +13,13 @@ from transformers.pytorch_utils import Conv1D
 
 from engine.errors import UserError
 from engine.files import read_json_object
-from engine.planning.adapters import WEIGHTS_FILE, describe_adapter
-from engine.weights.checkpoint import Span, read_checkpoint, read_header
+from engine.planning.adapters import ROWS_KEY, WEIGHTS_FILE, describe_adapter
+from engine.weights.checkpoint import Span, read_header
 from engine.weights.mapping import DTYPES, read_span
 from engine.weights.matrices import DenseMatrix, Matrix, QuantisedMatrix, stored_matrix
+from engine.weights.saving import PIECE_WEIGHTS
 from engine.weights.skeleton import Skeleton
-
-PIECE_WEIGHTS = 2**19
+from engine.weights.store import read_tuned
 
 
 class Piece(NamedTuple):
@@ -33,10 +33,43 @@ class Piece(NamedTuple):
         return self.base if self.change is None else self.base + self.change
 
 
+Changer = Callable[[int, Tensor], Tensor]
+"""Gives the change to some rows, from the first one's number and their values in the base."""
+
+
 class LowRank(NamedTuple):
     a: Span
     b: Span
     scale: float
+
+    def open(self, flipped: bool) -> Changer:
+        a, b = read_span(self.a).float(), read_span(self.b).float()
+        left, right = (a.T, b.T) if flipped else (b, a)
+        return lambda first, base: (left[first : first + len(base)] @ right).mul_(self.scale)
+
+
+class NewRows(NamedTuple):
+    values: Span
+    ids: list[int]
+
+    def open(self, flipped: bool) -> Changer:
+        values, ids = read_span(self.values).float(), torch.tensor(self.ids)
+
+        def change(first: int, base: Tensor) -> Tensor:
+            here = (ids >= first) & (ids < first + len(base))
+            return base.index_put((ids[here] - first,), values[here]).sub_(base)
+
+        return change
+
+
+class NewValues(NamedTuple):
+    values: Span
+
+    def open(self, flipped: bool) -> Changer:
+        return lambda first, base: read_span(self.values.rows(first, first + len(base))).float().sub_(base)
+
+
+Change = LowRank | NewRows | NewValues
 
 
 @dataclass(frozen=True)
@@ -44,7 +77,7 @@ class Weight:
     """Any tensor of the model, of any number of dimensions."""
 
     stored: Matrix
-    lora: LowRank | None = None
+    change: Change | None = None
     flipped: bool = False
     """Its rows are a layer's inputs, as in GPT-2."""
 
@@ -65,20 +98,17 @@ class Weight:
 
     def pieces(self, multiple: int = 1, weights: int = PIECE_WEIGHTS) -> Iterator[Piece]:
         """Each has a `multiple` of rows."""
-        if self.lora is None:
-            yield from map(Piece, self._bases(multiple, weights))
-            return
-        a, b = (read_span(span).float() for span in self.lora[:2])
-        (left, right), first = (a.T, b.T) if self.flipped else (b, a), 0
+        change, first = self.change and self.change.open(self.flipped), 0
         for base in self._bases(multiple, weights):
-            yield Piece(base, (left[first : (first := first + len(base))] @ right).mul_(self.lora.scale))
+            yield Piece(base, change(first, base) if change else None)
+            first += len(base) if change else 0
 
     def _bases(self, multiple: int, weights: int) -> Iterator[Tensor]:
-        if len(self.shape) != 2 or self._stored_across:  # GPT-2's largest matrix is 40 MiB
+        if len(self.shape) < 2 or self._stored_across:  # GPT-2's largest matrix is 40 MiB
             yield _decoded(self.stored).T.contiguous() if self._stored_across else _decoded(self.stored)
             return
         unit = math.lcm(multiple, self.stored.row_step)
-        rows = max(1, weights // self.shape[1] // unit) * unit
+        rows = max(1, weights // math.prod(self.shape[1:]) // unit) * unit
         for first in range(0, self.shape[0], rows):
             yield _decoded(self.stored.rows(first, first + rows))
 
@@ -90,42 +120,54 @@ def _decoded(matrix: Matrix) -> Tensor:
 
 
 class TunedModel:
-    def __init__(self, source: Path, trained: Path, adapter: Path) -> None:
-        """`trained` is the source itself, or its 4-bit copy: the adapter has learned to suit those very weights."""
-        self.source, self.skeleton = source, Skeleton(trained)
-        self._loras = _read_loras(adapter)
-        for name, (a, b, _) in self._loras.items():
-            layer = name.removesuffix(".weight")
-            if name not in self.skeleton.spans or sorted(self.weight(name).shape) != sorted((a.shape[1], b.shape[0])):
-                raise UserError(f"The adapter in {adapter} does not match the model, at {layer}. Train it again.")
+    def __init__(self, source: Skeleton, trained: Path, tuning: Path) -> None:
+        """`trained` is the source's folder, or its 4-bit copy: an adapter has learned to suit those very weights."""
+        self.source, self.skeleton = source, source if trained == source.folder else Skeleton(trained)
         self.names = [name for name in self.skeleton.stored if ".weight." not in name]
         """As transformers' class names them, without the scales of 4-bit weights."""
+        self._flipped = {f"{name}.weight" for module, name in source.names.items() if isinstance(module, Conv1D)}
+        self._changes: dict[str, Change] = {}
+        changes = self._read_adapter(tuning) if (tuning / WEIGHTS_FILE).exists() else self._read_weights(tuning)
+        self._changes = {twin: changes[name] for name, twin in self.skeleton.twins.items() if name in changes} | changes
 
     def weight(self, name: str) -> Weight:
-        spans, module = self.skeleton.spans, self.skeleton.model.get_submodule(name.rpartition(".")[0])
-        if not name.endswith(".weight"):
-            return Weight(DenseMatrix(spans[name]))
-        return Weight(stored_matrix(spans, name), self._loras.get(name), isinstance(module, Conv1D))
+        spans = self.skeleton.spans
+        stored = stored_matrix(spans, name) if name.endswith(".weight") else DenseMatrix(spans[name])
+        return Weight(stored, self._changes.get(name), name in self._flipped)
 
     def by_source_key(self) -> dict[str, Weight]:
         """Under the keys of the source's files, with whatever else those hold."""
-        stored, known = read_checkpoint(self.source), Skeleton(self.source).stored
-        keys, used = {span: key for key, span in stored.items()}, set(known.values())
-        others = {key: Weight(DenseMatrix(span)) for key, span in stored.items() if span not in used}
-        return {keys[known[name]] if name in known else name: self.weight(name) for name in self.names} | others
+        keys, used = self.source.keys, set(self.source.keys.values())
+        others = {key: Weight(DenseMatrix(span)) for key, span in self.source.files.items() if key not in used}
+        return {keys.get(name, name): self.weight(name) for name in self.names} | others
 
+    def _read_weights(self, tuning: Path) -> dict[str, Change]:
+        tuned, trainable = (
+            read_tuned(tuning),
+            self.skeleton.trainable_in(self.skeleton.model.get_decoder(), self.skeleton.head),
+        )
+        return {name: NewValues(tuned[key]) for name in trainable if (key := self.skeleton.keys[name]) in tuned}
 
-def _read_loras(adapter: Path) -> dict[str, LowRank]:
-    """By the name of the weight that each changes."""
-    saved, spans = describe_adapter(adapter), read_header(adapter / WEIGHTS_FILE)
-    alphas = read_json_object(adapter / "adapter_config.json").get("alpha_pattern") or {}
-    loras = {}
-    for stem in {key.rpartition(".lora_")[0] for key in spans}:
-        try:
-            a, b = (spans[f"{stem}.lora_{part}.weight"] for part in "AB")
-        except KeyError as error:
-            raise UserError(f"The adapter in {adapter} lacks {error}. Export another checkpoint.") from error
-        layer = stem.removeprefix("base_model.model.")
-        alpha = alphas.get(get_pattern_key(alphas, layer), saved.alpha)
-        loras[f"{layer}.weight"] = LowRank(a, b, alpha / a.shape[0] ** (0.5 if saved.rslora else 1))
-    return loras
+    def _read_adapter(self, adapter: Path) -> dict[str, Change]:
+        """By the name of the weight that each changes."""
+        saved, config = describe_adapter(adapter), read_json_object(adapter / "adapter_config.json")
+        spans = {
+            key.removeprefix("base_model.model."): span for key, span in read_header(adapter / WEIGHTS_FILE).items()
+        }
+        alphas, tokens = config.get("alpha_pattern") or {}, config.get("trainable_token_indices") or {}
+        changes: dict[str, Change] = {}
+        for table in (key.removesuffix(ROWS_KEY) for key in spans if key.endswith(ROWS_KEY)):
+            ids = (
+                tokens if isinstance(tokens, list) else next(own for end, own in tokens.items() if table.endswith(end))
+            )
+            changes[f"{table}.weight"] = NewRows(spans[table + ROWS_KEY], ids)
+        for layer in {key.rpartition(".lora_")[0] for key in spans if not key.endswith(ROWS_KEY)}:
+            try:
+                a, b = (spans[f"{layer}.lora_{part}.weight"] for part in "AB")
+            except KeyError as error:
+                raise UserError(f"The adapter in {adapter} lacks {error}. Export another checkpoint.") from error
+            name, alpha = f"{layer}.weight", alphas.get(get_pattern_key(alphas, layer), saved.alpha)
+            if name not in self.skeleton.spans or sorted(self.weight(name).shape) != sorted((a.shape[1], b.shape[0])):
+                raise UserError(f"The adapter in {adapter} does not match the model, at {layer}. Train it again.")
+            changes[name] = LowRank(a, b, alpha / a.shape[0] ** (0.5 if saved.rslora else 1))
+        return changes

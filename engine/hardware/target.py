@@ -10,6 +10,7 @@ from typing import Any
 from engine.errors import UserError
 from engine.files import GIB, MIB
 from engine.hardware.computer import cpu_name, ram, torch_build
+from engine.hardware.ranks import ALONE, Rank
 from engine.hardware.rates import Rates
 from engine.hardware.records import known_library_bytes, known_rates, record_rates
 from engine.places import home
@@ -38,18 +39,22 @@ class Target:
     fused_attention: bool = True
     """Whether torch has an attention kernel here whose backward pass needs no length-by-length matrix."""
     rates: Rates | None = None
+    processes: int = 1
+    """That share the run's work."""
+    sharers: int = 1
+    """That share this device. The free memory is one's part."""
 
     @property
     def kind(self) -> str:
         return self.device.partition(":")[0]
 
 
-def find_target(device: str = "auto") -> Target:
+def find_target(device: str = "auto", rank: Rank = ALONE) -> Target:
     """Resolve the `device` setting. Anything that needs torch is asked of a short-lived worker."""
-    target = _find(device)
+    target = _find(device, rank)
     measured = known_library_bytes(target.name)
     libraries = max(LIBRARY_BYTES, measured) if measured else target.library_bytes
-    return replace(target, rates=known_rates(target.name), library_bytes=libraries)
+    return replace(target, rates=known_rates(target.name), library_bytes=libraries, processes=rank.size)
 
 
 def speed_tested(target: Target) -> Target:
@@ -75,23 +80,34 @@ def speed_facts(target: Target) -> list[tuple[str, str]]:
     return facts + [("To the GPU", f"{rates.load_bytes / 1e6:,.0f} MB a second")] * (target.kind != "cpu")
 
 
-def _find(device: str) -> Target:
+def count_gpus() -> int:
+    return len(_gpus("auto"))
+
+
+def _gpus(device: str) -> list[dict[str, Any]]:
+    gpus = _probe("gpus")["gpus"] if device != "cpu" and (torch_build() or "cpu") != "cpu" else []
+    return [gpu for gpu in gpus if device in ("auto", gpu["device"], gpu["device"].partition(":")[0])]
+
+
+def _find(device: str, rank: Rank) -> Target:
     build = torch_build() or "cpu"
-    free = ram()[1]
+    free = ram()[1] // rank.local_size
     libraries = LIBRARY_BYTES if build in ("cpu", "mps") else GPU_BUILD_LIBRARY_BYTES
-    wants_gpu = device != "cpu" and build != "cpu"
-    gpus = _probe("gpus")["gpus"] if wants_gpu else []
-    gpus = [gpu for gpu in gpus if device in ("auto", gpu["device"], gpu["device"].partition(":")[0])]
-    if gpus:
-        best = max(gpus, key=lambda gpu: gpu["free_bytes"])
-        return Target(**best, host_free_bytes=free, library_bytes=libraries)
+    if gpus := _gpus(device):
+        if len(gpus) < rank.local_size:
+            raise UserError(
+                f"{rank.local_size} processes need a GPU each, and the device {device} has {len(gpus)}. "
+                f"Set processes to {len(gpus)}."
+            )
+        own = gpus[rank.local_number] if rank.local_size > 1 else max(gpus, key=lambda gpu: gpu["free_bytes"])
+        return Target(**own, host_free_bytes=free, library_bytes=libraries)
     if device not in ("auto", "cpu"):
         raise UserError(
             f"The device {device} is not available to the installed PyTorch (a {build} build). "
             "Choose the device auto or cpu, or check the graphics driver."
         )
     dtype = _probe("cpu")["fast_dtype"] if _cpu_has_bf16() else "fp32"
-    return Target("cpu", cpu_name(), free, free, dtype, libraries)
+    return Target("cpu", cpu_name(), free, free, dtype, libraries, sharers=rank.local_size)
 
 
 def _cpu_has_bf16() -> bool:

@@ -9,6 +9,8 @@ from engine.files import read_json_object
 from engine.weights.checkpoint import read_header
 
 WEIGHTS_FILE = "adapter_model.safetensors"
+ROWS_KEY = ".token_adapter.trainable_tokens_delta"
+"""After a table's name, its trained rows: despite the name, their values and not a change."""
 
 _VARIANTS = {
     "use_dora": "DoRA",
@@ -21,7 +23,6 @@ _VARIANTS = {
     "kasa_config": "KaSA",
     "lora_bias": "a LoRA bias (lora_bias)",
     "modules_to_save": "whole trained modules (modules_to_save)",
-    "trainable_token_indices": "trained tokens (trainable_token_indices)",
     "target_parameters": "adapted parameters (target_parameters)",
     "layer_replication": "replicated layers (layer_replication)",
 }
@@ -35,6 +36,7 @@ class SavedAdapter:
     rslora: bool
     targets: str
     weights: int
+    has_rows: bool
 
 
 def describe_adapter(folder: Path) -> SavedAdapter:
@@ -58,8 +60,9 @@ def describe_adapter(folder: Path) -> SavedAdapter:
         rank=config.get("r", 8),
         alpha=config.get("lora_alpha", 8),
         rslora=bool(config.get("use_rslora")),
-        targets="attention" if all(is_attention(name) for name in spans) else "all",
+        targets="attention" if all(is_attention(name) for name in spans if ".lora_" in name) else "all",
         weights=sum(math.prod(span.shape) for span in spans.values()),
+        has_rows=bool(config.get("trainable_token_indices")),
     )
 
 

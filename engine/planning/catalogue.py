@@ -1,12 +1,13 @@
 """Well-known models whose shapes ship with the app, so that they can be planned for offline."""
 
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import cache, cached_property, lru_cache
 from typing import Any
 
 from assets import ASSETS
 from engine.files import read_json_object
-from engine.planning.shapes import FAMILIES, ModelShape, any_shape, shape_from_config
+from engine.planning.configs import any_shape, shape_from_config
+from engine.planning.shapes import FAMILIES, ModelShape
 from engine.weights.hub import cached_config, fetch_config, public_config
 
 
@@ -18,7 +19,7 @@ class Listed:
     recommended: bool
     """Open, tuned to follow instructions, and a good choice at its size."""
 
-    @property
+    @cached_property
     def shape(self) -> ModelShape:
         return any_shape(self.config, self.id)
 

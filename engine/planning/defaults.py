@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 
+from engine.planning.ride import stops
 from engine.planning.shapes import ModelShape
 from engine.settings import Settings
 
@@ -15,12 +16,16 @@ _FEWEST_HELD_OUT = 4
 _MOST_HELD_OUT = 100
 _FEWEST_TO_HOLD_OUT = 10
 _SMALL_MODEL = 600_000_000
+_ADAPTER_RATES = (5e-4, 2e-4)  # for a small model, and for a larger one
+_OWN_RATES = {"elevator": (2e-4, 1e-4), "full": (5e-5, 2e-5)}
+_UPDATES_A_STOP = {"balanced": 4, "thorough": 12}
 
 
 def with_defaults(settings: Settings, shape: ModelShape, examples: int | None) -> Settings:
     """Settings with batch, alpha and lr chosen; and holdout and epochs too when the number of examples is known."""
     batch, holdout, epochs = settings.batch, settings.holdout, settings.epochs
-    steps = settings.steps or (_QUICK_UPDATES if settings.preset == "quick" else None)
+    ride = len(stops(settings, shape.layers))
+    steps = settings.steps or (max(_QUICK_UPDATES, ride) if settings.preset == "quick" else None)
     if examples is not None:
         if holdout is None:
             affordable = (steps or math.inf) * (batch or _USUAL_BATCH) / _TRAINED_PER_HELD_OUT
@@ -30,8 +35,9 @@ def with_defaults(settings: Settings, shape: ModelShape, examples: int | None) -
         batch = batch or min(_USUAL_BATCH, 2 ** int(math.log2(max(1, training // 16))))
         if epochs is None and steps is None and settings.max_tokens is None:
             updates, fewest, most_epochs = _LENGTHS[settings.preset]
-            epochs = min(most_epochs, max(fewest, math.ceil(updates / math.ceil(training / batch))))
-    usual_lr = 5e-4 if shape.matrix_weights < _SMALL_MODEL else 2e-4
+            updates, an_epoch = max(updates, ride * _UPDATES_A_STOP[settings.preset]), math.ceil(training / batch)
+            epochs = max(math.ceil(ride / an_epoch), min(most_epochs, max(fewest, math.ceil(updates / an_epoch))))
+    usual_lr = _OWN_RATES.get(settings.method, _ADAPTER_RATES)[shape.matrix_weights >= _SMALL_MODEL]
     return replace(
         settings,
         batch=batch or _USUAL_BATCH,

@@ -14,6 +14,7 @@ from engine.data.report import Report
 from engine.data.store import TokenStore
 from engine.errors import UserError
 from engine.files import require_space
+from engine.hardware.ranks import own_rank
 from engine.hardware.target import Target, find_target
 from engine.planning.catalogue import load_shape
 from engine.planning.footprint import run_bytes
@@ -21,6 +22,7 @@ from engine.planning.planner import Plan, Planner
 from engine.settings import Settings
 from engine.tasks import Progress, no_progress
 from engine.weights.hub import fetch_tokenizer, has_tokenizer
+from engine.weights.store import STORE
 
 _BYTES_A_TOKEN = 3  # English averages about 4; code, numbers and other languages fewer
 _TEMPLATE_TOKENS = 16
@@ -28,7 +30,9 @@ _ROWS_GUESSED_FROM = 20_000
 
 
 def _planner(settings: Settings, target: Target | None = None) -> tuple[Planner, Limits]:
-    planner = Planner(settings, load_shape(settings.model), target or find_target(settings.device))
+    planner = Planner(
+        settings, load_shape(settings.model), target or find_target(settings.device, own_rank(settings.processes))
+    )
     return planner, Limits(planner.length_limit(), planner.length_limit(plain_text=True))
 
 
@@ -46,10 +50,14 @@ def count_tokens(settings: Settings, on_progress: Progress = no_progress) -> tup
     return planner_for_store(settings, store, summary), store, summary
 
 
-def planner_for_store(settings: Settings, store: TokenStore, summary: Summary, folder: Path | None = None) -> Planner:
+def planner_for_store(
+    settings: Settings, store: TokenStore, summary: Summary, folder: Path | None = None, target: Target | None = None
+) -> Planner:
     """`folder` is where the model is, if that is already settled."""
     shape = load_shape(str(folder or settings.model))
-    return Planner(replace(settings, seq_len=summary.limit), shape, find_target(settings.device)).for_examples(store)
+    target = target or find_target(settings.device, own_rank(settings.processes))
+    planner = Planner(replace(settings, seq_len=summary.limit), shape, target, markers=tuple(summary.markers))
+    return planner.for_examples(store)
 
 
 def exact_planner(settings: Settings, on_progress: Progress = no_progress) -> tuple[Planner, TokenStore, Summary]:
@@ -65,7 +73,8 @@ def preflight(planner: Planner, store: TokenStore, folder: Path, saved: int = 0)
     plan = planner.require_fit()
     split(store.groups, plan.settings.holdout or 0, plan.settings.seed)
     tokens = sum(path.stat().st_size for path in store.folder.iterdir())
-    require_space(folder, tokens + run_bytes(plan, len(store), saved), "This run")
+    stored = sum(path.stat().st_size for path in (folder / STORE).glob("*")) if saved else 0
+    require_space(folder, tokens + run_bytes(plan, planner.shape, len(store), saved) - stored, "This run")
     return plan
 
 
@@ -115,7 +124,7 @@ def planner_for(settings: Settings, tokenise: bool = True, target: Target | None
             store, summary = prepare(settings, fetch_tokenizer(settings.model, tokenise), limits, build=tokenise)
             if not len(store):
                 raise UserError(nothing_left(summary, planner.shape.context))
-            return replace(planner, settings=replace(settings, seq_len=summary.limit)).for_examples(store), []
+            return planner_for_store(settings, store, summary, target=planner.target), []
     planner, summary = guess_tokens(settings, _ROWS_GUESSED_FROM, target)
     guessed = "The examples' lengths are a guess until they are counted, on the Data tab or before training."
     partly = f"Only the first {_ROWS_GUESSED_FROM:,} rows are counted so far, so a whole epoch will take longer."

@@ -43,16 +43,18 @@ class Fitter:
         return update_seconds(self.work, layout, self.target, TYPICAL[self.target.kind])
 
     def fits(self, layout: Layout, limit: int) -> bool:
+        return self.fits_host(layout) and self.peak(layout) <= limit
+
+    def fits_host(self, layout: Layout) -> bool:
         work, target = self.work, self.target
-        on_host = target.kind != "cuda" or host_bytes(work, layout, target) <= target.host_free_bytes * _HOST_SHARE
-        return on_host and self.peak(layout) <= limit
+        return target.kind != "cuda" or host_bytes(work, layout, target) <= target.host_free_bytes * _HOST_SHARE
 
     def floor(self, budget: int) -> Layout | None:
         """The most desirable starting point that fits."""
         return next((layout for layout in self._floors() if self.fits(layout, budget)), None)
 
     def leanest(self) -> Layout:
-        return min(self._floors(), key=self.peak)
+        return min(self._floors(), key=lambda layout: (not self.fits_host(layout), self.peak(layout)))
 
     def best(self, budget: int, spend: int) -> Layout | None:
         """A layout within `budget`, that uses memory up to `spend` on whatever saves most time."""
@@ -90,14 +92,16 @@ class Fitter:
     @property
     def _fixed_window(self) -> int | None:
         window = self.settings.window
+        if not self.work.sizes.block:  # every block is being trained
+            return self.work.shape.layers
         return min(int(window), self.work.shape.layers) if window.isdecimal() else None
 
     def _groupings(self, floor: Layout, limit: int) -> Iterator[Layout]:
         """Longer passes read the weights less often; shorter ones leave room to keep activations."""
         work, on_cpu = self.work, self.target.kind == "cpu"
-        # A prefix is shared within a micro-batch, so there a larger one spares arithmetic.
+        # A larger micro-batch spares arithmetic where a prefix is shared within it, and reading where it has experts.
         sharing = work.usual is not None and work.usual.shared * 4 > work.usual.length
-        micro = _MICRO_TOKENS[self.target.kind] * (4 if sharing else 1)
+        micro = _MICRO_TOKENS[self.target.kind] * (4 if sharing or work.shape.has_experts else 1)
         shortest = replace(floor, pass_tokens=work.longest, micro_tokens=micro, reuse=on_cpu and not work.reply_tokens)
         if on_cpu and not is_cold(work, floor, self.target):  # mapping from the cache leaves nothing to wait for
             shortest = replace(shortest, ahead=0)

@@ -9,7 +9,8 @@ from engine.settings import CHECKPOINTS_KEPT
 
 def model_bytes(shape: ModelShape, quantised: bool = False) -> int:
     """Of the text model's files."""
-    packed = shape.layers * shape.block_weights * (quantised or shape.prequantised)
+    packed = shape.total(lambda block: block.linear_weights if shape.fused_experts else block.matrix_weights)
+    packed *= quantised or shape.prequantised
     return int(packed * NF4_BYTES + (shape.parameters - packed) * shape.stored_bytes)
 
 
@@ -18,10 +19,14 @@ def copy_bytes(plan: Plan, shape: ModelShape) -> int:
     return model_bytes(shape, quantised=True) * (plan.settings.method == "qlora" and not shape.prequantised)
 
 
-def run_bytes(plan: Plan, examples: int, saved: int = 0) -> int:
-    """Scratch space, the adapter, and the checkpoints that are still to come when `saved` exist."""
+def run_bytes(plan: Plan, shape: ModelShape, examples: int, saved: int = 0) -> int:
+    """Scratch space, the result, the elevator's store, and the checkpoints still to come when `saved` exist."""
     chosen, checkpoints = plan.settings, CHECKPOINTS_KEPT + 2  # beside the latest are the best one and a new one
     if chosen.keep_every and chosen.batch and (chosen.steps or chosen.epochs):
         checkpoints += total_updates(examples, chosen.batch, chosen.epochs, chosen.steps) // chosen.keep_every
-    adapters = 1 + 3 * max(1, checkpoints - saved)  # a checkpoint also holds Adam's two moments
-    return int((plan.scratch_gib + adapters * plan.parts["adapter"]) * GIB)
+    copies = 3 * max(1, checkpoints - saved)  # a checkpoint also holds Adam's two moments
+    if not chosen.trains_own_weights:
+        return int((plan.scratch_gib + (1 + copies) * plan.parts["adapter"]) * GIB)
+    # After the first sweep, older checkpoints hold on to blocks that the store has replaced.
+    stored = min(chosen.sweeps, checkpoints) * shape.block_weights * shape.stored_bytes * (chosen.method == "elevator")
+    return int((plan.scratch_gib + copies * plan.parts["trained weights"]) * GIB) + stored + model_bytes(shape)

@@ -14,6 +14,8 @@ LOSS_TOKENS = 512
 """Tokens in one tile of logits."""
 STAGING_BYTES = 32 * 2**20
 """Each of the two pinned buffers through which weights reach a GPU."""
+BUCKET_BYTES = 8 * 2**20
+"""Of gradients or weights that go between processes at a time."""
 _MOST_HEAD_ROWS = 4096
 
 

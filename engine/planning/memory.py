@@ -5,21 +5,35 @@ tests weigh the real ones against it.
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from engine.files import MIB
 from engine.hardware.target import Target
-from engine.planning.layout import ATTENTION_CHUNK, LOSS_TOKENS, STAGING_BYTES, Layout
-from engine.planning.shapes import DTYPE_BYTES, NF4_BYTES, ModelShape
+from engine.planning.layout import ATTENTION_CHUNK, BUCKET_BYTES, LOSS_TOKENS, STAGING_BYTES, Layout
+from engine.planning.shapes import DTYPE_BYTES, NF4_BYTES, Block, ModelShape
 
 _FP32 = 4
 _GPU_WORKSPACE = 96 * MIB  # cuBLAS and the attention kernels
 _HEAP_PER_BLOCK = MIB // 2  # modules, and autograd's nodes and small tensors
+_HEAP_PER_EXPERT = 6 * 1024
 _MORE_KERNELS = 32 * MIB  # oneDNN's, compiled for each length, up to the limit that a worker sets
 _HEAP_PER_EXAMPLE = 128  # the token store's index, the split and an epoch's order
 # A share of the tensors' bytes: a caching allocator's rounding and splitting on a GPU, page rounding on a CPU.
 _MARGIN = {"cpu": 0.03, "cuda": 0.15, "mps": 0.15}
 _FRAGMENTED = 0.04  # of the activations, in a heap that reuses freed memory
 _HUGE_PAGES = 16 * MIB
+_RECURRENT_CHUNK = 64  # transformers' linear attention pads an example to a multiple of this
+_8BIT_TEMPORARIES = 8  # on a CPU, bitsandbytes widens a whole tensor's moments to update them
+
+
+class Sizes(NamedTuple):
+    """Bytes as stored, of the largest of each."""
+
+    block: int = 0
+    unit: int = 0
+    """A block without its experts."""
+    expert: int = 0
+    head: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,12 +55,18 @@ class Workload:
     """What is to be trained, in the terms that memory depends on."""
 
     shape: ModelShape
-    adapter_weights: int
+    sizes: Sizes
+    """Of what is not trained."""
+    trained_weights: int
+    """In the adapter; or the most of the model's own at any one time."""
+    largest_trained: int = 0
+    """Weights in one tensor, if they are the model's own."""
+    depths: tuple[int, ...] = ()
+    """When the model's own weights are trained: how many blocks the backward pass takes, at each stop."""
+    trains_rows: bool = False
+    """Of the embeddings and the head."""
     rank: int
     dropout: bool
-    block_bytes: int
-    """The largest block, as stored."""
-    head_bytes: int
     quantised: bool
     longest: int
     """Tokens in the longest example."""
@@ -61,34 +81,46 @@ class Workload:
     """Above zero when generating rather than training: no gradients, but a cache of keys and values."""
 
 
-def stored_bytes(shape: ModelShape, quantised: bool, quantised_head: bool) -> tuple[int, int]:
-    """One block and the head, as config.json implies they are stored."""
-    block = shape.block_weights * (NF4_BYTES if quantised else shape.stored_bytes)
-    head = shape.vocab * shape.hidden * (NF4_BYTES if quantised_head else shape.stored_bytes)
-    return int(block), int(head)
+def stored_bytes(shape: ModelShape, quantised: bool, quantised_head: bool) -> Sizes:
+    """As config.json implies."""
+    item = NF4_BYTES if quantised else shape.stored_bytes
+    expert_item = shape.stored_bytes if shape.fused_experts else item
+    return Sizes(
+        block=shape.most(
+            lambda block: int(block.linear_weights * item + block.experts * block.expert_weights * expert_item)
+        ),
+        unit=int(shape.most(lambda block: block.linear_weights) * item),
+        expert=int(shape.most(lambda block: block.expert_weights) * expert_item),
+        head=int(shape.vocab * shape.hidden * (NF4_BYTES if quantised_head else shape.stored_bytes)),
+    )
 
 
 def device_parts(work: Workload, layout: Layout, target: Target) -> dict[str, int]:
     """Bytes by purpose, at the peak, in the memory that the budget bounds."""
-    parts = {"weights": _weights(work, layout, target), "adapter": _FP32 * work.adapter_weights}
+    trained = "trained weights" if work.depths else "adapter"
+    parts = {"weights": _weights(work, layout, target), trained: _FP32 * work.trained_weights}
     if work.reply_tokens:
         shape = work.shape
         cached = work.update_tokens + work.examples * work.reply_tokens
-        parts["cache"] = (shape.layers + 1) * cached * 2 * shape.kv_width * DTYPE_BYTES[layout.dtype]
+        widths = shape.total(lambda block: block.kv_width) + shape.most(lambda block: block.kv_width)
+        states = 2 * _FP32 * work.examples * shape.total(lambda block: block.state)
+        parts["cache"] = int(cached * 2 * widths * DTYPE_BYTES[layout.dtype] + states)
     else:
-        copies = 2 * _FP32 * work.adapter_weights * (layout.optimizer_on == "host")
+        copies = 2 * _FP32 * work.trained_weights * (layout.optimizer_on == "host")
         away = layout.optimizer_on == "host" and target.kind == "cuda"
-        parts["gradients"] = _FP32 * work.adapter_weights
+        parts["gradients"] = _FP32 * work.trained_weights
         parts["optimizer"] = 0 if away else _optimizer(work, layout) + copies
         parts["block inputs"] = _stash(work, layout) if layout.stash == "device" else 0
     parts["activations"] = _activations(work, layout, target)
     parts["margin"] = int(sum(parts.values()) * _MARGIN[target.kind])
     if layout.reuse:
         parts["margin"] += _between_products(work, layout, target) + int(parts["activations"] * _FRAGMENTED)
+    exchanging = 4 * BUCKET_BYTES * (target.processes > 1)
     if target.kind == "cuda":
-        return {"libraries": _GPU_WORKSPACE, **parts}
+        return {"libraries": _GPU_WORKSPACE + exchanging, **parts}
     heap = work.shape.layers * _HEAP_PER_BLOCK + work.examples * _HEAP_PER_EXAMPLE + work.varied * _MORE_KERNELS
-    return {"libraries": target.library_bytes + heap, **parts}
+    heap += int(work.shape.total(lambda block: block.experts)) * _HEAP_PER_EXPERT
+    return {"libraries": target.library_bytes + heap + exchanging, **parts}
 
 
 def peak_bytes(work: Workload, layout: Layout, target: Target) -> int:
@@ -106,17 +138,22 @@ def heap_ceiling(work: Workload, layout: Layout, target: Target) -> int | None:
 def _between_products(work: Workload, layout: Layout, target: Target) -> int:
     """The most that is allocated between two looks at the heap: the MLP's gradients, or attention and its rotation."""
     shape = work.shape
-    per_token = max(4 * shape.intermediate, 8 * (shape.q_width + shape.kv_width), 10 * shape.hidden)
+    per_token = shape.most(
+        lambda block: max(
+            4 * block.intermediate, 4 * block.expert_width, 8 * (block.q_width + block.kv_width), 10 * shape.hidden
+        )
+    )
     tile = min(layout.tile_weights, shape.block_weights) * work.quantised * 2 * _FP32
-    attention = 2 * _written_out_attention(work, target)
+    attention = shape.most(lambda block: (1 if block.state else 2) * _attention_temporaries(work, block, target))
     return _micro_tokens(work, layout) * per_token * _FP32 + attention + tile + _HUGE_PAGES
 
 
 def host_bytes(work: Workload, layout: Layout, target: Target) -> int:
     """RAM that a run on a card needs as well."""
-    size = target.library_bytes + 2 * STAGING_BYTES + _FP32 * work.adapter_weights  # the last, to save the adapter
+    saving = _FP32 * (work.largest_trained or work.trained_weights)
+    size = target.library_bytes + 2 * STAGING_BYTES * (1 + work.shape.has_experts) + saving
     if layout.optimizer_on == "host":
-        size += 2 * _FP32 * work.adapter_weights + _optimizer(work, layout)
+        size += 2 * _FP32 * work.trained_weights + _optimizer(work, layout) + _stepping(work, layout)
     return size + (_stash(work, layout) if layout.stash == "host" else 0)
 
 
@@ -125,27 +162,35 @@ def scratch_bytes(work: Workload, layout: Layout) -> int:
 
 
 def _streamed(work: Workload, layout: Layout, target: Target) -> int:
-    shape = work.shape
-    head_tile = min(work.head_bytes, work.head_bytes * layout.head_tile_rows(shape.hidden) // shape.vocab)
-    streamed = max(work.block_bytes * (layout.resident < shape.layers), head_tile * (not layout.head_resident))
+    shape, sizes = work.shape, work.sizes
+    head_tile = min(sizes.head, sizes.head * layout.head_tile_rows(shape.hidden) // shape.vocab)
+    streams = layout.resident < shape.layers
+    streamed = max(sizes.unit * streams, head_tile * (not layout.head_resident)) + sizes.expert * streams
     slots = 1 + layout.ahead + (target.kind == "mps")  # on MPS a block is both mapped and copied for a moment
     return slots * streamed
 
 
 def _weights(work: Workload, layout: Layout, target: Target) -> int:
-    shape = work.shape
-    largest = max(*(inputs * outputs for inputs, outputs in shape.linears()), shape.vocab * shape.hidden)
+    shape, item = work.shape, DTYPE_BYTES[layout.dtype]
+    largest = shape.most(lambda block: max(block.expert_weights // 3, *(ins * outs for ins, outs in block.linears())))
     # bitsandbytes dequantises into a tensor of its own; on MPS it has no kernel, and goes through int32 and fp32.
     dequantising = work.quantised * (shape.stored_bytes + 3 * _FP32 * (target.kind == "mps"))
-    decoded = min(layout.tile_weights, largest) * (DTYPE_BYTES[layout.dtype] + dequantising)
-    norms_and_biases = shape.layers * shape.family.block_norms * shape.hidden * _FP32
-    pinned = layout.resident * work.block_bytes + work.head_bytes * layout.head_resident
-    return pinned + _streamed(work, layout, target) + decoded + norms_and_biases
+    # What is trained needs a tile more: of its gradient, or of the head with the trained rows in it.
+    tiles = 1 + bool(work.depths) * (item < _FP32) + work.trains_rows
+    decoded = min(layout.tile_weights, max(largest, shape.vocab * shape.hidden)) * (tiles * item + dequantising)
+    small = int(shape.total(lambda block: block.small_weights)) * _FP32
+    small += shape.outer_weights * item * (1 + bool(work.depths and work.trains_rows))
+    pinned = layout.resident * work.sizes.block + work.sizes.head * layout.head_resident
+    return pinned + _streamed(work, layout, target) + decoded + small
+
+
+def _stepping(work: Workload, layout: Layout) -> int:
+    return _8BIT_TEMPORARIES * _FP32 * work.largest_trained * (layout.optimizer == "adamw8bit")
 
 
 def _optimizer(work: Workload, layout: Layout) -> int:
     moment = _FP32 if layout.optimizer == "adamw" else 1 + _FP32 / 256
-    return int(2 * moment * work.adapter_weights)
+    return int(2 * moment * work.trained_weights)
 
 
 def _pass_tokens(work: Workload, layout: Layout) -> int:
@@ -162,20 +207,26 @@ def _stash(work: Workload, layout: Layout) -> int:
     return recomputed * _pass_tokens(work, layout) * work.shape.hidden * DTYPE_BYTES[layout.dtype]
 
 
-def saved_per_token(work: Workload, dtype: str, target: Target) -> int:
+def saved_per_token(work: Workload, block: Block, dtype: str, target: Target) -> int:
     """What autograd holds for one token in one block, from its forward pass until its backward pass."""
-    shape, family, item = work.shape, work.shape.family, DTYPE_BYTES[dtype]
-    norms = family.block_norms * shape.hidden + family.qk_norm * (shape.q_width + shape.kv_width)  # always in fp32
-    linear_inputs = 2 * shape.hidden + shape.q_width + shape.intermediate * (not family.gated)
-    attention = 4 * shape.q_width  # queries, repeated keys and values, output
-    if target.kind == "cpu" and not _written_out_attention(work, target):
-        attention = shape.q_width + 2 * shape.kv_width  # nothing is repeated, and the output is the next layer's input
+    hidden, family, item = work.shape.hidden, work.shape.family, DTYPE_BYTES[dtype]
+    qk_norm = family.qk_norm and not block.state
+    norms = block.norms * hidden + qk_norm * (block.q_width + block.kv_width)  # always in fp32
+    norms *= 1 + bool(work.depths)  # their own weights' gradients need their outputs
+    linear_inputs = 2 * hidden + block.q_width + block.intermediate * (not family.gated)
+    attention = 4 * block.q_width  # queries, repeated keys and values, output
+    if block.state:
+        attention = sum(outputs for _, outputs in block.attention[:-1])
+    elif target.kind == "cpu" and not _attention_temporaries(work, block, target):
+        attention = block.q_width + 2 * block.kv_width  # nothing is repeated, and the output is the next layer's input
     if family.fused_qkv:
-        attention += shape.q_width + 2 * shape.kv_width  # a view keeps the whole projection alive
-    mlp = (3 if family.gated else 4) * shape.intermediate  # gate, its activation and up; or GELU's steps
-    low_rank = len(shape.linears()) * work.rank
-    masks = sum(inputs for inputs, _ in shape.linears()) * work.dropout
-    statistics = family.block_norms * 2 + shape.heads * (1 + 2 * family.qk_norm)
+        attention += block.q_width + 2 * block.kv_width  # a view keeps the whole projection alive
+    attention += 3 * block.q_width * (family.gated_attention and not block.state)
+    mlp = (3 if family.gated else 4) * block.intermediate  # gate, its activation and up; or GELU's steps
+    mlp += (hidden + 2 * work.shape.per_layer_width // work.shape.layers) * (work.shape.per_layer_width > 0)
+    low_rank = len(block.linears()) * work.rank
+    masks = sum(inputs for inputs, _ in block.linears()) * work.dropout
+    statistics = block.norms * 2 + block.heads * (1 + 2 * qk_norm) + block.experts + 6 * block.active_experts
     return _FP32 * (norms + statistics) + item * (linear_inputs + attention + mlp + low_rank) + masks
 
 
@@ -183,34 +234,47 @@ def _activations(work: Workload, layout: Layout, target: Target) -> int:
     shape, item = work.shape, DTYPE_BYTES[layout.dtype]
     tokens = _pass_tokens(work, layout)
     micro = _micro_tokens(work, layout)
-    saved = saved_per_token(work, layout.dtype, target)
+    # Of each block, the largest first: a shorter pass keeps more blocks, and then no larger ones.
+    sizes = sorted(((saved_per_token(work, block, layout.dtype, target), n) for block, n in shape.kinds), reverse=True)
+    saved = [size for size, count in sizes for _ in range(count)]
 
-    flowing = tokens * (shape.hidden + 4 * shape.head_dim) * item  # hidden states or their gradient; rotary tables
-    kept = layout.kept * tokens * (saved + shape.hidden * item)
-    kept += bool(layout.kept) * (tokens - micro) * (shape.hidden + shape.q_width + shape.intermediate) * item
-    # Backward peaks in the MLP, where gradients as wide as it appear before the saved tensors go; or in attention,
-    # by when the MLP's three saved tensors have gone. The last block also copies out its supervised rows.
-    wide = micro * shape.intermediate * item
+    # Hidden states or their gradient, rotary tables, and whatever else blocks are given, with its gradient.
+    flowing = tokens * (shape.hidden + 4 * shape.head_dim + shape.per_layer_width + 2 * shape.shared_width) * item
+    flowing += tokens * work.trains_rows * (3 * shape.hidden * item + 4 * shape.per_layer_width * _FP32)
+    kept = tokens * (sum(saved[: layout.kept]) + layout.kept * shape.hidden * item)
+    last = shape.blocks[-1]
+    kept += bool(layout.kept) * (tokens - micro) * (shape.hidden + last.q_width + last.intermediate) * item
     extras = work.dropout + shape.family.fused_gate + (layout.matmul == "onednn")
-    peak = max((5 + extras) * wide, _written_out_attention(work, target) - 3 * wide)
-    block = (
-        micro
-        * (4 * shape.hidden * _FP32 + (shape.hidden + shape.q_width) * item + saved * (layout.kept < shape.layers))
-        + peak
-    )
+
+    def at_work(block: Block) -> int:
+        # Backward peaks in the MLP, where gradients as wide as it appear before the saved tensors go; or in attention,
+        # by when the MLP's three saved tensors have gone. The last block also copies out its supervised rows.
+        wide = micro * block.intermediate * item
+        expert = micro * ((7 + extras) * block.expert_width + 2 * shape.hidden) * item  # every token may choose it
+        peak = max(
+            (5 + extras) * wide, expert * bool(block.experts), _attention_temporaries(work, block, target) - 3 * wide
+        )
+        own = saved_per_token(work, block, layout.dtype, target) * (layout.kept < shape.layers)
+        return micro * (4 * shape.hidden * _FP32 + (shape.hidden + block.q_width) * item + own) + peak
+
     # The loss holds normed states, the target rows of the head, the gradient, and a few tiles of logits.
     logits = min(LOSS_TOKENS, tokens) * (4 * min(shape.vocab, layout.head_tile_rows(shape.hidden)) + 2 * shape.hidden)
     loss = tokens * shape.hidden * (2 * item + _FP32) + _FP32 * max(logits, 6 * micro * shape.hidden)
-    saving = _FP32 * work.adapter_weights * (target.kind == "mps")  # the adapter's copy on its way to disk
-    return max(flowing + kept + max(block, loss), saving)
+    entering = 6 * _FP32 * micro * shape.per_layer_width
+    saving = _FP32 * (work.largest_trained or work.trained_weights) * (target.kind == "mps")  # on its way to disk
+    stepping = _stepping(work, layout) * (target.kind != "cuda")
+    return max(flowing + kept + max(shape.most(at_work), loss, entering), saving, stepping)
 
 
-def _written_out_attention(work: Workload, target: Target) -> int:
-    shape = work.shape
-    keys = work.longest
+def _attention_temporaries(work: Workload, block: Block, target: Target) -> int:
+    """For one example, where attention is written out or linear."""
+    shape, keys = work.shape, work.longest
+    if block.state:
+        widths = 26 * block.q_width + 3 * block.attention[0][1] + 8 * block.heads * _RECURRENT_CHUNK
+        return _FP32 * -(-keys // _RECURRENT_CHUNK) * (_RECURRENT_CHUNK * widths + 2 * block.state)
     if target.fused_attention and not shape.soft_capped:
         if shape.sliding_window is None or work.longest <= shape.sliding_window:
             return 0
         keys = min(keys, shape.sliding_window + ATTENTION_CHUNK)
-    scores = shape.heads * min(ATTENTION_CHUNK, work.longest) * keys
-    return _FP32 * (5 * scores + 4 * work.longest * shape.q_width)
+    scores = block.heads * min(ATTENTION_CHUNK, work.longest) * keys
+    return _FP32 * (5 * scores + 4 * work.longest * block.q_width)

@@ -21,9 +21,18 @@ from engine.planning.adapters import describe_adapter
 from engine.planning.defaults import with_defaults
 from engine.planning.fitting import Fitter, soft_limit
 from engine.planning.layout import Layout
-from engine.planning.memory import Usual, Workload, device_parts, host_bytes, peak_bytes, scratch_bytes, stored_bytes
+from engine.planning.memory import (
+    Sizes,
+    Usual,
+    Workload,
+    device_parts,
+    host_bytes,
+    scratch_bytes,
+    stored_bytes,
+)
+from engine.planning.ride import stops
 from engine.planning.shapes import FAMILIES, ModelShape
-from engine.planning.speed import update_seconds, usual_update
+from engine.planning.speed import update_seconds
 from engine.settings import Settings
 
 _FREE_SHARE = {"cpu": 0.75, "cuda": 0.88, "mps": 0.75}
@@ -32,6 +41,7 @@ _TIME_RANGES = {"data sheet": (0.7, 1.8), "speed test": (0.8, 1.25), "earlier ru
 _WITH_EVALUATION = 1.1
 _MOSTLY_ALIKE = 0.02  # the share of shorter examples
 _STARTING_S = 15
+_LEANER_METHODS = {"full": ["elevator", "lora", "qlora"], "elevator": ["lora", "qlora"], "lora": ["qlora"], "qlora": []}
 _CHAT_LENGTHS = (2048, 1024, 512, 256)
 _TEXT_LENGTHS = (512, 256)
 
@@ -74,8 +84,10 @@ class Planner:
     target: Target
     lengths: NDArray[np.int64] | None = None
     """Tokens in each example. Without them, every example is taken to be as long as it may be."""
-    measured: tuple[int, int] | None = None
-    """Bytes of the largest block and of the head, once the weights themselves have been seen."""
+    measured: Sizes | None = None
+    """Once the weights themselves have been seen."""
+    markers: tuple[int, ...] = ()
+    """The added tokens that the examples use."""
     reply_tokens: int = 0
     """Above zero to plan for generating that many tokens, with `lengths` the prompt's."""
     shared: float = 0
@@ -121,40 +133,48 @@ class Planner:
         settings, work, layout, fits = fitter.settings, fitter.work, best or fitter.leanest(), best is not None
         parts = device_parts(work, layout, self.target)
         peak = sum(parts.values())
-        rates, remedies = self.target.rates, [] if fits else self._remedies(settings, work, layout)
-        update_s = rates.correction * update_seconds(work, layout, self.target, rates) if rates and fits else None
+        rates, remedies = self.target.rates, [] if fits else self._remedies(fitter, layout)
+        update_s = None
+        if rates and fits:
+            update_s = rates.correction * update_seconds(work, layout, self.target, rates) * self.target.sharers
+        assert work.usual and settings.batch
         seconds = self._whole_run(settings, update_s) if update_s else None
         if fits:
             time = f" About {duration_text(statistics.geometric_mean(seconds))}." if seconds else ""
             verdict = f"Fits.{time} Uses up to {peak / GIB:.2f} GiB of the {self.budget / GIB:.2f} GiB allowed."
         else:
-            verdict = self._refusal(work, layout, remedies)
+            verdict = self._refusal(fitter, layout, remedies)
         return Plan(
             fits=fits,
             verdict=verdict,
             peak_gib=peak / GIB,
             budget_gib=self.budget / GIB,
             parts={name: size / GIB for name, size in parts.items()},
-            tokens_per_s=usual_update(work).tokens / update_s if update_s else None,
+            tokens_per_s=min(settings.batch, work.examples) * work.usual.length / update_s if update_s else None,
             seconds=seconds,
             speed_source=rates.source if rates and fits else None,
             ram_gib=(host_bytes(work, layout, self.target) if self.target.kind == "cuda" else peak) / GIB,
             remedies=remedies,
             scratch_gib=scratch_bytes(work, layout) / GIB,
             device=self.target.device,
-            notes=list(self._notes(work, layout)) if fits else [],
+            notes=list(self._notes(settings, work, layout)) if fits else [],
             settings=settings,
             layout=layout,
         )
 
-    def _whole_run(self, settings: Settings, update_s: float) -> tuple[float, float] | None:
-        if self.lengths is None or self.target.rates is None:
-            return None
+    def _updates(self, settings: Settings) -> int | None:
+        if self.lengths is None:
+            return settings.steps
         assert settings.batch
         training = max(1, round(len(self.lengths) * (1 - (settings.holdout or 0))))
         by_tokens = settings.max_tokens and math.ceil(settings.max_tokens / settings.batch / self.lengths.mean())
         steps = min(filter(None, [settings.steps, by_tokens]), default=None)
-        seconds = total_updates(training, settings.batch, settings.epochs, steps) * update_s
+        return total_updates(training, settings.batch, settings.epochs, steps)
+
+    def _whole_run(self, settings: Settings, update_s: float) -> tuple[float, float] | None:
+        if self.lengths is None or self.target.rates is None:
+            return None
+        seconds = (self._updates(settings) or 0) * update_s
         seconds *= _WITH_EVALUATION if settings.holdout else 1
         most = (settings.minutes or math.inf) * 60
         low, high = (_STARTING_S + min(most, seconds * factor) for factor in _TIME_RANGES[self.target.rates.source])
@@ -167,12 +187,21 @@ class Planner:
         return plan
 
     def _workload(self, settings: Settings) -> tuple[Settings, Workload]:
-        shape = self.shape
-        adapter_weights = shape.adapter_weights(settings.rank, settings.targets)
+        shape, processes = self.shape, self.target.processes
+        adapter_weights = shape.adapter_weights(
+            settings.rank, settings.targets, len(self.markers) * settings.train_tokens
+        )
         if settings.from_adapter:
             saved = describe_adapter(Path(settings.from_adapter))
             settings = replace(settings, rank=saved.rank, alpha=saved.alpha, rslora=saved.rslora, targets=saved.targets)
-            adapter_weights = saved.weights
+            settings, adapter_weights = replace(settings, train_tokens=saved.has_rows), saved.weights
+        if shape.has_experts:
+            settings = replace(settings, targets="attention")
+        if shape.prequantised and settings.trains_own_weights:
+            raise UserError(
+                f"{settings.model} is stored in 4 bits, so its own weights cannot be trained. "
+                "Choose the original model, or the method qlora."
+            )
         if shape.prequantised:
             settings = replace(settings, method="qlora", quantize_head=False)
         settings = with_defaults(settings, shape, None if self.lengths is None else len(self.lengths))
@@ -181,58 +210,63 @@ class Planner:
         lengths = np.minimum(lengths, settings.seq_len)
         largest, mean = np.sort(lengths)[-settings.batch :], float(lengths.mean())
         quantised = settings.method == "qlora"
-        block, head = self.measured or stored_bytes(shape, quantised, quantised and settings.quantize_head)
-        return settings, Workload(
+        work = Workload(
             shape=shape,
-            adapter_weights=adapter_weights,
+            sizes=self.measured or stored_bytes(shape, quantised, quantised and settings.quantize_head),
+            trained_weights=adapter_weights,
+            trains_rows=settings.train_tokens,
             rank=settings.rank,
             dropout=settings.dropout > 0,
-            block_bytes=block,
-            head_bytes=head,
             quantised=quantised,
             longest=int(largest[-1]),
-            update_tokens=int(largest.sum()),
+            # Each example goes to the process that has least so far.
+            update_tokens=int(largest[-1] + largest[:-1].sum() // processes * (len(largest) > processes)),
             examples=len(lengths),
             varied=self.lengths is None or bool(np.mean(lengths < largest[-1]) > _MOSTLY_ALIKE),
             usual=Usual(
-                examples=len(largest), length=mean, shared=min(self.shared, 0.95 * mean), supervised=self.supervised
+                examples=math.ceil(len(largest) / processes),
+                length=mean,
+                shared=min(self.shared, 0.95 * mean),
+                supervised=self.supervised,
             ),
             reply_tokens=self.reply_tokens,
         )
+        return settings, _with_own_weights(work, settings) if settings.trains_own_weights else work
 
     def _fits(self, base: Settings | None = None, /, **changes: Any) -> bool:
         settings, work = replace(self, measured=None)._workload(replace(base or self.settings, **changes))
         return Fitter(settings, work, self.target).floor(self.budget) is not None
 
-    def _refusal(self, work: Workload, leanest: Layout, remedies: list[dict[str, Any]]) -> str:
-        least = peak_bytes(work, leanest, self.target)
-        if least <= self.budget:
-            needed = host_bytes(work, leanest, self.target)
+    def _refusal(self, fitter: Fitter, leanest: Layout, remedies: list[dict[str, Any]]) -> str:
+        least, named = fitter.peak(leanest), ", or with ".join(map(remedy_text, remedies))
+        remedy = f"It would fit with {named}." if remedies else "Choose a smaller model."
+        if not fitter.fits_host(leanest):
+            needed = host_bytes(fitter.work, leanest, self.target)
             return (
                 f"Does not fit: beside the card's memory it needs {needed / GIB:.1f} GiB of RAM, and too little is "
-                "free. Close other programs, or lower the rank."
+                f"free. {remedy} Closing other programs may help."
             )
-        named = ", or with ".join(map(remedy_text, remedies))
-        remedy = f"It would fit with {named}." if remedies else "Choose a smaller model."
         if least > self.target.free_bytes:
-            remedy += f" Only {self.target.free_bytes / GIB:.2f} GiB is free; closing other programs may help."
+            each = f" for each of the {self.target.sharers} processes" * (self.target.sharers > 1)
+            remedy += f" Only {self.target.free_bytes / GIB:.2f} GiB is free{each}; closing other programs may help."
         allowed = f"{self.budget / GIB:.2f} GiB is allowed"
         return f"Does not fit: it needs at least {_gib_above(least):.2f} GiB, and {allowed}. {remedy}"
 
-    def _remedies(self, settings: Settings, work: Workload, leanest: Layout) -> list[dict[str, Any]]:
+    def _remedies(self, fitter: Fitter, leanest: Layout) -> list[dict[str, Any]]:
         """For each setting, the smallest change that would fit on its own; failing that, the fewest together."""
-        least = peak_bytes(work, leanest, self.target)
+        settings, work, least = fitter.settings, fitter.work, fitter.peak(leanest)
         remedies: list[dict[str, Any]] = []
-        if self.budget < least <= self.target.free_bytes:
+        if self.budget < least <= self.target.free_bytes and fitter.fits_host(leanest):
             remedies.append({"memory_gib": _gib_above(least)})
         if self.reply_tokens:
             return remedies
         options: dict[str, list[Any]] = {
             "window": ["auto"] * settings.window.isdecimal(),
-            "method": ["qlora"] * (settings.method != "qlora"),
+            "elevator_blocks": list(range(settings.elevator_blocks - 1, 0, -1))[-8:] * (settings.method == "elevator"),
+            "method": _LEANER_METHODS[settings.method],
             "seq_len": [2**power for power in range(17, 5, -1) if 2**power < work.longest],
-            "targets": ["attention"] * (settings.targets != "attention"),
-            "rank": [2**power for power in range(9, 1, -1) if 2**power < settings.rank],
+            "targets": ["attention"] * (settings.targets != "attention" and not work.depths),
+            "rank": [2**power for power in range(9, 1, -1) if 2**power < settings.rank and not work.depths],
         }
         for name, values in options.items():
             remedies += islice(({name: value} for value in values if self._fits(settings, **{name: value})), 1)
@@ -243,12 +277,20 @@ class Planner:
                 remedies += [dict(together)] * self._fits(settings, **together)
         return remedies
 
-    def _notes(self, work: Workload, layout: Layout) -> Iterator[str]:
+    def _notes(self, settings: Settings, work: Workload, layout: Layout) -> Iterator[str]:
         layers = self.shape.layers
         if layout.resident == layers:
             yield f"All {layers} of the model's blocks stay in memory."
         else:
             yield f"{layers - layout.resident} of the model's {layers} blocks are read from disk as they are needed."
+        if settings.method == "elevator":
+            yield _ride_text(stops(settings, layers), self._updates(settings))
+        if self.shape.has_experts and not work.depths:
+            yield "It is a mixture of experts, so the adapter goes on attention alone."
+        if self.target.processes > 1:
+            yield f"Each of {self.target.processes} processes needs this much, and takes a share of every update."
+        if work.trains_rows and not work.depths and self.markers:
+            yield f"It also trains the {len(self.markers)} markers and added tokens that the examples use."
         if self.settings.memory_gib and self.settings.memory_gib * GIB > self.target.free_bytes:
             yield "Less memory is free than the limit that you set, so the plan uses what is free."
         if layout.stash == "disk":
@@ -257,6 +299,33 @@ class Planner:
             yield "The optimizer keeps its state in 8 bits, to fit."
         if self.shape.model_type not in FAMILIES:
             yield f"{self.shape.model_type} is an untested family: it trains only if it passes the self-check."
+
+
+def _with_own_weights(work: Workload, settings: Settings) -> Workload:
+    shape, work = work.shape, replace(work, trained_weights=0, trains_rows=False, rank=0, dropout=False)
+    if work.reply_tokens:
+        return work
+    sweep = stops(replace(settings, sweeps=1), shape.layers)
+    largest = shape.most(
+        lambda block: max(
+            block.expert_weights * (block.experts if shape.fused_experts else 1), *map(math.prod, block.linears())
+        )
+    )
+    work = replace(work, depths=tuple(shape.layers - stop.start for stop in sweep), largest_trained=largest)
+    if settings.method == "elevator":
+        return replace(work, trained_weights=max(sum(shape.blocks[i].parameters for i in stop) for stop in sweep))
+    largest = max(largest, shape.vocab * shape.hidden, shape.table_weights)
+    return replace(work, sizes=Sizes(), trained_weights=shape.parameters, largest_trained=largest, trains_rows=True)
+
+
+def _ride_text(ride: list[range], updates: int | None) -> str:
+    if updates and updates < len(ride):
+        return (
+            f"The elevator has {len(ride)} stops and only {updates} updates, so it will not finish its ride. "
+            f"Train for {len(ride)} updates or more."
+        )
+    stay = f", for about {round(updates / len(ride)):,} of the {updates:,} updates each" if updates else ""
+    return f"The elevator trains {len(ride[0])} of them at a time, at {len(ride)} stops{stay}."
 
 
 def _gib_above(size: int) -> float:

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from engine.files import GIB, MIB
-from engine.planning.shapes import NF4_BYTES, ModelShape
+from engine.planning.shapes import NF4_BYTES, Linears, ModelShape
 from engine.settings import setting, validate
 
 _FP32, _HALF = 4, 2
@@ -71,6 +71,8 @@ def stock_plan(shape: ModelShape, stack: Stack, budget: float | None) -> StockPl
 class _Tensors:
     def __init__(self, shape: ModelShape, stack: Stack) -> None:
         self.shape, self.stack = shape, stack
+        self.block = block = max(shape.blocks, key=lambda block: (not block.state, block.matrix_weights))
+        self.intermediate = block.intermediate + block.active_experts * block.expert_width
         self.full, self.quantised = stack.method == "full", stack.method == "qlora"
         self.tokens = stack.micro_batch * stack.seq_len
         # Bytes of a number: in the unquantised weights and between blocks; in attention and the head; and in the MLP.
@@ -81,13 +83,13 @@ class _Tensors:
         self.trained_item = self.stream if self.full else _FP32
         # Of torch's fused kernels, only the one for 16 bits takes grouped heads, so fp32 falls back to plain products.
         # The published fp16 runs show no such fallback, and fp16 follows them.
-        grouped = shape.kv_heads < shape.heads and self.product == _FP32 and stack.dtype == "bf16"
+        grouped = block.kv_width < block.q_width and self.product == _FP32 and stack.dtype == "bf16"
         self.written_out = stack.attention == "eager" or grouped
-        self.scores = self.tokens * shape.heads * stack.seq_len * self.written_out
+        self.scores = self.tokens * block.heads * stack.seq_len * self.written_out
 
     def at_peak(self) -> dict[str, float]:
         shape, stack = self.shape, self.stack
-        blocks = shape.layers * shape.block_weights
+        blocks = shape.total(lambda block: block.linear_weights)  # transformers leaves experts unquantised
         packed = blocks * (NF4_BYTES if stack.double_quant else 0.5 + _FP32 / 64)
         moment = 1 + _FP32 / 256 if stack.optimizer == "adamw8bit" else self.trained_item
         lasting: dict[str, float] = {
@@ -116,9 +118,9 @@ class _Tensors:
         # The loss keeps fp32 log-probabilities, and makes two fp32 gradients of that size, and one more through a cap.
         at_loss = (3 * _FP32 + self.product * shape.soft_capped) * tokens * shape.vocab
         final_norm = tokens * shape.hidden * (_FP32 + 2 * self.stream * self.full)
-        largest = max(inputs * outputs for inputs, outputs in shape.linears())
+        largest = max(inputs * outputs for inputs, outputs in self.block.linears())
         decoded = largest * (_HALF + _FP32 * (not stack.autocast)) * self.quantised
-        in_mlp = max(0, recomputed[1]) + recomputed[0] + tokens * (2 * shape.intermediate * self.wide) + decoded
+        in_mlp = max(0, recomputed[1]) + recomputed[0] + tokens * (2 * self.intermediate * self.wide) + decoded
         # Softmax's backward holds its output, its gradient and their product, and makes a fourth tensor.
         fourth = _HALF if stack.dtype == "fp16" and self.stream == _HALF else _FP32
         in_attention = recomputed[0] + min(0, recomputed[1]) + self.scores * (3 * _FP32 + fourth - self._score_bytes())
@@ -137,24 +139,23 @@ class _Tensors:
 
     def _saved(self) -> tuple[float, float]:
         """What autograd holds for one block's attention, and for its MLP."""
-        shape, stack, family = self.shape, self.stack, self.shape.family
+        shape, block, stack, family = self.shape, self.block, self.stack, self.shape.family
         norms = family.block_norms // 2 * shape.hidden * (_FP32 + self.stream * self.full)
-        qk_norms = family.qk_norm * (shape.q_width + shape.kv_width) * (_FP32 + self.stream * self.full)
+        qk_norms = family.qk_norm * (block.q_width + block.kv_width) * (_FP32 + self.stream * self.full)
         native_groups = not self.written_out and self.product == _HALF and stack.dtype == "bf16"
-        heads = shape.q_width + 2 * (shape.kv_width if native_groups else shape.q_width)
+        heads = block.q_width + 2 * (block.kv_width if native_groups else block.q_width)
 
-        def inputs(linears: list[tuple[int, int]], trained: bool) -> float:
+        def inputs(linears: Linears, trained: bool) -> float:
             """Each layer saves its own cast of its input. Where none is needed, they share the original."""
             item = self.product if self.full or stack.autocast else _FP32
             widths = [width for width, _ in linears]
             *inward, last = widths if item != self.stream else [widths[0], widths[-1]]
             return trained * item * (sum(inward) + last + len(linears) * stack.rank * (not self.full))
 
-        own = shape.linears("attention")
-        attention: float = norms + qk_norms + self.product * heads + inputs(own, True)
+        attention: float = norms + qk_norms + self.product * heads + inputs(block.attention, True)
         output_is_saved_input = self.full or self.product == (self.product if stack.autocast else _FP32)
-        attention += self.product * shape.q_width * (not self.written_out and not output_is_saved_input)
-        mlp: float = norms + (3 if family.gated else 4) * shape.intermediate * self.wide
-        mlp += inputs(shape.linears()[len(own) :], self.full or stack.targets == "all")
-        casts = _HALF * (shape.block_weights if self.full else self.trained / shape.layers) * stack.autocast
+        attention += self.product * block.q_width * (not self.written_out and not output_is_saved_input)
+        mlp: float = norms + (3 if family.gated else 4) * self.intermediate * self.wide
+        mlp += inputs(block.mlp, self.full or stack.targets == "all") if block.mlp else 0
+        casts = _HALF * (block.matrix_weights if self.full else self.trained / shape.layers) * stack.autocast
         return self.tokens * attention + self.scores * self._score_bytes(), self.tokens * mlp + casts

@@ -3,6 +3,7 @@
 This imports torch, so only the `chat` command and tasks may call it.
 """
 
+import gc
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -24,21 +25,17 @@ from engine.runs.fingerprint import model_folder
 from engine.runs.folder import Run
 from engine.runs.prompts import Prompter
 from engine.tasks import publish
+from engine.training.observer import Unobserved
 
 _HELD_OUT_SHOWN = 3
 _HELD_OUT_REPLY_TOKENS = 64
 _TEXT_PROMPT_TOKENS = 24
 
 
-class _Unobserved:
-    def emit(self, kind: str, **fields: Any) -> None: ...
-    def check(self) -> None: ...
-
-
 class Talker:
-    def __init__(self, run: Run, adapter: Path | None, **changes: Any) -> None:
+    def __init__(self, run: Run, tuning: Path | None, **changes: Any) -> None:
         """`changes` override the run's settings."""
-        self._run, self._adapter, self._settings = run, adapter, replace(run.settings, **changes)
+        self._run, self._tuning, self._settings = run, tuning, replace(run.settings, **changes)
         if not run.data_folder.exists():
             raise UserError(f"{run.folder} has not trained yet. Let its training finish first.")
         prepare_for_torch()
@@ -61,50 +58,59 @@ class Talker:
 
     def replies(self, prompts: Sequence[tuple[list[int], bool]], most: int) -> Iterator[tuple[list[str], float]]:
         """For prompts and whether each is for the base model: the texts so far, and the most seconds still to go."""
+        shape, longest = load_shape(str(self._folder)), max(len(ids) for ids, _ in prompts)
+        if longest >= shape.context:
+            raise UserError(f"The prompt has {longest:,} tokens, and the model reads {shape.context:,}. Shorten it.")
         from engine.streaming.passes import Runner
         from engine.training.generation import Reply, generate
         from engine.training.setup import open_model
 
-        shape, lengths = load_shape(str(self._folder)), np.array([len(ids) for ids, _ in prompts])
-        longest = int(lengths.max())
-        if longest >= shape.context:
-            raise UserError(f"The prompt has {longest:,} tokens, and the model reads {shape.context:,}. Shorten it.")
-        most, adapter = min(most, shape.context - longest), str(self._adapter) if self._adapter else None
-        settings = replace(self._settings, seq_len=max(8, longest), batch=len(prompts), dropout=0, from_adapter=adapter)
+        most, replies = min(most, shape.context - longest), [Reply(ids, base) for ids, base in prompts]
+        settings = replace(self._settings, seq_len=max(8, longest), batch=len(prompts), dropout=0)
+        # An adapter is left out for some replies of a pass. Other weights are another model, which answers afterwards.
+        turns: list[tuple[list[Reply], Path | None]] = [(replies, None)]
+        if settings.trains_own_weights:
+            sides = ((False, self._tuning), (True, None))
+            turns = [(own, saved) for base, saved in sides if (own := [each for each in replies if each.base == base])]
+        else:
+            settings = replace(settings, from_adapter=str(self._tuning) if self._tuning else None)
         target = find_target(settings.device)
         with device_to_ourselves(target.device):
-            model, *_ = open_model(
-                Planner(settings, shape, target, lengths, reply_tokens=most), self._folder, _Unobserved()
-            )
-            replies, last = [Reply(ids, base) for ids, base in prompts], time.monotonic()
-            for done, _ in enumerate(generate(Runner(model), replies, self._format.stop_ids, most), 1):
-                # The first pass reads the whole prompt, so it says nothing of the pace.
-                left = (time.monotonic() - last) * (most - done) * (done > 1)
-                last = time.monotonic()
-                yield [self._format.encoder.decode(reply.ids) for reply in replies], left
+            for turn, (own, saved) in enumerate(turns):
+                planner = Planner(settings, shape, target, np.array([len(r.prompt) for r in own]), reply_tokens=most)
+                model, last = open_model(planner, self._folder, Unobserved(), saved).model, time.monotonic()
+                for done, _ in enumerate(generate(Runner(model), own, self._format.stop_ids, most), 1):
+                    # The first pass reads the whole prompt, so it says nothing of the pace.
+                    left = (time.monotonic() - last) * ((len(turns) - turn) * most - done) * (done > 1)
+                    last = time.monotonic()
+                    yield [self._format.encoder.decode(reply.ids) for reply in replies], left
+                device = model.device
+                del model
+                gc.collect()
+                device.give_back()
 
 
 def reply(run: Run, prompt: str, base: bool, most_tokens: int, **changes: Any) -> str:
-    talker = Talker(run, None if base else run.adapter, **changes)
-    if run.adapter is None and not base:
-        raise UserError(f"{run.folder} has no adapter yet. Let its training finish first.")
+    talker = Talker(run, None if base else run.tuning, **changes)
+    if run.tuning is None and not base:
+        raise UserError(f"{run.folder} has learned nothing yet. Let its training finish first.")
     ids = talker.prompter.ids([{"role": "user", "content": prompt}])
     *_, (texts, _) = talker.replies([(ids, base)], most_tokens)
     return texts[0]
 
 
-def converse(run: str, adapter: str, base: list[Message], tuned: list[Message], most_tokens: int) -> None:
+def converse(run: str, tuning: str, base: list[Message], tuned: list[Message], most_tokens: int) -> None:
     """A task: continue the base model's and the tuned model's conversations, publishing as they grow."""
-    talker = Talker(Run(Path(run)), Path(adapter))
+    talker = Talker(Run(Path(run)), Path(tuning))
     for texts, left in talker.replies(
         [(talker.prompter.ids(base), True), (talker.prompter.ids(tuned), False)], most_tokens
     ):
         publish({"texts": texts, "seconds_left": left})
 
 
-def compare(run: str, adapter: str) -> None:
+def compare(run: str, tuning: str) -> None:
     """A task: answer a few held-out prompts before and after tuning, publishing as the answers grow."""
-    talker = Talker(Run(Path(run)), Path(adapter))
+    talker = Talker(Run(Path(run)), Path(tuning))
     prompts = talker.held_out_prompts()
     if not prompts:
         raise UserError("This run held no examples out, so there is nothing to compare on. Ask something below.")

@@ -18,6 +18,7 @@ from engine.files import read_json_object, write_json
 from engine.places import home, homes
 from engine.runs.events import Event, EventReader
 from engine.settings import Settings
+from engine.training.checkpoints import Checkpoints
 from engine.weights.hub import local_folder
 
 FORMAT_VERSION = 1
@@ -36,7 +37,7 @@ _OWN_FILES = {
 
 
 class Run:
-    """One training run. `folder`, `adapter`, `settings` and `events` are public."""
+    """One training run. `folder`, `adapter`, `model`, `settings` and `events` are public."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder.resolve()
@@ -117,8 +118,25 @@ class Run:
         return self.folder / "adapter" if (self.folder / "adapter").is_dir() else None
 
     @property
+    def model(self) -> Path | None:
+        """The transformers model's folder, once a run that trains the model's own weights has finished or stopped."""
+        return self.folder / "model" if (self.folder / "model").is_dir() else None
+
+    @property
+    def last_checkpoint(self) -> Path | None:
+        checkpoints = Checkpoints(self.folder)
+        return checkpoints.folder(steps[-1]) if (steps := checkpoints.steps()) else None
+
+    @property
+    def tuning(self) -> Path | None:
+        """The folder that holds all that has been learned so far: an adapter, a model or a checkpoint."""
+        if self.adapter or not self.settings.trains_own_weights:
+            return self.adapter
+        return self.model if self.is_finished else self.last_checkpoint
+
+    @property
     def is_finished(self) -> bool:
-        return self.adapter is not None and any(event["kind"] == "finished" for event in self.events)
+        return bool(self.adapter or self.model) and any(event["kind"] == "finished" for event in self.events)
 
     @contextmanager
     def exclusively(self, timeout: float) -> Iterator[None]:
@@ -176,8 +194,16 @@ def _absolute(path: str | None) -> str | None:
     return path and os.fspath(Path(path).absolute())
 
 
+def model_label(model: str) -> str:
+    """The last part of its id or its folder; but a run's own model goes by the run's name."""
+    path = Path(model)
+    if path.is_absolute() and path.name == "model" and (path.parent / "run.json").is_file():
+        return re.sub(r"^[\d-]{18}", "", path.parent.name) + "-tuned"  # without the time at which it began
+    return path.name
+
+
 def _new_folder(model: str) -> Path:
-    name = re.sub(r"[^\w.-]+", "-", Path(model).name)[:60]
+    name = re.sub(r"[^\w.-]+", "-", model_label(model))[:60]
     stem = f"{time.strftime('%Y-%m-%d-%H%M%S')}-{name}"
     folders = (home() / "runs" / (f"{stem}-{number}" if number > 1 else stem) for number in count(1))
     return next(folder for folder in folders if not folder.exists())

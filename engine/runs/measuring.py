@@ -47,7 +47,7 @@ def measure(settings: dict[str, Any]) -> dict[str, Any]:
     """Ends with `tokens_per_s`, or with `out_of_memory` at its `stage`; and the `peaks` so far, in GiB by stage."""
     report = _Report()
     try:
-        _measure(Settings.from_json(settings), report)
+        _measure(Settings.from_json(settings | {"processes": 1}), report)
     except Exception as error:
         if not is_out_of_memory(error):
             raise
@@ -67,9 +67,9 @@ def _measure(settings: Settings, report: _Report) -> None:
         from engine.training.setup import open_model
 
         model, plan, autotuner, library_bytes = open_model(planner, folder, report)
-        assert model.adapter and plan.settings.batch
+        assert plan.settings.batch
         optimizer, scale = (
-            Optimizer(model.adapter.parameters, plan.settings, plan.layout),
+            Optimizer(model.parameters, plan.settings, plan.layout),
             LossScale.for_dtype(plan.layout.dtype),
         )
 
@@ -98,6 +98,7 @@ def _measure(settings: Settings, report: _Report) -> None:
             optimizer.step(0.0, scale.value)
             steps.append({"tokens": sum(map(len, samples)), "seconds": time.perf_counter() - started})
         enter("done")
-    calibrate(planner.target, plan, library_bytes, steps[:-1])
+    slowest = settings.method == "elevator"  # at its first stop, where the backward pass is longest
+    calibrate(planner.target, plan, library_bytes, [] if slowest else steps[:-1])
     tokens, seconds = (sum(step[key] for step in steps[:-1]) for key in ("tokens", "seconds"))
     report.update(tokens_per_s=tokens / seconds)

@@ -1,4 +1,4 @@
-"""Get a run ready for a worker to carry on: from its newest sound checkpoint, or as a new run from its adapter."""
+"""Get a run ready for a worker to carry on: from its newest sound checkpoint, or as a new run from its result."""
 
 import shutil
 from dataclasses import replace
@@ -19,7 +19,7 @@ def rewind(run: Run, **changes: Any) -> None:
     settings = replace(run.settings, **changes)
     with run.exclusively(timeout=1):
         if run.is_finished:
-            raise UserError(f"{run.folder} has already finished. To train more, start a new run from its adapter.")
+            raise UserError(f"{run.folder} has already finished. To train more, start a new run from its result.")
         state, damaged = Checkpoints(run.folder).recover()
         evaluated = {step for step, _ in state.evals}
 
@@ -38,14 +38,21 @@ def rewind(run: Run, **changes: Any) -> None:
         append_event(run.events_file, "note", message=f"Resumed after update {state.step}.")
 
 
+def starting_point(run: Run) -> dict[str, Any]:
+    """The settings that make another run start from this one's result."""
+    if not (run.adapter or run.model):
+        raise UserError(f"{run.folder.name} has no result yet. Resume it first.")
+    return {"from_adapter": str(run.adapter)} if run.adapter else {"model": str(run.model)}
+
+
 def continuation(run: Run) -> Run:
-    """A new run with this one's adapter, model and held-out split, from the next example on. This one is unchanged."""
-    if run.adapter is None:
-        raise UserError(f"{run.folder} has no adapter yet. Resume it first.")
+    """A new run from this one's result, with its held-out split, from the next example on. This one is unchanged."""
+    start = starting_point(run)
     done = run.settings.skip_updates + max(Checkpoints(run.folder).steps(), default=0)
-    new = Run.create(replace(run.settings_as_given, out=None, from_adapter=str(run.adapter)))
-    new.save_settings(replace(run.settings, out=str(new.folder), from_adapter=str(run.adapter), skip_updates=done))
-    shutil.copyfile(run.fingerprint_file, new.fingerprint_file)
+    new = Run.create(replace(run.settings_as_given, out=None, **start))
+    new.save_settings(replace(run.settings, out=str(new.folder), skip_updates=done, **start))
+    if run.adapter:
+        shutil.copyfile(run.fingerprint_file, new.fingerprint_file)
     with whole_folder(new.data_folder) as draft:
         shutil.copytree(run.data_folder, draft, dirs_exist_ok=True)
     return new

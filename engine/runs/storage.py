@@ -37,7 +37,7 @@ class Stored:
 
 def stored_things(delete_run: Callable[[Run], None] = Run.delete) -> list[Stored]:
     """The largest first."""
-    warning = "Its adapter goes too. This cannot be undone."
+    warning = "What it learned goes too. This cannot be undone."
     runs = (
         Stored(f"Run {r.folder.name}", r.folder, _size(r.folder), warning, partial(delete_run, r)) for r in past_runs()
     )

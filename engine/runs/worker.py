@@ -7,7 +7,6 @@ import shutil
 import signal
 import sys
 import time
-import traceback
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -19,7 +18,7 @@ from wakepy import keep
 
 from engine.data.prepare import Summary
 from engine.data.store import TokenStore
-from engine.errors import BrokeDown, Paused, Stopped, UserError, explain_os_error, is_out_of_memory
+from engine.errors import BrokeDown, Paused, Stopped, UserError
 from engine.files import whole_folder
 from engine.hardware.process import prepare_for_torch
 from engine.planning.estimate import exact_planner, planner_for_store, preflight
@@ -27,9 +26,11 @@ from engine.planning.planner import Planner
 from engine.runs.calibration import calibrate
 from engine.runs.devices import device_to_ourselves
 from engine.runs.events import Event, append_event
+from engine.runs.faults import explain
 from engine.runs.fingerprint import earlier_model_folder, model_folder, pin_model
 from engine.runs.folder import Run
-from engine.training.checkpoints import Checkpoints
+from engine.runs.helpers import helped
+from engine.training.checkpoints import Checkpoints, State
 from engine.training.observer import phase
 
 _ACTIVITY_EVERY_S = 0.25
@@ -92,31 +93,53 @@ def _train(run: Run, observer: RunObserver) -> None:
     state, _ = checkpoints.recover()
     if state.step:  # the last worker may have been killed, and this one may be stopped before it trains
         checkpoints.publish(state.step)
-    planner = _planner(run, observer, checkpoints.folder(state.step) if state.step else None)
+    checkpoint = checkpoints.folder(state.step) if state.step else None
+    planner = _planner(run, observer, checkpoint)
     with device_to_ourselves(planner.target.device):
         downloading = phase(observer, "download", "Getting the model")
         folder = model_folder(run, downloading)
         pin_model(run, folder, phase(observer, "fingerprint", "Checking the model's files"))
-
         phase(observer, "start", "Starting the engine")
         prepare_for_torch()
-        from engine.training.loop import Trainer
-        from engine.training.setup import open_model
+        try:
+            _run_engine(run, planner, folder, observer, state)
+        except Stopped as request:
+            if not isinstance(request, Paused):
+                _write_model(run, folder, observer)
+            raise
+        _write_model(run, folder, observer)
 
-        model, plan, autotuner, library_bytes = open_model(planner, folder, observer)
+
+def _run_engine(run: Run, planner: Planner, folder: Path, observer: RunObserver, state: State) -> None:
+    from engine.training.loop import Trainer
+    from engine.training.setup import open_model
+
+    saved = Checkpoints(run.folder).folder(state.step) if state.step and run.settings.trains_own_weights else None
+    with helped(run, planner, saved, state.stop, observer) as link:
+        model, plan, autotuner, library_bytes = open_model(planner, folder, observer, saved, state.stop)
         if not state.step:  # a checkpoint's optimizer state fits only the optimizer that wrote it
             chat_format = Summary.open(run.data_folder).chat_format
             run.save_settings(replace(plan.settings, chat_format=chat_format, optimizer=plan.layout.optimizer))
         fields = {key: value for key, value in plan.to_json().items() if key != "settings"}
         observer.emit("plan", **fields, memory_limit=plan.settings.memory_gib)
-        Trainer(model, plan.settings, TokenStore(run.data_folder), run.folder, observer, state, autotuner).train()
+        Trainer(model, plan.settings, TokenStore(run.data_folder), run.folder, observer, state, autotuner, link).train()
+    if not link:
         with suppress(OSError):  # the run is complete without it
             calibrate(planner.target, plan, library_bytes, observer.latest_steps)
 
 
+def _write_model(run: Run, source: Path, observer: RunObserver) -> None:
+    from engine.runs.result import write_model
+
+    if run.settings.trains_own_weights and (checkpoint := run.last_checkpoint):
+        write_model(run, source, checkpoint, phase(observer, "write", "Writing the trained model", stoppable=False))
+
+
 def _planner(run: Run, observer: RunObserver, checkpoint: Path | None) -> Planner:
     """From the run's own copy of the examples, which is made the first time."""
-    settings = replace(run.settings, from_adapter=str(checkpoint)) if checkpoint else run.settings
+    settings = run.settings
+    if checkpoint and not settings.trains_own_weights:
+        settings = replace(settings, from_adapter=str(checkpoint))
     if run.data_folder.exists():
         store = TokenStore(run.data_folder)
         planner = planner_for_store(settings, store, Summary.open(run.data_folder), earlier_model_folder(run))
@@ -137,18 +160,6 @@ def _earlier_grouping(run: Run) -> tuple[int, int] | None:
     if not plans or plans[-1].get("memory_limit") != run.settings.memory_gib:
         return None
     return plans[-1]["layout"]["pass_tokens"], plans[-1]["layout"]["micro_tokens"]
-
-
-def explain(error: Exception, run: Run) -> str:
-    if isinstance(error, UserError):
-        return str(error)
-    if isinstance(error, OSError):
-        return explain_os_error(error)
-    with suppress(OSError), run.log_file.open("a", encoding="utf-8") as log:
-        traceback.print_exception(error, file=log)
-    if is_out_of_memory(error):
-        return "The memory ran out. Close other programs, and resume the run."
-    return f"Trickletune hit a fault of its own ({type(error).__name__}). The details are in {run.log_file}."
 
 
 if __name__ == "__main__":

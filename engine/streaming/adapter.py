@@ -8,14 +8,17 @@ from typing import Any
 import torch
 from peft import LoraConfig, get_peft_model
 from peft.tuners.lora import LoraLayer
+from peft.utils.other import TrainableTokensWrapper
 from safetensors import safe_open
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from engine.errors import UserError
-from engine.planning.adapters import WEIGHTS_FILE, describe_adapter, is_attention
+from engine.planning.adapters import ROWS_KEY, WEIGHTS_FILE, describe_adapter, is_attention
+from engine.streaming.embeddings import TrainedRows
 from engine.streaming.linear import Lora
-from engine.weights.skeleton import Skeleton, Unsupported, linears_in
+from engine.weights.mapping import read_rows
+from engine.weights.skeleton import Skeleton, Unsupported, experts_in, linears_in
 
 _NAME = "default"
 
@@ -28,8 +31,10 @@ class AdapterSpec:
     rslora: bool = False
     dropout: float = 0.0
     seed: int = 0
+    tokens: tuple[int, ...] = ()
+    """Those whose rows of the embeddings and the head are trained too."""
     saved: Path | None = None
-    """A saved adapter to start from. Its own rank, alpha, targets and scaling then apply."""
+    """A saved adapter to start from. Its own rank, alpha, targets, scaling and tokens then apply."""
 
 
 class Adapter:
@@ -41,7 +46,7 @@ class Adapter:
         torch.manual_seed(spec.seed)
         try:
             self._peft = get_peft_model(skeleton.model, config)
-        except ValueError as error:
+        except (ValueError, IndexError) as error:
             if spec.saved:
                 raise _mismatch(spec.saved, "none of its layers is in the model") from error
             raise
@@ -59,8 +64,23 @@ class Adapter:
             for part in ("lora_A", "lora_B"):
                 weight = getattr(layer, part)[_NAME].to(device, torch.float32).weight
                 self.parameters[f"base_model.model.{name}.{part}.weight"] = weight.requires_grad_()
+        self.rows: dict[nn.Module, TrainedRows] = {}
+        """By the table that they belong to."""
+        for name, wrapper in skeleton.model.named_modules():
+            if isinstance(wrapper, TrainableTokensWrapper):
+                self._take_rows(skeleton, name, wrapper, device)
         if spec.saved:
             self.load(spec.saved)
+
+    def _take_rows(self, skeleton: Skeleton, name: str, wrapper: Any, device: torch.device) -> None:
+        layer = wrapper.token_adapter
+        table, values, ids = layer.base_layer, layer.trainable_tokens_delta[_NAME], layer.token_indices[_NAME]
+        wrapper.forward = table.__call__  # PEFT's own would copy the whole table
+        if not layer.tied_adapter:
+            stored = skeleton.span(f"{name}.weight", tuple(table.weight.shape))
+            own = nn.Parameter(read_rows(stored, ids).to(device, torch.float32))
+            values = layer.trainable_tokens_delta[_NAME] = self.parameters[f"base_model.model.{name}{ROWS_KEY}"] = own
+        self.rows[table] = TrainedRows(values, ids, len(table.weight))
 
     def lora(self, name: str) -> Lora | None:
         layer = self._layers.get(name)
@@ -98,14 +118,18 @@ def _saved_config(folder: Path) -> Any:
 
 def _new_config(skeleton: Skeleton, spec: AdapterSpec, linears: list[str]) -> Any:
     inner = {name: name.removeprefix(f"{skeleton.blocks_name}.").partition(".")[2] for name in linears}
-    wanted = {name: path for name, path in inner.items() if spec.targets == "all" or is_attention(path)}
+    # To PEFT, the names of an MLP's layers would mean the fused experts too.
+    everywhere = spec.targets == "all" and not any(experts_in(skeleton.blocks))
+    wanted = {name: path for name, path in inner.items() if everywhere or is_attention(path)}
     if not wanted:
         raise Unsupported(skeleton.model_type, "it has no linear layers of the chosen kind")
     # Plain names, such as q_proj, are what other tools expect. A pattern is for when they would match too much.
     leaves = {name.rpartition(".")[2] for name in wanted}
     exact = {name for name in skeleton.names.values() if name.rpartition(".")[2] in leaves} == wanted.keys()
     pattern = rf"{re.escape(skeleton.blocks_name)}\.\d+\.({'|'.join(map(re.escape, sorted(set(wanted.values()))))})"
+    tables = [skeleton.model.get_input_embeddings(), *[skeleton.head] * (not skeleton.twins)]
     return LoraConfig(
+        trainable_token_indices={skeleton.names[table]: list(spec.tokens) for table in tables} if spec.tokens else None,
         task_type="CAUSAL_LM",
         r=spec.rank,
         lora_alpha=int(spec.alpha) if spec.alpha == int(spec.alpha) else spec.alpha,

@@ -9,6 +9,7 @@ from transformers.pytorch_utils import Conv1D
 
 from engine.streaming.attention import KeyValueCache, Segments
 from engine.streaming.harness import BlockCall, standing_in
+from engine.weights.skeleton import experts_in
 
 
 @dataclass(frozen=True)
@@ -16,26 +17,27 @@ class Anatomy:
     after_attention: Collection[nn.Module]
     """Layers that work token by token from there to the block's end."""
     dispensable: nn.Module | None
-    """The last layer, if no gradient depends on its output. That is not so where a norm follows it."""
+    """The last layer, or the experts, if no gradient depends on its output. That is not so where a norm follows it."""
 
 
 def study(block: nn.Module, linears: Collection[nn.Module], hidden: Tensor, call: BlockCall) -> Anatomy:
+    widths = {linear: linear.get_parameter("weight").shape[isinstance(linear, Conv1D)] for linear in linears}
+    widths |= dict.fromkeys(experts_in(block), hidden.shape[-1])
+
     def trace(poisoned: nn.Module | None) -> tuple[list[tuple[nn.Module, int]], Tensor]:
         """Each call of a layer with how many attentions came before it, and the gradient of the block's input."""
         cache, calls = KeyValueCache(), []
 
-        def stand_in(linear: nn.Module) -> Callable[[Tensor], Tensor]:
-            outputs = linear.get_parameter("weight").shape[isinstance(linear, Conv1D)]
-
-            def forward(x: Tensor) -> Tensor:
-                calls.append((linear, len(cache.layers)))
-                return x.mean(-1, keepdim=True) + x.new_full([outputs], torch.nan if linear is poisoned else 1.0)
+        def stand_in(layer: nn.Module, outputs: int) -> Callable[..., Tensor]:
+            def forward(x: Tensor, *routing: Tensor) -> Tensor:
+                calls.append((layer, len(cache.layers)))
+                return x.mean(-1, keepdim=True) + x.new_full([outputs], torch.nan if layer is poisoned else 1.0)
 
             return forward
 
         start, segments = hidden.detach().requires_grad_(), Segments([(0, [hidden.shape[1]])], "written", [cache])
-        with torch.enable_grad(), standing_in({linear: stand_in(linear) for linear in linears}):
-            output = block(start, *call.args, **call.kwargs, segments=segments)
+        with torch.enable_grad(), standing_in({layer: stand_in(layer, width) for layer, width in widths.items()}):
+            output, _ = call.run(block, start, segments)
         return calls, torch.autograd.grad(output, start, torch.ones_like(output))[0]
 
     calls, _ = trace(None)

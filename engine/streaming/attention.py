@@ -31,6 +31,8 @@ class KeyValueCache:
     """Whether the sequence runs without the adapter."""
     tokens: int = 0
     layers: dict[nn.Module, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    states: Any = None
+    """transformers' own cache, for layers of linear attention."""
 
     def extend(self, layer: nn.Module, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         old_key, old_value = self.layers.get(layer, (key[:, :, :0], value[:, :, :0]))
@@ -97,11 +99,11 @@ def segment_attention(
             if segments.caches:
                 k, v = segments.caches[index].extend(module, k, v)
             # Each example's copy of the prefix is made again in backward, not kept.
-            outputs.append(_recomputed(attend, q, *prefix, k, v) if shared else attend(q, k, v))
+            outputs.append(recomputed(attend, q, *prefix, k, v) if shared else attend(q, k, v))
     return torch.cat([out.transpose(1, 2) for out in outputs], dim=1), None
 
 
-def _recomputed(function: Callable[..., Tensor], *arguments: Any) -> Tensor:
+def recomputed(function: Callable[..., Tensor], *arguments: Any) -> Tensor:
     if not torch.is_grad_enabled():
         return function(*arguments)
     result: Tensor = checkpoint(function, *arguments, use_reentrant=False, preserve_rng_state=False)
@@ -114,7 +116,7 @@ def _by_chunks(q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None
     position = k.shape[2] - q.shape[2]
     for chunk in q.split(ATTENTION_CHUNK, dim=2):
         seen = slice(max(0, position - window + 1) if window else 0, position + chunk.shape[2])
-        outputs.append(_recomputed(_written_out, chunk, k[:, :, seen], v[:, :, seen], scale, window, softcap))
+        outputs.append(recomputed(_written_out, chunk, k[:, :, seen], v[:, :, seen], scale, window, softcap))
         position += chunk.shape[2]
     return torch.cat(outputs, dim=2)
 

@@ -50,6 +50,11 @@ class Autotuner:
     def guard_heap(self) -> None:
         self._model.device.reuse_freed(heap_ceiling(self._fitter.work, self._model.layout, self._fitter.target))
 
+    def forget(self) -> None:
+        """The work has changed, so what was measured of it no longer holds."""
+        self._model.device.recent_peak_bytes()
+        self._excess, self._before_growing, self._largest_predicted = None, None, 0
+
     def attempt(self, work: Callable[[], Result], undo: Callable[[], None] = lambda: None) -> Result:
         """Do the work; whenever the memory runs out, undo it, shrink, and do it again."""
         while True:
@@ -85,7 +90,8 @@ class Autotuner:
             self._shrink(3 * reserve - spare, "Another program needs memory, so Trickletune gave some back.")
         elif worst > (self._soft + self._hard) / 2:
             self._shrink(worst - self._soft, "Memory came close to the limit.", for_good=True)
-        elif self._resting <= 0:
+        elif self._resting <= 0 and (len(fitter.work.depths) < 2 or not self._model.first_trained):
+            # Only at the first block does the elevator need all that is planned, so only there is memory truly spare.
             self._grow(min(self._soft - worst, spare - 3 * reserve))
 
     @property
@@ -136,8 +142,7 @@ class Autotuner:
             if smaller is None:
                 raise MemoryError
             layout, reason, self._ceiling = smaller, "The memory ran out.", self._fitter.peak(smaller)
-        self._model.device.recent_peak_bytes()
-        self._excess, self._before_growing, self._largest_predicted = None, None, 0
+        self.forget()
         now = f"Now {layout.resident} of {blocks} blocks stay in memory, and {layout.kept} are not worked out twice."
         if layout.pass_tokens != earlier.pass_tokens:
             now += f" It takes {layout.pass_tokens:,} tokens at a time."

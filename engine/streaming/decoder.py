@@ -1,4 +1,4 @@
-"""Products with a frozen matrix, which is decoded a tile at a time into one reused buffer."""
+"""Products with a matrix, which is decoded a tile at a time into one reused buffer."""
 
 from collections.abc import Iterator
 
@@ -9,13 +9,12 @@ from engine.hardware.kernels import by_onednn
 from engine.hardware.probes import TORCH_DTYPES
 from engine.planning.layout import Layout
 from engine.streaming.devices import Device
-from engine.streaming.window import Window
-from engine.weights.matrices import Matrix, tile_rows
+from engine.weights.matrices import AnyMatrix, Fetch, tile_rows
 
 
 class Decoder:
-    def __init__(self, window: Window, layout: Layout, device: Device) -> None:
-        self._window, self._tile_weights, self._device = window, layout.tile_weights, device
+    def __init__(self, fetch: Fetch, layout: Layout, device: Device) -> None:
+        self._fetch, self._tile_weights, self._device = fetch, layout.tile_weights, device
         self._onednn = layout.matmul == "onednn"
         self._buffer = torch.empty(0, dtype=TORCH_DTYPES[layout.dtype], device=device.torch)
         self.flop = 0
@@ -25,12 +24,12 @@ class Decoder:
         """For work that goes on with one tile for long."""
         self._device.watch()
 
-    def tiles(self, matrix: Matrix) -> Iterator[tuple[slice, Tensor]]:
+    def tiles(self, matrix: AnyMatrix) -> Iterator[tuple[slice, Tensor]]:
         """Runs of rows. Each is valid until the next is asked for."""
         rows, columns = matrix.shape
-        if matrix.is_stored_as(self._buffer.dtype):
+        if (whole := matrix.whole(self._fetch, self._buffer.dtype)) is not None:
             self._device.watch()
-            yield slice(0, rows), self._window.fetch(matrix.spans[0])
+            yield slice(0, rows), whole
             return
         step = tile_rows(matrix, self._tile_weights)
         for first in range(0, rows, step):
@@ -39,13 +38,13 @@ class Decoder:
             if len(self._buffer) < count * columns:
                 self._buffer = self._buffer.new_empty(count * columns)
             out = self._buffer[: count * columns].view(count, columns)
-            yield slice(first, first + count), matrix.decode(self._window.fetch, first, out)
+            yield slice(first, first + count), matrix.decode(self._fetch, first, out)
 
     def product(self, x: Tensor, weight: Tensor) -> Tensor:
         self.flop += 2 * x.numel() * weight.shape[1]
         return by_onednn(x, weight) if self._onednn and len(x) else x @ weight
 
-    def multiply(self, x: Tensor, matrix: Matrix, transposed: bool) -> Tensor:
+    def multiply(self, x: Tensor, matrix: AnyMatrix, transposed: bool) -> Tensor:
         """x @ matrix.T if `transposed`, else x @ matrix."""
         width, result = matrix.shape[0 if transposed else 1], None
         for rows, tile in self.tiles(matrix):
@@ -64,3 +63,14 @@ class Decoder:
                     result.addmm_(x[:, rows], tile, beta=1 if rows.start else 0)
         assert result is not None
         return result
+
+    def accumulate(self, gradient: Tensor, left: Tensor, right: Tensor) -> None:
+        """gradient += left.T @ right, with no temporary larger than a tile."""
+        self.flop += 2 * len(left) * gradient.numel()
+        step = max(1, self._tile_weights // gradient.shape[1])
+        for rows, columns in zip(gradient.split(step), left.split(step, 1), strict=True):
+            self._device.watch()
+            if left.dtype == rows.dtype:
+                rows.addmm_(columns.T, right)
+            else:
+                rows += columns.T @ right

@@ -2,6 +2,7 @@
 
 One trip through the tiles gives both the loss and its gradient: a running softmax, as in flash attention, also
 accumulates the probability-weighted sum of the head's rows, which is the gradient but for the target's own term.
+Rows that are trained themselves take a second trip, once the softmax's denominators are known.
 """
 
 from collections.abc import Iterator, Sequence
@@ -15,9 +16,10 @@ from torch import Tensor
 
 from engine.planning.layout import LOSS_TOKENS
 from engine.streaming.decoder import Decoder
+from engine.streaming.embeddings import TrainedRows
 from engine.streaming.harness import Harness
 from engine.streaming.window import Window
-from engine.weights.matrices import Matrix
+from engine.weights.matrices import AnyMatrix
 from engine.weights.skeleton import Unsupported
 
 
@@ -53,36 +55,47 @@ def find_transform(harness: Harness, config: Any, hidden: Tensor) -> LogitTransf
 
 @dataclass(frozen=True)
 class TiledHead:
-    pieces: Sequence[Matrix]
+    pieces: Sequence[AnyMatrix]
     units: range
     """The window's unit for each piece."""
     bias: Tensor | None
     transform: LogitTransform
     window: Window
     decoder: Decoder
+    trained: TrainedRows | None = None
 
-    def _tiles(self) -> Iterator[tuple[int, Tensor]]:
+    def _tiles(self, tuned: bool = True) -> Iterator[tuple[slice, Tensor]]:
         """A tile may be the mapping itself, so let go of it before asking for the next."""
         first = 0
         for unit, piece in zip(self.units, self.pieces, strict=True):
             with self.window.hold(unit):
-                for rows, tile in self.decoder.tiles(piece):
-                    yield first + rows.start, tile
+                for own, tile in self.decoder.tiles(piece):
+                    rows = slice(first + own.start, first + own.stop)
+                    if tuned and self.trained and piece.spans and (here := self.trained.slots[rows] >= 0).any():
+                        tile = tile.index_put(
+                            (here,), self.trained.values[self.trained.slots[rows][here]].to(tile.dtype)
+                        )
+                    yield rows, tile
                     del tile
             first += piece.shape[0]
 
-    def _logits(self, states: Tensor, first: int, tile: Tensor) -> Tensor:
+    def _logits(self, states: Tensor, rows: slice | Tensor, tile: Tensor) -> Tensor:
         raw = self.decoder.product(states, tile.T).float()
         if self.bias is not None:
-            raw += self.bias[first : first + len(tile)]
+            raw += self.bias[rows]
         return self.transform.apply_(raw)
 
-    def logits(self, states: Tensor) -> Tensor:
-        """Whole rows of logits, for the few positions that generation needs."""
-        return torch.cat(list(starmap(partial(self._logits, states), self._tiles())), dim=1)
+    def logits(self, states: Tensor, base: Sequence[bool]) -> Tensor:
+        """Whole rows of logits, for the few positions that generation needs. `base` ones see no trained rows."""
+        logits = torch.cat(list(starmap(partial(self._logits, states), self._tiles(tuned=False))), dim=1)
+        if self.trained and self.pieces[0].spans:
+            ids, kept = self.trained.ids, torch.tensor(base, device=states.device)[:, None]
+            logits[:, ids] = logits[:, ids].where(kept, self._logits(states, ids, self.trained.values.to(states.dtype)))
+        return logits
 
-    def loss(self, states: Tensor, targets: Tensor, with_gradient: bool) -> tuple[Tensor, Tensor | None]:
-        """The summed cross-entropy of `states`, (tokens, hidden), and its gradient with respect to them, in fp32."""
+    def loss(self, states: Tensor, targets: Tensor, weight: float | None) -> tuple[Tensor, Tensor | None]:
+        """The summed cross-entropy of `states`, (tokens, hidden). Given a weight, that multiple of its gradient."""
+        with_gradient = weight is not None
         count = len(states)
         highest = torch.full((count, 1), -torch.inf, device=states.device)
         target_logit, others = torch.zeros_like(highest), torch.zeros_like(highest)
@@ -90,12 +103,12 @@ class TiledHead:
         weighted = torch.zeros(states.shape if with_gradient else 0, device=states.device)
         target_rows = torch.zeros_like(weighted, dtype=states.dtype)
 
-        for first, tile in self._tiles():
+        for rows, tile in self._tiles():
             for start in range(0, count, LOSS_TOKENS):
                 self.decoder.watch()
                 part = slice(start, start + LOSS_TOKENS)
-                logits = self._logits(states[part], first, tile)
-                column = targets[part, None] - first
+                logits = self._logits(states[part], rows, tile)
+                column = targets[part, None] - rows.start
                 here = (column >= 0) & (column < len(tile))
                 column = column.clamp(0, len(tile) - 1)
                 target_logit[part] = torch.where(here, logits.gather(1, column), target_logit[part])
@@ -114,7 +127,33 @@ class TiledHead:
             del tile
 
         total = others + (target_logit - highest).exp()
-        loss = (total.log() + highest - target_logit).sum()
-        if not with_gradient:
+        log_total = total.log() + highest
+        loss = (log_total - target_logit).sum()
+        if weight is None:
             return loss, None
-        return loss, weighted.addcmul_(target_rows, others * self.transform.slope(target_logit), value=-1).div_(total)
+        if self.trained:
+            self._learn(self.trained, states, targets, log_total, -others / total, weight)
+        weighted.addcmul_(target_rows, others * self.transform.slope(target_logit), value=-1)
+        return loss, weighted.div_(total).mul_(weight)
+
+    def _learn(
+        self, rows: TrainedRows, states: Tensor, targets: Tensor, log_total: Tensor, shortfall: Tensor, weight: float
+    ) -> None:
+        """Add to the trained rows' gradient. `shortfall` is each target's probability less one."""
+        step = self.pieces[0].shape[0]
+        for ids, values, gradient in zip(
+            *(each.split(step) for each in (rows.ids, rows.values, rows.gradient)), strict=True
+        ):
+            tile = values.to(states.dtype)
+            for start in range(0, len(states), LOSS_TOKENS):
+                part = slice(start, start + LOSS_TOKENS)
+                logits = self._logits(states[part], ids, tile)
+                slope = self.transform.slope(logits) * weight
+                errors = (
+                    shortfall[part].where(targets[part, None] == ids, logits.sub_(log_total[part]).exp_()).mul_(slope)
+                )
+                self.decoder.accumulate(gradient, errors.to(states.dtype), states[part])
+                if self.bias is not None and self.bias.requires_grad:
+                    self.bias.backward(
+                        torch.zeros_like(self.bias).index_put_((ids,), errors.sum(0).to(self.bias.dtype))
+                    )

@@ -1,8 +1,9 @@
-"""Linear layers whose frozen weight autograd never holds.
+"""Linear layers whose weight autograd never holds.
 
 The weight is asked of the window in the forward pass and again in the backward pass, and decoded a tile at a time
 into one reused buffer. LoRA is fused in, so that only its input and its low-rank projection are saved; and not
-even the input, if that is one multiplication away from what autograd holds already.
+even the input, if that is one multiplication away from what autograd holds already. The gradient of a
+weight that is itself trained is added in place.
 """
 
 import hashlib
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor
 
 from engine.streaming.decoder import Decoder
-from engine.weights.matrices import Matrix
+from engine.weights.matrices import AnyMatrix, TrainedMatrix
 
 
 @dataclass
@@ -60,19 +61,19 @@ class Lora:
 
 
 @dataclass
-class FrozenLinear:
+class StreamedLinear:
     """Stands in for the `forward` of a linear layer, or of PEFT's wrapper around one."""
 
     name: str
-    matrix: Matrix
+    matrix: AnyMatrix
     flipped: bool
-    bias: Tensor | None
-    lora: Lora | None
     decoder: Decoder
     keys: DropoutKeys
     shortcuts: Shortcuts
-    after_attention: bool
-    dispensable: bool
+    bias: Tensor | None = None
+    lora: Lora | None = None
+    after_attention: bool = False
+    dispensable: bool = False
 
     def __call__(self, x: Tensor) -> Tensor:
         flat, lora = x.reshape(-1, x.shape[-1]), None if self.keys.base else self.lora
@@ -82,10 +83,10 @@ class FrozenLinear:
             mask = self.keys.mask(self.name, flat.shape[1], lora.dropout, x.device)
             scale /= 1 - lora.dropout
         rows = self.shortcuts.rows if self.after_attention else None
-        factors = _factors(x) if lora and rows is None else ()
+        factors = _factors(x) if (lora or isinstance(self.matrix, TrainedMatrix)) and rows is None else ()
         if rows is not None:
             flat, mask = flat[rows], None if mask is None else mask[rows]
-        y: Tensor = _Product.apply(flat, a, b, mask, scale, self, factors)  # type: ignore[no-untyped-call]
+        y: Tensor = _Product.apply(flat, self.bias, a, b, mask, scale, self, factors)  # type: ignore[no-untyped-call]
         if rows is not None:
             y = y.new_zeros(x.shape[-2], y.shape[1]).index_put_((rows,), y)
         return y.view(*x.shape[:-1], -1)
@@ -106,11 +107,12 @@ class _Product(torch.autograd.Function):
     def forward(
         ctx: Any,
         x: Tensor,
+        bias: Tensor | None,
         a: Tensor | None,
         b: Tensor | None,
         mask: Tensor | None,
         scale: float,
-        layer: FrozenLinear,
+        layer: StreamedLinear,
         factors: tuple[Tensor, ...],
     ) -> Tensor:
         ctx.layer, ctx.scale = layer, scale
@@ -120,13 +122,15 @@ class _Product(torch.autograd.Function):
             y = x.new_zeros(len(x), layer.matrix.shape[layer.flipped])
         else:
             y = layer.decoder.multiply(x, layer.matrix, transposed=not layer.flipped)
-        if layer.bias is not None:
-            y += layer.bias
+        if bias is not None:
+            y += bias
+        low = None
         if a is not None and b is not None:
             low = (x if mask is None else x * mask) @ a.to(x.dtype).T
             if not spared:
                 y.addmm_(low, b.to(x.dtype).T, alpha=scale)
             layer.decoder.flop += 2 * len(x) * (a.numel() + b.numel() * (not spared))
+        if low is not None or isinstance(layer.matrix, TrainedMatrix):
             ctx.save_for_backward(low, a, b, mask, *(factors or [x]))
         return y
 
@@ -136,9 +140,12 @@ class _Product(torch.autograd.Function):
         grad_x = grad_a = grad_b = None
         if ctx.needs_input_grad[0]:
             grad_x = layer.decoder.multiply(grad, layer.matrix, transposed=layer.flipped)
-        if saved := ctx.saved_tensors:
-            low, a, b, mask, x, *other = saved
-            x = (x * other[0]).reshape(len(low), -1) if other else x
+        grad_bias = grad.sum(0) if ctx.needs_input_grad[1] else None
+        low, a, b, mask, x, *other = ctx.saved_tensors or [None] * 5
+        x = (x * other[0]).flatten(0, -2) if other else x
+        if isinstance(layer.matrix, TrainedMatrix):
+            layer.decoder.accumulate(layer.matrix.gradient, *((x, grad) if layer.flipped else (grad, x)))
+        if low is not None:
             layer.decoder.flop += 2 * len(x) * (2 * b.numel() + a.numel() * (1 + (grad_x is not None)))
             grad_low = (grad @ b.to(grad.dtype)).mul_(ctx.scale)
             grad_b = (grad.T @ low).to(b.dtype).mul_(ctx.scale)
@@ -147,4 +154,4 @@ class _Product(torch.autograd.Function):
                 grad_x.addmm_(grad_low, a.to(grad.dtype))
             elif grad_x is not None:
                 grad_x += (grad_low @ a.to(grad.dtype)).mul_(mask)
-        return grad_x, grad_a, grad_b, None, None, None, None
+        return grad_x, grad_bias, grad_a, grad_b, None, None, None, None

@@ -1,7 +1,7 @@
 """How stored tensors reach a device: mapped, read past the page cache, or copied through staging buffers."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -11,7 +11,7 @@ from engine.planning.layout import STAGING_BYTES
 from engine.streaming.devices import Device, StreamDevice
 from engine.weights.checkpoint import Span
 from engine.weights.direct import direct_bytes, page_buffer, read_direct
-from engine.weights.mapping import DTYPES, map_span, read_into
+from engine.weights.mapping import DTYPES, map_span, read_into, read_span
 
 _ALIGNMENT = 256
 
@@ -29,20 +29,20 @@ class Loader(Protocol):
 
 
 class MappingLoader:
-    def __init__(self, device: Device) -> None:
-        self._device = device
+    def __init__(self, device: Device, copies_residents: bool = False) -> None:
+        self._device, self._copies_residents = device, copies_residents
 
     def start(self, spans: Sequence[Span], resident: bool) -> Load:
-        return _MappedLoad(spans, self._device.torch)
+        return _MappedLoad(spans, self._device.torch, read_span if resident and self._copies_residents else map_span)
 
 
 class _MappedLoad:
-    def __init__(self, spans: Sequence[Span], device: torch.device) -> None:
-        self._spans, self._device = spans, device
+    def __init__(self, spans: Sequence[Span], device: torch.device, get: Callable[[Span], Tensor]) -> None:
+        self._spans, self._device, self._get = spans, device, get
         self._tensors: dict[Span, Tensor] = {}
 
     def read(self) -> None:
-        self._tensors = {span: map_span(span) for span in self._spans}
+        self._tensors = {span: self._get(span) for span in self._spans}
 
     def claim(self) -> dict[Span, Tensor]:
         for span in self._tensors if self._device.type != "cpu" else ():
@@ -144,9 +144,9 @@ def packed_bytes(spans: Sequence[Span]) -> int:
     return sum(-(-span.nbytes // _ALIGNMENT) * _ALIGNMENT for span in spans)
 
 
-def loader_for(device: Device, slots: int, streamed: Sequence[Sequence[Span]], direct: bool) -> Loader:
+def loader_for(device: Device, slots: int, streamed: Sequence[Sequence[Span]], direct: bool, numerous: bool) -> Loader:
     if isinstance(device, StreamDevice):
         return StagingLoader(device, slots, max(map(packed_bytes, streamed), default=0))
     if direct and streamed:
         return DirectLoader(slots, max(map(direct_bytes, streamed)))
-    return MappingLoader(device)
+    return MappingLoader(device, numerous)

@@ -1,5 +1,7 @@
 """A transformers model whose matrices stay on disk: the skeleton, wired to the window."""
 
+from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -8,124 +10,104 @@ from torch import Tensor, nn
 
 from engine.hardware.probes import TORCH_DTYPES
 from engine.planning.layout import Layout
+from engine.planning.memory import Sizes
 from engine.streaming import attention
 from engine.streaming.adapter import Adapter, AdapterSpec
-from engine.streaming.anatomy import study
+from engine.streaming.anatomy import Anatomy, study
 from engine.streaming.decoder import Decoder
 from engine.streaming.devices import Device
+from engine.streaming.embeddings import RowLookup, placeholder
+from engine.streaming.experts import Expert, StreamedExperts
 from engine.streaming.harness import Harness
 from engine.streaming.head import TiledHead, find_transform
-from engine.streaming.linear import DropoutKeys, FrozenLinear, Shortcuts
+from engine.streaming.linear import DropoutKeys, Shortcuts, StreamedLinear
 from engine.streaming.loaders import packed_bytes
+from engine.streaming.own_weights import OwnSpec, OwnWeights
+from engine.streaming.recurrent import BySegment, recurrent_layers
 from engine.streaming.window import Window, spread
 from engine.weights.checkpoint import Span
-from engine.weights.mapping import read_rows, read_span
+from engine.weights.mapping import read_span
 from engine.weights.matrices import tile_rows
-from engine.weights.skeleton import Skeleton, Unsupported, linears_in
+from engine.weights.skeleton import Place, Skeleton, Unsupported, experts_in, linears_in
+from engine.weights.store import read_tuned
 
-_MOST_UNSTREAMED_WEIGHTS = 2**22  # in any one tensor
+_MOST_UNSTREAMED_WEIGHTS = 2**22  # in any one tensor of a block
+
+Tuning = AdapterSpec | OwnSpec | None
+Unit = list[tuple[StreamedLinear, Place]]
 
 
 class StreamedModel:
-    def __init__(self, folder: Path, layout: Layout, device: Device, adapter: AdapterSpec | None) -> None:
+    def __init__(self, folder: Path, layout: Layout, device: Device, tuning: Tuning) -> None:
         self.layout, self.device, self.dtype = layout, device, TORCH_DTYPES[layout.dtype]
-        skeleton = Skeleton(folder, self.dtype, attention.register())
+        self.skeleton = skeleton = Skeleton(folder, self.dtype, attention.register())
+        if isinstance(tuning, OwnSpec) and tuning.saved:
+            skeleton.overlay(read_tuned(tuning.saved))
         self.config = skeleton.model.config.get_text_config()
         self.blocks = skeleton.blocks
         self.harness = Harness(skeleton)
         self.dropout_keys, self.shortcuts = DropoutKeys(), Shortcuts()
-        self.dropout = bool(adapter and adapter.dropout)
+        self.window, self._expert_window = Window([], device), Window([], device, numerous=True)
+        self.decoder = Decoder(self._fetch, layout, device)
+        self.dropout = isinstance(tuning, AdapterSpec) and tuning.dropout > 0
+        self.is_recurrent = any(recurrent_layers(self.blocks))
+        for layer in recurrent_layers(self.blocks):
+            layer.forward = BySegment(layer, self.config)
 
-        linears = [
-            dict(linears_in(block, f"{skeleton.blocks_name}.{index}")) for index, block in enumerate(self.blocks)
-        ]
-        matrices = {linear: skeleton.matrix(linear) for block in linears for linear in block.values()}
-        head, _ = skeleton.matrix(skeleton.head)
-        step = tile_rows(head, layout.head_tile_rows(head.shape[1]) * head.shape[1])
-        pieces = [head.rows(first, first + step) for first in range(0, head.shape[0], step)]
-
-        units = [[span for linear in block.values() for span in matrices[linear][0].spans] for block in linears]
-        head_units = range(len(units), len(units) + len(pieces))
-        self.window = Window(units + [piece.spans for piece in pieces], device)
-        self.decoder = decoder = Decoder(self.window, layout, device)
-
-        self._fill(skeleton, streamed={*matrices, skeleton.head})
+        linears = [dict(linears_in(block, skeleton.names[block])) for block in self.blocks]
+        self._lookups: dict[nn.Module, RowLookup] = {}
+        small = self._fill({linear for block in linears for linear in block.values()})
         two = torch.arange(2, device=device.torch)
-        hidden, calls = self.harness.enter(two, two)
+        entry = self.harness.enter(two, two)
         anatomies = [
-            study(block, own.values(), hidden, call)
-            for block, own, call in zip(self.blocks, linears, calls, strict=True)
+            study(block, own.values(), entry.hidden, call)
+            for block, own, call in zip(self.blocks, linears, entry.calls, strict=True)
         ]
-        self.adapter = Adapter(skeleton, adapter, device.torch) if adapter else None
-        self.first_adapted = len(self.blocks)
-        """The backward pass ends at this block."""
-        for index, (block, anatomy) in enumerate(zip(linears, anatomies, strict=True)):
-            for name, linear in block.items():
-                lora = self.adapter.lora(name) if self.adapter else None
-                skeleton.model.get_submodule(name).forward = FrozenLinear(
-                    name,
-                    *matrices[linear],
-                    _bias(linear),
-                    lora,
-                    decoder,
-                    self.dropout_keys,
-                    self.shortcuts,
-                    after_attention=linear in anatomy.after_attention,
-                    dispensable=linear is anatomy.dispensable,
-                )
-                if lora:
-                    self.first_adapted = min(self.first_adapted, index)
+        self.adapter = Adapter(skeleton, tuning, device.torch) if isinstance(tuning, AdapterSpec) else None
+        self.own = OwnWeights(skeleton, small, device.torch)
+        self._units = list(map(self._wire_linears, linears, anatomies))
+        self._expert_units: list[Unit] = []
+        self._experts_of = list(map(self._wire_experts, self.blocks, anatomies))
+        transform = find_transform(self.harness, skeleton.model.config, torch.ones_like(entry.hidden[:, :1]))
+        self.head = TiledHead([], range(0), _bias(skeleton.head), transform, self.window, self.decoder)
 
-        one_token = torch.ones(1, 1, self.config.hidden_size, dtype=self.dtype, device=device.torch)
-        transform = find_transform(self.harness, skeleton.model.config, one_token)
-        self.head = TiledHead(pieces, head_units, _bias(skeleton.head), transform, self.window, decoder)
-        self.arrange(layout)
+        own = tuning if isinstance(tuning, OwnSpec) else OwnSpec()
+        self.train_own(range(len(self.blocks)) if own.everything else own.blocks, own.everything)
+
+    def train_own(self, blocks: range, everything: bool = False) -> None:
+        """Train these blocks' own weights. Those that were being trained go back to what the skeleton finds stored."""
+        self.own.release()
+        self._point_at_weights()
+        self.device.give_back()
+        modules = [self.blocks[index] for index in blocks]
+        if modules:
+            whole = self.skeleton.model.get_decoder(), self.skeleton.head
+            self.own.take(self.own.names_in(*(whole if everything else modules)))
+            self._point_at_weights()
+        self.own_blocks = blocks
+        self.trains_entry = any(lookup.trained for lookup in self._lookups.values())
+        adapted = [index for index, unit in enumerate(self._units) if any(linear.lora for linear, _ in unit)]
+        self.first_trained = 0 if self.trains_entry else min([*blocks, *adapted], default=len(self.blocks))
+        """The backward pass ends at this block."""
+        self.arrange(self.layout)
 
     def arrange(self, layout: Layout) -> None:
         """Spend memory differently from the next pass on. The number format and the tiles' size stay as they were."""
         self.layout = layout
-        resident = spread(layout.resident, len(self.blocks)) | set(self.head.units if layout.head_resident else ())
-        self.window.arrange(resident, layout.ahead, layout.direct)
+        blocks = spread(layout.resident, len(self.blocks))
+        experts = {unit for index in blocks for unit in self._experts_of[index]}
+        self._expert_window.arrange(experts & self._expert_window.resident.keys(), layout.ahead, layout.direct)
+        self.window.arrange(blocks | set(self.head.units if layout.head_resident else ()), layout.ahead, layout.direct)
+        self._expert_window.arrange(experts, layout.ahead, layout.direct)  # it grows only once both have shrunk
 
-    def _fill(self, skeleton: Skeleton, streamed: set[nn.Module]) -> None:
-        """Load the small tensors, and leave placeholders for the large ones."""
-        persistent = skeleton.model.state_dict().keys()
-        for module in {*skeleton.model.get_decoder().modules(), skeleton.head}:
-            for leaf, parameter in list(module.named_parameters(recurse=False)):
-                name = f"{skeleton.names[module]}.{leaf}"
-                if leaf == "weight" and (module in streamed or isinstance(module, nn.Embedding)):
-                    # One NaN, stretched: PEFT sees a CPU weight of the right shape, and any real use of it shows.
-                    value = torch.full((), torch.nan).expand(parameter.shape)
-                    if isinstance(module, nn.Embedding):
-                        self._look_up_rows(module, skeleton.span(name, tuple(parameter.shape)))
-                elif parameter.numel() > _MOST_UNSTREAMED_WEIGHTS:
-                    raise Unsupported(skeleton.model_type, f"{name} is large, and not part of a plain linear layer")
-                else:
-                    value = read_span(skeleton.span(name, tuple(parameter.shape))).to(self.device.torch, self.dtype)
-                setattr(module, leaf, nn.Parameter(value, requires_grad=False))
-            for leaf, buffer in list(module.named_buffers(recurse=False)):
-                name = f"{skeleton.names[module]}.{leaf}"
-                if name in persistent and name in skeleton.spans:
-                    buffer = read_span(skeleton.span(name, tuple(buffer.shape))).to(buffer.dtype)
-                setattr(module, leaf, buffer.to(self.device.torch))
+    @property
+    def parameters(self) -> dict[str, nn.Parameter]:
+        """Those that are being trained, under the names that they are saved with."""
+        return self.adapter.parameters if self.adapter else self.own.parameters
 
-    def _look_up_rows(self, embedding: nn.Embedding, table: Span) -> None:
-        """Give the module just the rows that a call needs, so that its own forward, with any scaling, still runs."""
-        embedding.padding_idx = None  # matters only to the table's own gradient
-
-        def before(module: nn.Embedding, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-            rows, places = args[0].cpu().unique(return_inverse=True)
-            if int(rows[-1]) >= table.shape[0]:
-                raise IndexError(f"Row {int(rows[-1])} is outside an embedding table of {table.shape[0]} rows.")
-            values = read_rows(table, rows.tolist()).to(self.device.torch, self.dtype)
-            module.weight = nn.Parameter(values, requires_grad=False)
-            return (places.to(self.device.torch), *args[1:])
-
-        def after(module: nn.Embedding, args: Any, output: Any) -> None:
-            module.weight = nn.Parameter(torch.full((), torch.nan).expand(table.shape), requires_grad=False)
-
-        embedding.register_forward_pre_hook(before)
-        embedding.register_forward_hook(after)
+    @property
+    def waited_s(self) -> float:
+        return self.window.waited_s + self._expert_window.waited_s
 
     @property
     def resident_blocks(self) -> list[int]:
@@ -137,17 +119,110 @@ class StreamedModel:
         rope = getattr(self.config, "rope_parameters", None) or {}
         return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else None
 
+    def _fetch(self, span: Span) -> Tensor:
+        return (self._expert_window if self._expert_window.holds(span) else self.window).fetch(span)
+
+    def _fill(self, linears: set[nn.Module]) -> dict[str, nn.Parameter]:
+        """Load the small tensors and return them, and leave placeholders for the large ones."""
+        skeleton, device, small = self.skeleton, self.device.torch, {}
+        persistent, experts = skeleton.model.state_dict().keys(), set(experts_in(self.blocks))
+        for module in {*skeleton.model.get_decoder().modules(), skeleton.head}:
+            streamed = module in linears or module is skeleton.head or isinstance(module, nn.Embedding)
+            for leaf, parameter in list(module.named_parameters(recurse=False)):
+                name, shape = f"{skeleton.names[module]}.{leaf}", tuple(parameter.shape)
+                if module in experts or (streamed and leaf == "weight"):
+                    setattr(module, leaf, placeholder(shape))
+                elif parameter.numel() > _MOST_UNSTREAMED_WEIGHTS and name.startswith(f"{skeleton.blocks_name}."):
+                    raise Unsupported(skeleton.model_type, f"{name} is large, and not part of a plain linear layer")
+                else:
+                    value = read_span(skeleton.span(name, shape)).to(device, self.dtype)
+                    small[name] = nn.Parameter(value, requires_grad=False)
+                    setattr(module, leaf, small[name])
+            for leaf, buffer in list(module.named_buffers(recurse=False)):
+                name = f"{skeleton.names[module]}.{leaf}"
+                if name in persistent and name in skeleton.spans:
+                    buffer = read_span(skeleton.span(name, tuple(buffer.shape))).to(buffer.dtype)
+                setattr(module, leaf, buffer.to(device))
+            if isinstance(module, nn.Embedding):
+                table = skeleton.span(*skeleton.place(module)[:2])
+                self._lookups[module] = RowLookup(module, table, self.dtype, device, self.dropout_keys)
+        return small
+
+    def _linear(self, name: str, place: Place, shortcuts: Shortcuts, **more: Any) -> StreamedLinear:
+        return StreamedLinear(name, *self.skeleton.matrix(place), self.decoder, self.dropout_keys, shortcuts, **more)
+
+    def _wire_linears(self, linears: dict[str, nn.Module], anatomy: Anatomy) -> Unit:
+        unit = []
+        for name, module in linears.items():
+            place = self.skeleton.place(module)
+            linear = self.skeleton.model.get_submodule(name).forward = self._linear(
+                name,
+                place,
+                self.shortcuts,
+                bias=_bias(module),
+                lora=self.adapter.lora(name) if self.adapter else None,
+                after_attention=module in anatomy.after_attention,
+                dispensable=module is anatomy.dispensable,
+            )
+            unit.append((linear, place))
+        return unit
+
+    def _wire_experts(self, block: nn.Module, anatomy: Anatomy) -> range:
+        """Returns their units."""
+        first = len(self._expert_units)
+        for module in experts_in(block):
+            experts, shortcuts = [], Shortcuts()
+            for places in self.skeleton.expert_places(module):
+                three = [self._linear(each.name, each, shortcuts, dispensable=each is places[-1]) for each in places]
+                experts.append(Expert(len(self._expert_units), *three))
+                self._expert_units.append(list(zip(three, places, strict=True)))
+            activation, spared = module.get_submodule("act_fn"), module is anatomy.dispensable
+            module.forward = StreamedExperts(experts, activation, self._expert_window, self.shortcuts, spared)
+        return range(first, len(self._expert_units))
+
+    def _point_at_weights(self) -> None:
+        """Have each layer use the weight that is being trained, if there is one, and else the stored one."""
+
+        def spans(unit: Unit) -> list[Span]:
+            for linear, place in unit:
+                linear.matrix = self.own.matrix(place) or self.skeleton.matrix(place)[0]
+            return [span for linear, _ in unit for span in linear.matrix.spans]
+
+        rows = self.adapter.rows.get if self.adapter else self.own.rows
+        for module, lookup in self._lookups.items():
+            lookup.trained = rows(module)
+        place = self.skeleton.place(self.skeleton.head)
+        head = self.own.matrix(place) or self.skeleton.matrix(place)[0]
+        step = tile_rows(head, self.layout.head_tile_rows(head.shape[1]) * head.shape[1])
+        pieces = [head.rows(first, first + step) for first in range(0, head.shape[0], step)]
+        units = range(len(self.blocks), len(self.blocks) + len(pieces))
+        self.head = replace(self.head, pieces=pieces, units=units, trained=rows(self.skeleton.head))
+        self.window.assign([*map(spans, self._units), *(piece.spans for piece in pieces)])
+        self._expert_window.assign(list(map(spans, self._expert_units)))
+
 
 def _bias(linear: nn.Module) -> Tensor | None:
     bias: Tensor | None = getattr(linear, "bias", None)
     return bias
 
 
-def measure_weights(folder: Path) -> tuple[int, int]:
-    """Bytes of the largest block and of the head, as they really are stored."""
+def measure_weights(folder: Path, tuned: Path | None = None) -> Sizes:
+    """As they really are stored."""
     skeleton = Skeleton(folder)
+    if tuned:
+        skeleton.overlay(read_tuned(tuned))
 
-    def size(module: nn.Module) -> int:
-        return sum(packed_bytes(skeleton.matrix(linear)[0].spans) for _, linear in linears_in(module, ""))
+    def size(places: Iterable[Place]) -> int:
+        return sum(packed_bytes(skeleton.matrix(place)[0].spans) for place in places)
 
-    return max(map(size, skeleton.blocks)), size(skeleton.head)
+    units = [size(skeleton.place(linear) for _, linear in linears_in(block, "")) for block in skeleton.blocks]
+    experts = [
+        [size(places) for module in experts_in(block) for places in skeleton.expert_places(module)]
+        for block in skeleton.blocks
+    ]
+    return Sizes(
+        block=max(unit + sum(own) for unit, own in zip(units, experts, strict=True)),
+        unit=max(units),
+        expert=max((each for own in experts for each in own), default=0),
+        head=size([skeleton.place(skeleton.head)]),
+    )

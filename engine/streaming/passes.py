@@ -7,7 +7,7 @@ and go backward through it.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,9 +17,17 @@ from torch import Tensor
 from engine.data.packing import Bundle, Sample, bundle, pack
 from engine.planning.layout import PassSize
 from engine.streaming.attention import KeyValueCache, Segments
-from engine.streaming.harness import BlockCall
+from engine.streaming.harness import Entry, Link, send_back
 from engine.streaming.model import StreamedModel
 from engine.streaming.stash import FileStash, MemoryStash, open_stash
+
+
+class Graph(NamedTuple):
+    """Of one block."""
+
+    input: Tensor
+    output: Tensor
+    links: list[Link]
 
 
 @dataclass
@@ -27,15 +35,15 @@ class MicroBatch:
     """Examples laid end to end, on their way through the blocks."""
 
     segments: Segments
-    calls: list[BlockCall]
+    entry: Entry
     dropout_keys: tuple[tuple[str, int], ...]
     flow: Tensor
     """(1, tokens, hidden): hidden states on the way forward, their gradient on the way back."""
     places: Tensor
     """The positions whose next token is learned."""
     targets: Tensor
-    graphs: list[tuple[Tensor, Tensor]] = field(default_factory=list)
-    """The input and output of each block that keeps its activations."""
+    graphs: list[Graph] = field(default_factory=list)
+    """Of the blocks that keep their activations."""
 
 
 @dataclass
@@ -48,9 +56,14 @@ class Runner:
     passes: list[PassSize] = field(default_factory=list)
     """Those of the last update."""
 
-    def accumulate(self, samples: Sequence[Sample], dropout_key: str = "", scale: float = 1.0) -> float:
-        """Add `scale` times the gradient of the samples' mean loss to the adapter's, and return that loss."""
-        supervised = sum(sample.supervised for sample in samples)  # of the whole update, however it is split
+    def accumulate(
+        self, samples: Sequence[Sample], dropout_key: str = "", scale: float = 1.0, supervised: int | None = None
+    ) -> float:
+        """Add `scale` times the gradient of the samples' mean loss to the parameters', and return that loss.
+
+        The mean is over the whole update, however it is split. Give its `supervised` tokens if this is only a share.
+        """
+        supervised = supervised or sum(sample.supervised for sample in samples)
         self.passes = []
         groups = self._split(samples, sharing=not self.model.dropout)  # each example drops its own part of a prefix
         return sum(self._train(group, dropout_key, scale / supervised) for group in groups) / supervised
@@ -69,7 +82,7 @@ class Runner:
     def _split(self, samples: Sequence[Sample], sharing: bool) -> list[list[Bundle]]:
         """Into passes."""
         layout = self.model.layout
-        if sharing and layout.share_prefixes:
+        if sharing and layout.share_prefixes and not self.model.is_recurrent:
             return pack(
                 bundle(samples, min(layout.micro_tokens, layout.pass_tokens), self._is_long), layout.pass_tokens
             )
@@ -89,6 +102,7 @@ class Runner:
                 cache = caches[sample.key]
                 return cache.base, model.long_from and cache.tokens + len(sample) > model.long_from
 
+            model.own.refresh()
             groups = pack(samples, model.layout.micro_tokens, kind)
             batches = [self._micro_batch([Bundle([s]) for s in g], None, [caches[s.key] for s in g]) for g in groups]
             self._forward(batches)
@@ -97,12 +111,13 @@ class Runner:
                 for sample, states in zip(group, batch.flow.split(list(map(len, group)), 1), strict=True):
                     last[sample.key] = states[:, -1:]
                     caches[sample.key].tokens += len(sample)
-            return model.head.logits(model.harness.leave(torch.cat([last[key] for key in sorted(last)], 1))[0])
+            states = model.harness.leave(torch.cat([last[key] for key in sorted(last)], 1))[0]
+            return model.head.logits(states, [cache.base for cache in caches])
 
     def _train(self, bundles: Sequence[Bundle], dropout_key: str, weight: float) -> float:
         model = self.model
         up = range(len(model.blocks))
-        down = up[model.first_adapted :][::-1]
+        down = up[model.first_trained :][::-1]
         with (
             model.window.route([*up, *model.head.units, *down]),
             open_stash(model.layout.stash, model.device.torch, self.scratch) as stash,
@@ -118,9 +133,12 @@ class Runner:
                 with model.window.hold(index):
                     for batch in reversed(batches):
                         self._backward(index, batch, stash)
+            for batch in batches if model.trains_entry else ():
+                send_back(batch.entry.hidden, batch.flow, batch.entry.links)
         return loss
 
     def _enter(self, bundles: Sequence[Bundle], dropout_key: str | None = None) -> list[MicroBatch]:
+        self.model.own.refresh()
         groups = pack(bundles, self.model.layout.micro_tokens, lambda bundle: self._is_long(bundle.samples[0]))
         return [self._micro_batch(group, dropout_key) for group in groups]
 
@@ -135,53 +153,56 @@ class Runner:
         samples = [sample for bundle in bundles for sample in bundle.samples]
         starts = {sample: cache.tokens for sample, cache in zip(samples, caches or (), strict=False)}
         positions = laid_out(lambda sample: np.arange(len(sample)) + starts.get(sample, 0))
-        hidden, calls = self.model.harness.enter(laid_out(lambda sample: sample.ids), positions)
+        self.model.dropout_keys.base = bool(caches and caches[0].base)
+        with torch.set_grad_enabled(self.model.trains_entry and dropout_key is not None):
+            entry = self.model.harness.enter(laid_out(lambda sample: sample.ids), positions)
+        hidden = entry.hidden.detach()
+        if not entry.hidden.requires_grad:  # then it need not outlive the first block
+            entry = entry._replace(hidden=hidden.new_empty(0))
         places = laid_out(lambda sample: np.append(sample.learned[1:], False)).nonzero()[:, 0]
         targets = laid_out(lambda sample: np.roll(sample.ids, -1))[places]
         keys = () if dropout_key is None else tuple((f"{dropout_key}/{s.key}", len(s)) for s in samples)
         segments = Segments([(bundle.shared, bundle.lengths) for bundle in bundles], device.attention, caches)
-        return MicroBatch(segments, calls, keys, hidden, places, targets)
+        return MicroBatch(segments, entry, keys, hidden, places, targets)
 
-    def _block(self, index: int, batch: MicroBatch, hidden: Tensor, recomputing: bool = False) -> Tensor:
+    def _block(self, index: int, batch: MicroBatch, hidden: Tensor, recomputing: bool = False) -> Graph:
         only_supervised = index == len(self.model.blocks) - 1 and not batch.segments.caches
         self.model.shortcuts.rows = batch.places if only_supervised else None
         self.model.shortcuts.recomputing = recomputing
         self.model.dropout_keys.examples = batch.dropout_keys
         self.model.dropout_keys.base = bool(batch.segments.caches and batch.segments.caches[0].base)
-        call = batch.calls[index]
-        output: Tensor = self.model.blocks[index](hidden, *call.args, **call.kwargs, segments=batch.segments)
-        return output
+        return Graph(hidden, *batch.entry.calls[index].run(self.model.blocks[index], hidden, batch.segments))
 
-    def _block_with_graph(
-        self, index: int, batch: MicroBatch, hidden: Tensor, recomputing: bool
-    ) -> tuple[Tensor, Tensor]:
-        hidden = hidden.detach().requires_grad_(index > self.model.first_adapted)
+    def _block_with_graph(self, index: int, batch: MicroBatch, hidden: Tensor, recomputing: bool) -> Graph:
+        model = self.model
+        # A trained matrix is no input of the graph, so it is the block's input that brings the gradient to it.
+        wanted = index > model.first_trained or model.trains_entry or index in model.own_blocks
         with torch.enable_grad():
-            return hidden, self._block(index, batch, hidden, recomputing)
+            return self._block(index, batch, hidden.detach().requires_grad_(wanted), recomputing)
 
     def _forward(self, batches: list[MicroBatch], stash: MemoryStash | FileStash | None = None, kept: int = 0) -> None:
         """With a stash, also leave behind what the backward pass will need."""
         model = self.model
         first_kept = len(model.blocks) - kept
         for index in range(len(model.blocks)):
-            returning = index >= model.first_adapted
+            returning = index >= model.first_trained
             with model.window.hold(index):
                 for batch in batches:
                     self.on_block(index, False)
                     if stash and returning and index >= first_kept:
                         batch.graphs.append(self._block_with_graph(index, batch, batch.flow, recomputing=False))
-                        batch.flow = batch.graphs[-1][1].detach()
+                        batch.flow = batch.graphs[-1].output.detach()
                         continue
                     if stash and returning:
                         stash.push(batch.flow)
-                    batch.flow = self._block(index, batch, batch.flow)
+                    batch.flow = self._block(index, batch, batch.flow).output
 
     def _backward(self, index: int, batch: MicroBatch, stash: MemoryStash | FileStash) -> None:
         self.on_block(index, True)
-        hidden, output = batch.graphs.pop() if batch.graphs else self._block_with_graph(index, batch, stash.pop(), True)
-        torch.autograd.backward(output, batch.flow)
-        if hidden.grad is not None:
-            batch.flow = hidden.grad
+        graph = batch.graphs.pop() if batch.graphs else self._block_with_graph(index, batch, stash.pop(), True)
+        send_back(graph.output, batch.flow, graph.links)
+        if graph.input.grad is not None:
+            batch.flow = graph.input.grad
 
     def _loss(self, batches: list[MicroBatch], weight: float | None) -> float:
         """The summed loss. Given a weight, also turn each batch's flow into that multiple of its gradient."""
@@ -194,12 +215,13 @@ class Runner:
             return harness.leave(hidden)[0, at]
 
         states = torch.cat([normed(batch.flow, at) for batch, at in zip(batches, places, strict=True)])
-        loss, gradient = self.model.head.loss(states, torch.cat(targets), with_gradient=weight is not None)
-        if weight is not None and gradient is not None:
-            shares = gradient.mul_(weight).split([len(at) for at in places])
-            for batch, at, share in zip(batches, places, shares, strict=True):
+        loss, gradient = self.model.head.loss(states, torch.cat(targets), weight)
+        if gradient is not None:
+            for batch, at, share in zip(batches, places, gradient.split(list(map(len, places))), strict=True):
                 hidden = batch.flow.detach().requires_grad_()
                 with torch.enable_grad():
                     again = normed(hidden, at)
-                (batch.flow,) = torch.autograd.grad(again, hidden, share.to(again.dtype))
+                again.backward(share.to(again.dtype))
+                assert hidden.grad is not None
+                batch.flow = hidden.grad
         return float(loss)

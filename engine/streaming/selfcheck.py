@@ -10,11 +10,12 @@ import copy
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from peft import PeftModel
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 from transformers.utils import logging
 
@@ -23,44 +24,38 @@ from engine.errors import UserError
 from engine.planning.layout import Layout
 from engine.streaming.adapter import AdapterSpec
 from engine.streaming.devices import Device
+from engine.streaming.miniature import VOCABULARY, miniature
 from engine.streaming.model import StreamedModel
+from engine.streaming.own_weights import OwnSpec
 from engine.streaming.passes import Runner
-from engine.weights.skeleton import Unsupported, build_empty, load_config
+from engine.weights.skeleton import Unsupported, load_config
 
 TOLERANCE = 1e-3
-_VOCABULARY = 96
-_MOST_LAYERS = 8
-_MOST_WEIGHTS = 20_000_000
-_SMALL = {
-    "intermediate_size": 48,
-    "n_inner": 48,
-    "vocab_size": _VOCABULARY,
-    "sliding_window": 5,
-    "attention_chunk_size": 5,
-    "attn_logit_softcapping": 2.0,
-    "final_logit_softcapping": 2.0,
-}
+_NEGLIGIBLE = 1e-4  # of the largest gradient; some, such as a key's bias, are zero but for rounding
+
+Trains = Literal["adapter", "rows", "blocks", "everything"]
+"""`rows` is an adapter with trained tokens, and `blocks` the own weights of every block."""
 
 
-def self_check(folder: Path, device: Device, matmul: str = "blas") -> float:
+def self_check(folder: Path, device: Device, matmul: str = "blas", trains: Trains = "adapter") -> float:
     """Return the worst relative error, or refuse the model."""
     config = load_config(folder)
     if device.torch.type == "cpu":
-        return _check(config, device, matmul)
+        return _check(config, device, trains, matmul)
     try:
-        return _check(config, device)
+        return _check(config, device, trains)
     except Unsupported as failure:
-        _check(config, Device())  # raises if the model is to blame
+        _check(config, Device(), trains)  # raises if the model is to blame
         raise UserError(
             f"The self-check passes on the processor but not on {device.torch} ({failure.reason}). Close other "
             "programs that use the card and update its driver, or set the device to cpu."
         ) from failure
 
 
-def _check(config: Any, device: Device, matmul: str = "blas") -> float:
+def _check(config: Any, device: Device, trains: Trains, matmul: str = "blas") -> float:
     try:
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-            error = _compare(miniature(config), Path(scratch), device, matmul)
+            error = _compare(miniature(config), Path(scratch), device, trains, matmul)
     except (UserError, OSError):
         raise
     except Exception as failure:  # an unknown family can fail in any way at all
@@ -72,45 +67,11 @@ def _check(config: Any, device: Device, matmul: str = "blas") -> float:
     return error
 
 
-def miniature(config: Any) -> Any:
-    small = copy.deepcopy(config)
-    if hasattr(small, "quantization_config"):
-        del small.quantization_config
-    text = small.get_text_config()
-    # The head size stays, since rotary settings depend on it.
-    head_dim = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
-    grouped = getattr(text, "num_key_value_heads", None) not in (None, text.num_attention_heads)
-    sizes = _SMALL | {"hidden_size": 2 * head_dim, "num_attention_heads": 2, "num_key_value_heads": 1 if grouped else 2}
-    for name, value in sizes.items():
-        if getattr(text, name, None):
-            setattr(text, name, value)
-    for name in ("pad_token_id", "bos_token_id", "eos_token_id"):
-        setattr(text, name, None)
-
-    # Keep enough layers to include one of every kind.
-    layers = text.num_hidden_layers
-    by_layer = {
-        name: value
-        for name, value in vars(text).items()
-        if isinstance(value, list) and len(value) == layers and name != "architectures"
-    }
-    kinds = [repr([value[index] for value in by_layer.values()]) for index in range(layers)]
-    firsts = sorted({kinds.index(kind) for kind in kinds} | {min(1, layers - 1)})[:_MOST_LAYERS]
-    text.num_hidden_layers = len(firsts)
-    for name, value in by_layer.items():
-        setattr(text, name, [value[index] for index in firsts])
-
-    if vision := getattr(small, "vision_config", None):
-        vision.update({"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2})
-    if sum(weight.numel() for weight in build_empty(small, torch.float32, "eager").parameters()) > _MOST_WEIGHTS:
-        raise Unsupported(config.model_type, "it has parts that the self-check cannot shrink and test")
-    return small
-
-
-def _compare(config: Any, scratch: Path, device: Device, matmul: str) -> float:
+def _compare(config: Any, scratch: Path, device: Device, trains: Trains, matmul: str) -> float:
     logging.disable_progress_bar()
     torch.manual_seed(0)
     stock = AutoModelForCausalLM.from_config(config, dtype=torch.float32, attn_implementation="eager")
+    stock.should_save_on_this_rank = lambda _: True  # among several processes, only the first would save it
     with torch.no_grad():
         for weight in stock.parameters():
             if weight.ndim > 1:
@@ -121,31 +82,35 @@ def _compare(config: Any, scratch: Path, device: Device, matmul: str) -> float:
     # Stored in bf16, so that the engine has to decode it tile by tile, as it does a real model.
     copy.deepcopy(stock).bfloat16().save_pretrained(scratch / "model")
 
-    layout = Layout(micro_tokens=24, tile_weights=4096, matmul=matmul)
-    model = StreamedModel(scratch / "model", layout, device, AdapterSpec(rank=4, alpha=8))
-    assert model.adapter
-    with torch.no_grad():
-        for parameter in model.adapter.parameters.values():
-            parameter.normal_(std=0.05)  # B starts at zero, which would leave A without a gradient
-    model.adapter.save(scratch / "adapter", str(scratch / "model"))
-
     random = np.random.default_rng(0)
     samples = [
-        Sample(random.integers(_VOCABULARY, size=length), np.arange(length) >= length - reply)
+        Sample(random.integers(VOCABULARY, size=length), np.arange(length) >= length - reply)
         for length, reply in ((13, 2), (9, 6), (21, 17), (15, 4))
     ]
     samples[-1].ids[:9] = samples[0].ids[:9]  # a shared prefix
+    tokens = {int(samples[0].ids[0]), *samples[2].ids[-4:].tolist()} if trains == "rows" else ()
+    tuning: AdapterSpec | OwnSpec = AdapterSpec(rank=4, alpha=8, tokens=tuple(tokens))
+    if trains in ("blocks", "everything"):
+        tuning = OwnSpec(blocks=range(config.get_text_config().num_hidden_layers), everything=trains == "everything")
+    model = StreamedModel(scratch / "model", Layout(micro_tokens=24, tile_weights=4096, matmul=matmul), device, tuning)
+    if model.adapter:
+        with torch.no_grad():
+            for parameter in model.parameters.values():
+                parameter.normal_(std=0.05)  # B starts at zero, which would leave A without a gradient
+        model.adapter.save(scratch / "adapter", str(scratch / "model"))
+        stock = PeftModel.from_pretrained(stock, scratch / "adapter", is_trainable=True, torch_device="cpu")
+
     loss = Runner(model).accumulate(samples)
-    stock = PeftModel.from_pretrained(stock, scratch / "adapter", is_trainable=True, torch_device="cpu")
-    stock_loss, expected = _stock_gradients(stock, samples)
-    errors = [torch.tensor(abs(loss / stock_loss - 1))]
-    for name, parameter in model.adapter.parameters.items():
+    errors = [torch.tensor(abs(loss / _stock_backward(stock, samples) - 1))]
+    expected = saved_gradients(stock, scratch / "gradients")
+    negligible = _NEGLIGIBLE * max(float(expected[name].norm()) for name in model.parameters)
+    for name, parameter in model.parameters.items():
         actual = torch.zeros(()) if parameter.grad is None else parameter.grad.cpu()
-        errors.append((actual - expected[name]).norm() / expected[name].norm())
+        errors.append((actual - expected[name]).norm() / expected[name].norm().clamp(min=negligible))
     return float(torch.stack(errors).max())  # NaN wins
 
 
-def _stock_gradients(model: Any, samples: Sequence[Sample]) -> tuple[float, dict[str, torch.Tensor]]:
+def _stock_backward(model: Any, samples: Sequence[Sample]) -> float:
     model.eval()
     supervised, total = sum(sample.supervised for sample in samples), 0.0
     for sample in samples:
@@ -154,5 +119,12 @@ def _stock_gradients(model: Any, samples: Sequence[Sample]) -> tuple[float, dict
         loss = model(input_ids=ids, labels=labels, use_cache=False).loss * sample.supervised / supervised
         loss.backward()
         total += loss.item()
-    named = model.named_parameters()
-    return total, {name.replace(".default.", "."): weight.grad for name, weight in named if weight.requires_grad}
+    return total
+
+
+def saved_gradients(model: Any, folder: Path) -> dict[str, torch.Tensor]:
+    """Saved in its weights' place, which it loses, a stock model's gradients get the keys and shapes of its files."""
+    for weight in model.parameters():
+        weight.data = torch.zeros_like(weight) if weight.grad is None else weight.grad
+    model.save_pretrained(folder, **{"save_embedding_layers": False} if isinstance(model, PeftModel) else {})
+    return load_file(next(folder.glob("*.safetensors")))

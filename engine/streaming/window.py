@@ -1,6 +1,6 @@
 """The window: which weights are in memory now.
 
-A unit is a decoder block or a tile of the head. A pass visits units 0..N and then N..0, the worst case for
+A unit is a decoder block, a tile of the head, or an expert. A pass visits units 0..N and then N..0, the worst case for
 least-recently-used eviction, so a fixed set stays resident and the rest are read ahead, on a thread, in the order
 that the pass announces.
 """
@@ -21,9 +21,9 @@ from engine.weights.checkpoint import Span
 class Window:
     _loader: Loader
 
-    def __init__(self, units: Sequence[Sequence[Span]], device: Device) -> None:
-        """Call `arrange` before use."""
-        self._units, self._device = units, device
+    def __init__(self, units: Sequence[Sequence[Span]], device: Device, numerous: bool = False) -> None:
+        """Call `arrange` before use. `numerous` units could not all stay mapped, as each mapping holds a file open."""
+        self._units, self._device, self._numerous = units, device, numerous
         self._slots = 0
         self._reader = ThreadPoolExecutor(1, "trickletune-reader")
         self._upcoming: deque[int] = deque()
@@ -33,13 +33,19 @@ class Window:
         """How long computation has stood still for the reader."""
         self.resident: dict[int, dict[Span, Tensor]] = {}
 
+    def assign(self, units: Sequence[Sequence[Span]]) -> None:
+        """Between passes, when weights have moved. Call `arrange` next."""
+        self.resident = {unit: tensors for unit, tensors in self.resident.items() if units[unit] == self._units[unit]}
+        self._units = units
+
     def arrange(self, resident: Collection[int], ahead: int, direct: bool) -> None:
         """Between passes. What is no longer wanted goes before anything new comes."""
         self.resident = {unit: tensors for unit, tensors in self.resident.items() if unit in resident}
+        self.resident |= {unit: {} for unit, spans in enumerate(self._units) if not spans}  # these are being trained
         self._slots, self._loader = 1 + ahead, MappingLoader(self._device)  # which holds no buffer
         self._device.give_back()
-        streamed = [spans for unit, spans in enumerate(self._units) if unit not in resident]
-        self._loader = loader_for(self._device, self._slots, streamed, direct)
+        streamed = [spans for unit, spans in enumerate(self._units) if spans and unit not in resident]
+        self._loader = loader_for(self._device, self._slots, streamed, direct, self._numerous)
         for unit in sorted(set(resident) - self.resident.keys()):
             load = self._loader.start(self._units[unit], resident=True)
             load.read()
@@ -83,6 +89,9 @@ class Window:
         if unit not in self.resident:
             self._loads.popleft()[1].release()
             self._read_ahead()
+
+    def holds(self, span: Span) -> bool:
+        return span in self._held
 
     def fetch(self, span: Span) -> Tensor:
         """A tensor of the unit being held. It must not outlive the hold."""

@@ -1,7 +1,7 @@
 """A run's checkpoints on disk: which exist, which are sound, and which may go. Needs no torch.
 
-A checkpoint is a PEFT adapter folder with two more files: the optimizer's state, and `state.json`, which also holds
-the others' checksums. No random generator or data position is stored, as both follow from the seed and the step.
+A checkpoint holds a PEFT adapter or the model's own weights, the optimizer's state, and `state.json`, which also
+has the others' checksums. No random generator or data position is stored, as both follow from the seed and the step.
 """
 
 import hashlib
@@ -15,6 +15,7 @@ from pathlib import Path
 from engine.errors import UserError
 from engine.files import file_digest, read_json_object, whole_folder, write_json
 from engine.settings import CHECKPOINTS_KEPT
+from engine.weights.store import clear_store, stored_files
 
 OPTIMIZER_FILE = "optimizer.safetensors"
 
@@ -28,7 +29,10 @@ class State:
     clean_updates: int = 0
     skipped_in_a_row: int = 0
     applied: int = 0
-    """Updates that changed the adapter."""
+    """Updates that changed a weight."""
+    stop: int = 0
+    arrived: int = 0
+    """Which of its stops the elevator is at, and after which update it came there."""
     seconds: float = field(default=0.0, compare=False)
     """Spent so far, for the limit on time."""
     fitted: int | None = field(default=None, compare=False)
@@ -60,6 +64,8 @@ class Checkpoints:
         for step in self.steps()[:-CHECKPOINTS_KEPT]:
             if step != state.best_step and not (keep_every and step % keep_every == 0):
                 shutil.rmtree(self.folder(step), ignore_errors=True)
+        with suppress(UserError):  # one is damaged, and may need anything
+            clear_store(self._root.parent, {path for step in self.steps() for path in stored_files(self.folder(step))})
 
     def update(self, state: State) -> None:
         """Record an evaluation in the checkpoint that was saved just before it."""
@@ -68,7 +74,9 @@ class Checkpoints:
             _write_state(folder, state, read_json_object(folder / "state.json")["files"])
 
     def publish(self, step: int) -> None:
-        """Make a checkpoint's adapter the run's."""
+        """Make a checkpoint's adapter, if it holds one, the run's."""
+        if not any(self.folder(step).glob("adapter_*")):
+            return
         with whole_folder(self._root.parent / "adapter") as draft:
             for path in self.folder(step).glob("adapter_*"):
                 shutil.copyfile(path, draft / path.name)
@@ -86,7 +94,8 @@ class Checkpoints:
             content = read_json_object(folder / "state.json")
             if content.pop("checksum", None) != _checksum(content):
                 return None
-            if any(file_digest(folder / name) != digest for name, digest in content["files"].items()):
+            files = {folder / name: digest for name, digest in content["files"].items()} | stored_files(folder)
+            if any(file_digest(path) != digest for path, digest in files.items()):
                 return None
         except (UserError, OSError) as error:
             if isinstance(error.__cause__ or error, PermissionError):  # a virus scanner, perhaps; it is not damage

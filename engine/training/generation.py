@@ -11,7 +11,7 @@ from engine.streaming.passes import Runner
 class Reply:
     prompt: list[int]
     base: bool = False
-    """Whether to leave the adapter out."""
+    """Whether to leave any adapter out."""
     ids: list[int] = field(default_factory=list)
     """Without the token that stopped it."""
     stopped: bool = False

@@ -3,9 +3,8 @@
 import datetime
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 
 from engine.data.order import Order, split
@@ -13,14 +12,18 @@ from engine.data.packing import Sample
 from engine.data.store import TokenStore
 from engine.errors import BrokeDown, Stopped
 from engine.files import GIB
+from engine.planning.ride import stay, stops
 from engine.settings import Settings
 from engine.streaming.autotuner import Autotuner
 from engine.streaming.model import StreamedModel
 from engine.streaming.passes import Runner
+from engine.training.block_store import BlockStore
 from engine.training.checkpoints import OPTIMIZER_FILE, Checkpoints, State
 from engine.training.limits import deadline, fitted_total, planned_updates, seconds_left
+from engine.training.link import Link
 from engine.training.observer import Observer, phase
 from engine.training.optimizer import LossScale, Optimizer, learning_rate
+from engine.training.team import Leader, Member
 
 _EVALUATED_TOGETHER = 256
 _MOST_SKIPPED_IN_A_ROW = 3
@@ -38,14 +41,17 @@ class Trainer:
         observer: Observer,
         state: State | None = None,
         autotuner: Autotuner | None = None,
+        link: Link | None = None,
     ) -> None:
-        """To resume, pass a checkpoint's state and a model that was opened with that checkpoint's adapter."""
-        assert model.adapter and settings.batch and settings.holdout is not None
-        self._model, self._adapter, self._settings = model, model.adapter, settings
-        self._store, self._folder, self._observer = store, folder, observer
-        self._runner, self._autotuner = Runner(model, folder, self._on_block), autotuner
+        """To resume, pass a checkpoint's state and a model that was opened with that checkpoint."""
+        assert settings.batch and settings.holdout is not None
+        self._model, self._settings, self._store, self._observer = model, settings, store, observer
+        runner = Runner(model, folder, self._on_block)
+        self._team = Leader(runner, autotuner, link) if link else Member(runner, autotuner)
         self._checkpoints, self.state = Checkpoints(folder), state or State()
-        self._optimizer = Optimizer(model.adapter.parameters, settings, model.layout)
+        self._stops = stops(settings, len(model.blocks))
+        self._blocks = BlockStore(model, folder, self._checkpoints.folder(self.state.step))
+        self._optimizer = Optimizer(model.parameters, settings, model.layout)
         self._scale = LossScale.for_dtype(model.layout.dtype)
         if self.state.step:
             self._optimizer.load(self._checkpoints.folder(self.state.step) / OPTIMIZER_FILE)
@@ -66,16 +72,14 @@ class Trainer:
         observer.emit(
             "start", steps=self.total, done=self.state.step, blocks=len(model.blocks), resident=model.resident_blocks
         )
+        self._announce_stop()
 
     def _on_block(self, block: int, backward: bool) -> None:
         self._observer.check()
         self._observer.emit("block", block=block, backward=backward)
 
-    def _attempt(self, work: Callable[[], float]) -> float:
-        return self._autotuner.attempt(work, self._optimizer.clear) if self._autotuner else work()
-
     def train(self) -> None:
-        """However it ends, it leaves a checkpoint and the adapter of the last whole update."""
+        """However it ends, it leaves a checkpoint, and any adapter, of the last whole update."""
         try:
             self._run()
         except Stopped:
@@ -95,6 +99,8 @@ class Trainer:
         if state.step and settings.eval_every:  # the last worker may have ended between a save and its evaluation
             self._evaluate_if_due()
         while state.step < self.total and not self._has_stalled():
+            if state.step - state.arrived >= self._stay():
+                self._move()
             self._update(self._store.read(next(self._updates)))
             counted = any(every and state.step % every == 0 for every in (settings.save_every, settings.keep_every))
             if counted or time.monotonic() - self._saved_at >= settings.save_minutes * 60:
@@ -106,16 +112,47 @@ class Trainer:
         elif self.total < self._planned:
             message = f"To keep to its time limit, the run took {self.total:,} of {self._planned:,} updates."
             self._observer.emit("note", message=message)
+        if state.stop + 1 < len(self._stops):
+            message = f"The run ended at stop {state.stop + 1} of the elevator's {len(self._stops)}."
+            self._observer.emit("note", message=message)
         self._keep()
         self._evaluate("Testing the tuned model")
 
+    def _stay(self) -> int:
+        """Updates at this stop. A method other than the elevator has but one."""
+        return stay(self.total - self.state.arrived, len(self._stops) - self.state.stop)
+
+    def _move(self) -> None:
+        state = self.state
+        left = self._blocks.put_away(state.step, self._settings.seed)
+        self._mid_step = True
+        del self._optimizer  # with its state, before the next blocks take the memory
+        self._team.move(left, self._stops[state.stop + 1])
+        self._optimizer = Optimizer(self._model.parameters, self._settings, self._model.layout)
+        state.stop, state.arrived, self._mid_step = state.stop + 1, state.step, False
+        self._announce_stop()
+
+    def _announce_stop(self) -> None:
+        if self._settings.trains_own_weights:
+            state, sweeps = self.state, self._settings.sweeps if self._settings.method == "elevator" else 1
+            self._observer.emit(
+                "ride",
+                step=state.step,
+                trained=list(self._stops[state.stop]),
+                sweep=1 + state.stop * sweeps // len(self._stops),
+                sweeps=sweeps,
+                resident=self._model.resident_blocks,
+            )
+
     def _update(self, samples: Sequence[Sample]) -> None:
-        state, started = self.state, time.perf_counter()
-        step, waited, flop = state.step + 1, self._model.window.waited_s, self._model.decoder.flop
-        rate = learning_rate(self._settings, step, self.total)
+        state, team, started = self.state, self._team, time.perf_counter()
+        step, waited, flop = state.step + 1, self._model.waited_s, team.flop()
+        rate = learning_rate(self._settings, step - state.arrived, self._stay())
         dropout_key = f"{self._settings.seed}/{self._settings.skip_updates + step}"
         while True:  # an fp16 overflow repeats the update, as there may be few of them
-            loss = self._attempt(partial(self._runner.accumulate, samples, dropout_key, self._scale.value))
+            loss = team.accumulate(
+                samples, dropout_key, self._scale.value, sum(sample.supervised for sample in samples)
+            )
             self._mid_step, computed = True, time.perf_counter()
             norm = self._optimizer.step(rate, self._scale.value)
             if math.isfinite(norm) or not math.isfinite(loss) or not self._scale.shrink():
@@ -138,17 +175,17 @@ class Trainer:
             loss=loss,
             tokens=sum(map(len, samples)),
             seconds=time.perf_counter() - started,
-            peak_gib=self._model.device.peak_bytes() / GIB,
+            peak_gib=team.peak_bytes() / GIB,
             lr=rate,
             grad_norm=norm,
-            reading_s=self._model.window.waited_s - waited,
+            reading_s=self._model.waited_s - waited,
             optimizer_s=time.perf_counter() - computed,
-            flop=self._model.decoder.flop - flop,
+            flop=team.flop() - flop,
             steps=self.total,
         )
         state.step, self._mid_step = step, False  # only now, so that no checkpoint is ever ahead of the events
-        if self._autotuner and step < self.total:
-            self._autotuner.after_update(self._runner.passes, computed - started)
+        if step < self.total:
+            team.tune()
 
     def _skip(self, step: int) -> None:
         if self.state.skipped_in_a_row + 1 >= min(_MOST_SKIPPED_IN_A_ROW, self.total):
@@ -192,7 +229,7 @@ class Trainer:
         total = supervised = 0.0
         for first in range(0, len(self._held_out), _EVALUATED_TOGETHER):
             samples = self._store.read(self._held_out[first : first + _EVALUATED_TOGETHER])
-            total += self._attempt(partial(self._runner.evaluate, samples))
+            total += self._team.evaluate(samples)
             supervised += sum(sample.supervised for sample in samples)
         loss = total / supervised
         self._evaluation_s = time.monotonic() - started
@@ -209,7 +246,10 @@ class Trainer:
             return
 
         def write_tensors(folder: Path) -> None:
-            self._adapter.save(folder, self._settings.model)
+            if self._model.adapter:
+                self._model.adapter.save(folder, self._settings.model)
+            else:
+                self._blocks.save(folder)
             self._optimizer.save(folder / OPTIMIZER_FILE)
 
         if self._scale.dynamic:

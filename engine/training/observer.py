@@ -13,15 +13,21 @@ class Observer(Protocol):
         """Raise `Stopped` if the user has asked to stop."""
 
 
-def phase(observer: Observer, name: str, message: str) -> Progress:
+class Unobserved:
+    def emit(self, kind: str, **fields: Any) -> None: ...
+    def check(self) -> None: ...
+
+
+def phase(observer: Observer, name: str, message: str, stoppable: bool = True) -> Progress:
     """Announce a phase of the run, and return the callback for its progress."""
-    observer.check()
+    check = observer.check if stoppable else lambda: None
+    check()
     observer.emit("phase", phase=name, message=message)
     reported = -1.0
 
     def on_progress(done: float, total: float) -> None:
         nonlocal reported
-        observer.check()
+        check()
         if done > reported and (done == total or done - reported >= total / 200):
             reported = done
             observer.emit("progress", done=done, total=total)

@@ -30,14 +30,14 @@ class Optimizer:
     def __init__(self, named: Mapping[str, nn.Parameter], settings: Settings, layout: Layout) -> None:
         self._names, parameters = list(named), list(named.values())
         self._parameters, self._clip = parameters, settings.clip
-        # On the host, AdamW works on its own copy of the adapter: gradients go there and values come back.
+        # On the host, AdamW works on its own copy of the parameters: gradients go there and values come back.
         self._on_host = layout.optimizer_on == "host"
         self._own = [nn.Parameter(p.detach().to("cpu", copy=True)) for p in parameters] if self._on_host else parameters
         for parameter in {*parameters, *self._own}:
-            parameter.grad = torch.zeros_like(parameter)
+            parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.zero_()
         if layout.optimizer == "adamw8bit":
             self._adam = AdamW8bit(self._own, weight_decay=settings.weight_decay)
-        else:  # fused, because the default on a GPU makes a temporary as large as the adapter
+        else:  # fused, because the default on a GPU makes a temporary as large as all of them
             self._adam = torch.optim.AdamW(self._own, weight_decay=settings.weight_decay, fused=True)
         # A step that changes nothing makes the state now, so that the first update's peak is like any other's.
         self.step(0.0)

@@ -1,19 +1,25 @@
 """From a plan to a streamed model that is ready for work."""
 
 import gc
+import os
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import NamedTuple
+
+import torch
 
 from engine.files import MIB
 from engine.hardware.kernels import faster_matmul, has_onednn
 from engine.hardware.process import resident_bytes
 from engine.planning.planner import Plan, Planner
+from engine.planning.ride import stops
+from engine.settings import Settings
 from engine.streaming.adapter import AdapterSpec
 from engine.streaming.autotuner import Autotuner
 from engine.streaming.devices import open_device
-from engine.streaming.model import StreamedModel, measure_weights
-from engine.streaming.selfcheck import self_check
+from engine.streaming.model import StreamedModel, Tuning, measure_weights
+from engine.streaming.own_weights import OwnSpec
+from engine.streaming.selfcheck import Trains, self_check
 from engine.training.observer import Observer, phase
 from engine.weights.nf4 import cached_nf4
 
@@ -29,25 +35,30 @@ class Opened(NamedTuple):
     """This process's own size, as measured."""
 
 
-def open_model(planner: Planner, folder: Path, observer: Observer) -> Opened:
-    """Plans once more, with the weights' real sizes and this process's real size."""
+def open_model(planner: Planner, folder: Path, observer: Observer, saved: Path | None = None, stop: int = 0) -> Opened:
+    """Plans once more, with the weights' real sizes and this process's real size.
+
+    If the model's own weights are trained, `saved` has them so far, and `stop` is where the elevator stands.
+    """
     first, target = planner.require_fit(), planner.target
     settings, matmul = first.settings, first.settings.matmul
+    if target.sharers > 1 and "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(1, torch.get_num_threads() // target.sharers))
     if (target.kind, first.layout.dtype) != ("cpu", "fp32") or not has_onednn():
         matmul = "blas"
     elif matmul == "auto":
-        matmul = faster_matmul() if planner.shape.block_weights >= _WORTH_PROBING else "blas"
+        matmul = faster_matmul() if planner.shape.block_weights >= planner.shape.layers * _WORTH_PROBING else "blas"
     device = open_device(target.device, target.fused_attention)
     device.limit_memory(planner.budget - target.library_bytes * (target.kind == "mps"))  # there, they share it
     if not planner.reply_tokens:
         phase(observer, "check", "Checking the engine against transformers")
-        observer.emit("self_check", error=self_check(folder, device, matmul))
+        observer.emit("self_check", error=self_check(folder, device, matmul, _trains(settings)))
     if settings.method == "qlora":
         converting = phase(observer, "convert", "Shrinking the model to 4 bits (once for each model)")
         folder = cached_nf4(folder, settings.quantize_head, converting)
 
     phase(observer, "load", "Opening the model")
-    measured = measure_weights(folder)
+    measured = measure_weights(folder, saved if planner.reply_tokens else None)
     gc.collect()
     libraries = resident_bytes() + _STILL_TO_LOAD
     planner = replace(
@@ -57,20 +68,35 @@ def open_model(planner: Planner, folder: Path, observer: Observer) -> Opened:
         target=replace(target, library_bytes=max(target.library_bytes, libraries)),
     )
     plan = planner.require_fit()
+    model = StreamedModel(folder, plan.layout, device, _tuning(planner, settings, saved, stop))
+
+    def say(message: str) -> None:
+        observer.emit("tuned", message=message, resident=model.resident_blocks, layout=asdict(model.layout))
+
+    return Opened(model, plan, Autotuner(model, planner.fitter(), planner.budget, say), libraries)
+
+
+def _trains(settings: Settings) -> Trains:
+    if settings.trains_own_weights:
+        return "everything" if settings.method == "full" else "blocks"
+    return "rows" if settings.train_tokens else "adapter"
+
+
+def _tuning(planner: Planner, settings: Settings, saved: Path | None, stop: int) -> Tuning:
+    if planner.reply_tokens and not settings.from_adapter:
+        return OwnSpec(saved=saved)
+    if settings.trains_own_weights:
+        return OwnSpec(
+            blocks=stops(settings, planner.shape.layers)[stop], everything=settings.method == "full", saved=saved
+        )
     assert settings.alpha
-    adapter = AdapterSpec(
+    return AdapterSpec(
         rank=settings.rank,
         alpha=settings.alpha,
         targets=settings.targets,
         rslora=settings.rslora,
         dropout=settings.dropout,
         seed=settings.seed,
+        tokens=planner.markers if settings.train_tokens else (),
         saved=Path(settings.from_adapter) if settings.from_adapter else None,
     )
-    bare = planner.reply_tokens and not adapter.saved
-    model = StreamedModel(folder, plan.layout, device, None if bare else adapter)
-
-    def say(message: str) -> None:
-        observer.emit("tuned", message=message, resident=model.resident_blocks, layout=asdict(model.layout))
-
-    return Opened(model, plan, Autotuner(model, planner.fitter(), planner.budget, say), libraries)

@@ -37,6 +37,9 @@ class Span:
         count = min(last, self.shape[0]) - first
         return replace(self, start=self.start + first * row_bytes, shape=(count, *self.shape[1:]))
 
+    def flat(self) -> "Span":
+        return replace(self, shape=(math.prod(self.shape),))
+
     def as_bytes(self) -> "Span":
         return replace(self, dtype="U8", shape=(self.nbytes,))
 

@@ -1,4 +1,4 @@
-"""A frozen weight matrix as it is stored, dense or in 4 bits, and how to decode a run of its rows."""
+"""A weight matrix, stored dense or in 4 bits or being trained, and how to decode a run of its rows."""
 
 import json
 import math
@@ -33,8 +33,9 @@ class DenseMatrix:
     def rows(self, first: int, last: int) -> "DenseMatrix":
         return DenseMatrix(self.span.rows(first, last))
 
-    def is_stored_as(self, dtype: torch.dtype) -> bool:
-        return DTYPES[self.span.dtype] == dtype
+    def whole(self, fetch: Fetch, dtype: torch.dtype) -> Tensor | None:
+        """The matrix itself, if it needs no decoding."""
+        return fetch(self.span) if DTYPES[self.span.dtype] == dtype else None
 
     def decode(self, fetch: Fetch, first: int, out: Tensor) -> Tensor:
         """Fill `out` with the rows from `first` on."""
@@ -79,8 +80,8 @@ class QuantisedMatrix:
             nested_scales=self.nested_scales and self.nested_scales.rows(*self._range(first, last, self._group)),
         )
 
-    def is_stored_as(self, dtype: torch.dtype) -> bool:
-        return False
+    def whole(self, fetch: Fetch, dtype: torch.dtype) -> None:
+        return None
 
     def decode(self, fetch: Fetch, first: int, out: Tensor) -> Tensor:
         """Fill `out` with the rows from `first` on, rounded as bitsandbytes itself would round them."""
@@ -108,7 +109,34 @@ class QuantisedMatrix:
         return out.copy_(dequantize_4bit(part(self.packed, 2).unsqueeze(1), state))
 
 
+@dataclass(frozen=True, eq=False)
+class TrainedMatrix:
+    """Views of a parameter that is in memory, in fp32, and of its gradient."""
+
+    value: Tensor
+    gradient: Tensor
+    row_step = 1
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.value.shape)
+
+    @property
+    def spans(self) -> list[Span]:
+        return []
+
+    def rows(self, first: int, last: int) -> "TrainedMatrix":
+        return TrainedMatrix(self.value[first:last], self.gradient[first:last])
+
+    def whole(self, fetch: Fetch, dtype: torch.dtype) -> Tensor | None:
+        return self.value if self.value.dtype == dtype else None
+
+    def decode(self, fetch: Fetch, first: int, out: Tensor) -> Tensor:
+        return out.copy_(self.value[first : first + len(out)])
+
+
 Matrix = DenseMatrix | QuantisedMatrix
+AnyMatrix = Matrix | TrainedMatrix
 
 
 def stored_matrix(spans: Mapping[str, Span], key: str) -> Matrix:
@@ -133,6 +161,6 @@ def stored_matrix(spans: Mapping[str, Span], key: str) -> Matrix:
     return DenseMatrix(spans[key])
 
 
-def tile_rows(matrix: Matrix, weights: int) -> int:
+def tile_rows(matrix: AnyMatrix, weights: int) -> int:
     """How many rows to take at a time so as to hold about `weights` weights."""
     return max(1, weights // matrix.shape[1] // matrix.row_step) * matrix.row_step

@@ -1,4 +1,4 @@
-"""Convert a model to NF4 with double quantisation, once, into a folder that transformers can also load.
+"""Convert a model to NF4 with double quantisation, once, into a folder in transformers' own layout.
 
 bitsandbytes quantises each block of 64 weights on its own, so a matrix can go through it a few rows at a time and
 come out bit for bit as if it had gone through whole.
@@ -16,7 +16,6 @@ from bitsandbytes import functional as bnb
 from filelock import FileLock
 from torch import Tensor, nn
 from transformers import BitsAndBytesConfig
-from transformers.pytorch_utils import Conv1D
 
 from engine.files import MIB, read_json_object, require_space, whole_folder, write_json
 from engine.places import home
@@ -24,7 +23,7 @@ from engine.tasks import Progress, no_progress
 from engine.weights.checkpoint import Span, weight_files
 from engine.weights.hub import SMALL_FILES
 from engine.weights.mapping import DTYPES, read_pieces, read_span
-from engine.weights.skeleton import Skeleton, linears_in
+from engine.weights.skeleton import Skeleton, experts_in, linears_in
 from engine.weights.writer import TensorWriter
 
 BLOCK = 64
@@ -51,10 +50,15 @@ def cached_nf4(source: Path, head: bool, on_progress: Progress = no_progress) ->
 
 def convert(source: Path, folder: Path, head: bool, on_progress: Progress = no_progress) -> None:
     skeleton = Skeleton(source)
-    linears = [module for _, module in linears_in(skeleton.blocks, "")] + [skeleton.head] * head
-    chosen = {f"{skeleton.names[module]}.weight": module for module in linears}
-    for module in linears:
-        skeleton.matrix(module)  # refuses a missing or misshapen weight before any work
+    linears = [module for name, module in linears_in(skeleton.blocks, "") if "router" not in name]
+    linears += [skeleton.head] * head
+    experts = [
+        place for each in experts_in(skeleton.blocks) for three in skeleton.expert_places(each) for place in three
+    ]
+    # Experts that are stored as one tensor stay as they are: in 4 bits it could not be cut between them.
+    chosen = {place.name: place for place in (*map(skeleton.place, linears), *experts) if place.first_row is None}
+    for place in chosen.values():
+        skeleton.matrix(place)  # refuses a missing or misshapen weight before any work
     spans = skeleton.spans if head else skeleton.stored  # a quantised head can no longer share the embeddings
     sizes = {name: math.prod(span.shape) * 0.52 if name in chosen else span.nbytes for name, span in spans.items()}
     require_space(folder, int(sum(sizes.values())), "The 4-bit copy of the model")
@@ -65,7 +69,7 @@ def convert(source: Path, folder: Path, head: bool, on_progress: Progress = no_p
         for name, span in spans.items():
             on_progress(done, total)
             if name in chosen:
-                _quantise(writer, name, span, flipped=isinstance(chosen[name], Conv1D))
+                _quantise(writer, name, span, chosen[name].flipped)
             else:
                 writer.add_pieces(name, DTYPES[span.dtype], span.shape, read_pieces(span.as_bytes(), _COPY_BYTES))
             done += sizes[name]

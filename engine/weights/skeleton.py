@@ -1,8 +1,11 @@
 """The checkpoint's own transformers class, built without weights, and matched to the tensors on disk."""
 
-from collections.abc import Iterator
+import math
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from accelerate import init_empty_weights
@@ -15,7 +18,10 @@ from transformers.pytorch_utils import Conv1D
 from engine.errors import UserError
 from engine.files import read_json_object
 from engine.weights.checkpoint import Span, read_checkpoint
-from engine.weights.matrices import Matrix, QuantisedMatrix, stored_matrix
+from engine.weights.matrices import DenseMatrix, Matrix, QuantisedMatrix, stored_matrix
+
+_EXPERT = re.compile(r"(?P<owner>.+)\.(?P<number>\d+)\.(?P<part>\w+)\.weight")
+_MIXTRAL_PARTS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 
 
 class Unsupported(UserError):
@@ -41,6 +47,8 @@ def load_config(folder: Path) -> Any:
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
         raise Unsupported(model_type, "it is not a model that continues text")
     config.return_dict = config.get_text_config().return_dict = True
+    if getattr(config, "output_router_logits", False):  # for a loss that balances the experts, which is never added
+        config.output_router_logits = False
     return config
 
 
@@ -68,8 +76,30 @@ def linears_in(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]
     return ((name, child) for name, child in module.named_modules(prefix=prefix) if type(child) in (nn.Linear, Conv1D))
 
 
+def experts_in(module: nn.Module) -> Iterator[nn.Module]:
+    """Modules that hold a block's gated experts, all in two tensors and with no biases."""
+    for child in module.modules():
+        shapes = {name: weight.ndim for name, weight in child.named_parameters(recurse=False)}
+        if shapes == {"gate_up_proj": 3, "down_proj": 3} and hasattr(child, "act_fn"):
+            yield child
+
+
+class Place(NamedTuple):
+    """Where a matrix is among the model's tensors."""
+
+    name: str
+    shape: tuple[int, ...]
+    flipped: bool = False
+    """It is (inputs, outputs), as GPT-2's are."""
+    first_row: int | None = None
+    """Within a tensor that holds all of a block's experts, one after another."""
+
+
 class Skeleton:
-    """An empty model and the place on disk of each of its tensors, under the model's own names."""
+    """An empty model and the place on disk of each of its tensors, under the model's own names.
+
+    Experts that are stored one by one are named so, as in `experts.3.up_proj.weight`, though the module fuses them.
+    """
 
     def __init__(self, folder: Path, dtype: torch.dtype = torch.float32, attention: str = "eager") -> None:
         self.folder = folder
@@ -78,41 +108,88 @@ class Skeleton:
         self.blocks_name, self.blocks = find_blocks(self.model)
         self.names: dict[nn.Module, str] = {module: name for name, module in self.model.named_modules()}
         self.head: nn.Module = self.model.get_output_embeddings()
-        self.stored = self._rename(read_checkpoint(folder))
-        self.spans = dict(self.stored)
-        for pair in self.model.all_tied_weights_keys.items():  # either side of a tied pair may be the stored one
-            for missing, present in (pair, pair[::-1]):
-                if missing not in self.spans and present in self.spans:
-                    self.spans[missing] = self.spans[present]
+        self.files = read_checkpoint(folder)
+        """The folder's tensors, by the keys that its files give them."""
+        self.keys = self._match(self.files)
+        self.stored = {name: self.files[key] for name, key in self.keys.items()}
+        tied = self.model.all_tied_weights_keys
+        self.twins: dict[str, str] = {**tied, **{source: target for target, source in tied.items()}}
+        # Either side of a tied pair may be the stored one.
+        self.spans = {twin: self.stored[name] for name, twin in self.twins.items() if name in self.stored} | self.stored
 
-    def _rename(self, spans: dict[str, Span]) -> dict[str, Span]:
+    def _match(self, spans: Mapping[str, Span]) -> dict[str, str]:
         renamings = [rule for rule in get_model_conversion_mapping(self.model) if isinstance(rule, WeightRenaming)]
-        own = self.model.state_dict()
-        renamed = {}
-        for key, span in spans.items():
+        own, owners = self.model.state_dict(), {self.names[module] for module in experts_in(self.blocks)}
+        keys = {}
+        for key in spans:
             stem, found, companion = key.partition(".weight.")  # as in q_proj.weight.absmax
             name = f"{stem}.weight" if found else key
             if name not in own:
                 name, _ = rename_source_key(name, renamings, [], self.model.base_model_prefix, own)
-            if name in own:
-                renamed[f"{name}.{companion}" if found else name] = span
-        return renamed
+            if (expert := _EXPERT.fullmatch(name)) and expert["owner"] in owners:
+                part = _MIXTRAL_PARTS.get(expert["part"], expert["part"])
+                name = f"{expert['owner']}.{expert['number']}.{part}.weight"
+            elif name not in own:
+                continue
+            keys[f"{name}.{companion}" if found else name] = key
+        return keys
+
+    def overlay(self, tuned: Mapping[str, Span]) -> None:
+        """From now on, find these tensors in place of those that the folder has under the same keys."""
+        newer = {name: tuned[key] for name, key in self.keys.items() if key in tuned}
+        for name, span in newer.items():
+            self._check_shape(name, span.shape, self.stored[name].shape)
+        self.spans |= {twin: newer[name] for name, twin in self.twins.items() if name in newer} | newer
+        self.stored = {name: self.spans[name] for name in self.stored}
+
+    def trainable_in(self, *modules: nn.Module) -> list[str]:
+        """The names of their stored parameters."""
+        prefixes, buffers = tuple(f"{self.names[module]}." for module in modules), dict(self.model.named_buffers())
+        return [name for name in self.stored if name.startswith(prefixes) and name not in buffers]
 
     def span(self, name: str, shape: tuple[int, ...]) -> Span:
         span = self._find(name)
         self._check_shape(name, span.shape, shape)
         return span
 
-    def matrix(self, linear: nn.Module) -> tuple[Matrix, bool]:
-        """A linear layer's weight, and whether it is stored as (inputs, outputs), as GPT-2's are."""
-        name = f"{self.names[linear]}.weight"
-        self._find(name)
-        matrix = stored_matrix(self.spans, name)
+    def place(self, linear: nn.Module) -> Place:
         shape = tuple(linear.get_parameter("weight").shape)
-        flipped = isinstance(linear, Conv1D)
+        return Place(f"{self.names[linear]}.weight", shape, isinstance(linear, Conv1D))
+
+    def expert_places(self, experts: nn.Module) -> list[tuple[Place, Place, Place]]:
+        """Each expert's gate, up and down projections."""
+        owner, (count, hidden, width) = self.names[experts], experts.get_parameter("down_proj").shape
+        inward, outward = (width, hidden), (hidden, width)
+        if f"{owner}.down_proj" not in self.spans:
+            return [
+                (
+                    Place(f"{owner}.{number}.gate_proj.weight", inward),
+                    Place(f"{owner}.{number}.up_proj.weight", inward),
+                    Place(f"{owner}.{number}.down_proj.weight", outward),
+                )
+                for number in range(count)
+            ]
+        self.span(f"{owner}.gate_up_proj", (count, 2 * width, hidden))
+        self.span(f"{owner}.down_proj", (count, hidden, width))
+        return [
+            (
+                Place(f"{owner}.gate_up_proj", inward, first_row=2 * number * width),
+                Place(f"{owner}.gate_up_proj", inward, first_row=(2 * number + 1) * width),
+                Place(f"{owner}.down_proj", outward, first_row=number * hidden),
+            )
+            for number in range(count)
+        ]
+
+    def matrix(self, place: Place) -> tuple[Matrix, bool]:
+        """As it is stored, and whether that is flipped."""
+        span, shape, flipped = self._find(place.name), place.shape, place.flipped
+        if place.first_row is not None:
+            flat = replace(span, shape=(math.prod(span.shape[:-1]), shape[1]))
+            return DenseMatrix(flat.rows(place.first_row, place.first_row + shape[0])), False
+        matrix = stored_matrix(self.spans, place.name)
         if flipped and isinstance(matrix, QuantisedMatrix):  # bitsandbytes stores every matrix as (outputs, inputs)
             shape, flipped = shape[::-1], False
-        self._check_shape(name, matrix.shape, shape)
+        self._check_shape(place.name, matrix.shape, shape)
         return matrix, flipped
 
     def _find(self, name: str) -> Span:

@@ -8,12 +8,15 @@ from transformers import AutoModelForCausalLM
 
 from engine.errors import UserError
 from engine.export import merged
-from engine.export.rounding import round_by_lot
+from engine.runs.folder import Run
 from engine.streaming.adapter import AdapterSpec
 from engine.streaming.attention import KeyValueCache
 from engine.streaming.passes import Runner
+from engine.weights import saving
 from engine.weights.checkpoint import read_checkpoint
 from engine.weights.nf4 import cached_nf4
+from engine.weights.saving import round_by_lot
+from tests.support import own_runs
 from tests.support.exports import export_here, save_chat_model, trained_on, untrained_run
 from tests.support.models import FAMILIES, VOCAB, stock_base, streamed
 
@@ -90,7 +93,7 @@ def test_it_is_saved_wider_only_if_16_bits_would_lose_the_tuning(tmp_path, alpha
 
 def test_rounding_by_lot_keeps_a_change_that_nearest_rounding_erases():
     base = torch.randn(200_000, generator=torch.Generator().manual_seed(0)).clamp(-1.9, 1.9).bfloat16().float()
-    rounded = round_by_lot(base + 1e-4, torch.Generator().manual_seed(1)).float()
+    rounded = round_by_lot(base + 1e-4, torch.float16, torch.Generator().manual_seed(1)).float()
     assert float(((base + 1e-4).half() - base).mean()) < 0.3e-4
     assert float((rounded - base).mean()) == pytest.approx(1e-4, rel=0.02)
     assert (rounded - base).abs().max() <= 2**-10
@@ -100,7 +103,7 @@ def test_a_large_model_is_sharded_and_keeps_tensors_that_the_class_does_not_use(
     model = model_of(tmp_path, "llama")
     weights = load_file(model / "model.safetensors") | {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(8)}
     save_file({key: value.clone() for key, value in weights.items()}, model / "model.safetensors")
-    monkeypatch.setattr(merged, "SHARD_BYTES", 300_000)
+    monkeypatch.setattr(saving, "SHARD_BYTES", 300_000)
     run = untrained_run(tmp_path / "run", model)
     export_here(run, "merged", tmp_path / "out")
     assert len(list((tmp_path / "out").glob("*.safetensors"))) > 3
@@ -110,7 +113,10 @@ def test_a_large_model_is_sharded_and_keeps_tensors_that_the_class_does_not_use(
 
 @pytest.mark.parametrize("key", ["model.norm.weight", "model.layers.1.mlp.up_proj.weight"])
 def test_reading_back_notices_a_wrong_value(tmp_path, monkeypatch, key):
+    copy = merged._copy_small_files
+
     def spoil(model, folder, wider):
+        copy(model, folder, wider)
         with (folder / "model.safetensors").open("r+b") as file:
             file.seek(read_checkpoint(folder)[key].start + 40)
             file.write(bytes(4))
@@ -131,3 +137,27 @@ def test_paths_that_the_source_noted_are_left_out_and_its_licence_comes_along(tm
     assert not [name for name in noted if "ada" in (out / name).read_text()]
     assert (out / "LICENSE").read_text() == "Be nice."
     assert "licence `research-only`" in (out / "README.md").read_text()
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3"])
+def test_trained_token_rows_are_merged(tmp_path, family):
+    run = untrained_run(tmp_path / "run", model_of(tmp_path, family), AdapterSpec(rank=4, tokens=(70, 35, 700)))
+    export_here(run, "merged", tmp_path / "out")
+    assert error_against_peft(run, tmp_path / "out") < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("family", "method"), [("gpt2", "elevator"), ("mixtral", "elevator"), ("qwen3_5_text", "full")]
+)
+def test_a_run_on_the_models_own_weights_exports_its_model_or_a_checkpoint(tmp_path, family, method):
+    model, run = model_of(tmp_path, family), Run(tmp_path / "run")
+    own_runs.train(model, run.folder, method=method, steps=7, save_every=1)
+    for name, tuning in {
+        "last": run.last_checkpoint,
+        "whole": run.model,
+        "earlier": run.folder / "checkpoints/step-00000005",
+    }.items():
+        export_here(run, "merged", tmp_path / name, tuning=tuning)
+        error = (logits(stock_base(tmp_path / name)) - logits(stock_base(run.model))).abs().max()
+        assert error > 0.01 if name == "earlier" else error < 1e-4
+    assert f"| method | {method} |" in (tmp_path / "whole" / "README.md").read_text()

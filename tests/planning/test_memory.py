@@ -6,10 +6,13 @@ import numpy as np
 import pytest
 
 from engine.hardware.target import Target
-from engine.planning.memory import Workload, device_parts, stored_bytes
-from engine.planning.shapes import shape_from_config
+from engine.planning.configs import shape_from_config
+from engine.planning.memory import Sizes, Workload, device_parts, stored_bytes
+from engine.planning.planner import Planner
+from engine.settings import Settings
 from engine.streaming.adapter import AdapterSpec
 from engine.streaming.model import measure_weights
+from engine.streaming.own_weights import OwnSpec
 from engine.streaming.passes import Runner
 from tests.support.memory import PeakOfNewTensors
 from tests.support.models import FAMILIES, LAYERS, samples, streamed
@@ -39,14 +42,26 @@ def test_activations_are_bounded_and_not_wildly_overstated(tiny, family, layout,
         Runner(model).accumulate(batch)
     work = Workload(
         shape=shape_of(tiny(family)),
-        adapter_weights=0,
+        trained_weights=0,
         rank=4,
         dropout=dropout > 0,
-        block_bytes=0,
-        head_bytes=0,
+        sizes=Sizes(),
         quantised=False,
         longest=100,
         update_tokens=int(np.sum([len(sample) for sample in batch])),
     )
     parts = device_parts(work, model.layout, CPU)
     assert 1 <= (parts["activations"] + parts["block inputs"]) / measured.peak <= 1.6
+
+
+@pytest.mark.parametrize("method", ["elevator", "full"])
+@pytest.mark.parametrize("family", ["llama", "gpt2", "mixtral", "qwen3_5_text", "gemma4_text"])
+def test_training_the_models_own_weights_is_counted(tiny, family, method):
+    batch, settings = samples([(100, 99)] * 4), Settings(model="m", method=method, batch=4, seq_len=100)
+    work = Planner(settings, shape_of(tiny(family)), CPU).fitter().work
+    spec = OwnSpec(blocks=range(2), everything=method == "full")
+    model = streamed(tiny(family), spec=spec, micro_tokens=200, kept=LAYERS)
+    assert work.trained_weights == sum(parameter.numel() for parameter in model.parameters.values())
+    with PeakOfNewTensors() as measured:
+        Runner(model).accumulate(batch)
+    assert 1 <= device_parts(work, model.layout, CPU)["activations"] / measured.peak <= 1.7

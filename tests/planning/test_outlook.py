@@ -12,10 +12,10 @@ from engine.hardware.data_sheets import DataSheet, data_sheets
 from engine.hardware.target import find_target
 from engine.places import own_folder
 from engine.planning.catalogue import catalogue, load_shape
+from engine.planning.configs import any_shape
 from engine.planning.footprint import model_bytes
 from engine.planning.outlook import by_budget, job_seconds, outlook
 from engine.planning.planner import Planner
-from engine.planning.shapes import any_shape
 from engine.runs.calibration import calibrate
 from engine.settings import Settings
 from engine.weights.nf4 import cached_nf4

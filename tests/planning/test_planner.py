@@ -11,9 +11,11 @@ from assets import ASSETS
 from engine.data.order import total_updates
 from engine.errors import UserError
 from engine.files import GIB
+from engine.hardware.rates import TYPICAL
 from engine.hardware.target import Target
+from engine.planning.configs import shape_from_config
 from engine.planning.planner import Planner, remedy_text
-from engine.planning.shapes import FAMILIES, shape_from_config
+from engine.planning.shapes import FAMILIES
 from engine.settings import Settings
 
 ENTRIES = [
@@ -33,7 +35,7 @@ def plan(model=SMOL, target=CPU, lengths=None, **values):
 
 def test_catalogue_shapes_account_for_the_published_sizes():
     for entry in ENTRIES:
-        assert shape_from_config(entry["config"], "").matrix_weights == pytest.approx(entry["parameters"], rel=1e-3)
+        assert shape_from_config(entry["config"], "").parameters == pytest.approx(entry["parameters"], rel=1e-3)
 
 
 @settings(derandomize=True, max_examples=120, deadline=None, database=None)
@@ -41,7 +43,7 @@ def test_catalogue_shapes_account_for_the_published_sizes():
     st.sampled_from(list(CONFIGS)),
     st.sampled_from([CPU, CARD, MAC]),
     st.floats(0.3, 12),
-    st.sampled_from(["lora", "qlora"]),
+    st.sampled_from(["lora", "qlora", "elevator", "full"]),
     st.sampled_from([128, 512, 2048]),
     st.integers(1, 64),
 )
@@ -50,13 +52,15 @@ def test_a_plan_keeps_its_budget_or_names_changes_that_would(model, target, budg
     result = plan(model, target, **values)
     assert result.peak_gib == pytest.approx(sum(result.parts.values()))
     assert result.fits == (result.peak_gib <= budget)
-    if not result.fits:
-        least = float(re.search(r"a memory limit of ([\d.]+) GiB", result.verdict)[1])
-        assert plan(model, target, **values | {"memory_gib": least}).fits
-        assert not plan(model, target, **values | {"memory_gib": least - 0.011}).fits
-        for change in result.remedies:
-            assert remedy_text(change) in result.verdict
-            assert plan(model, target, **values | change).fits
+    if not result.fits and (limit := re.search(r"a memory limit of ([\d.]+) GiB", result.verdict)):
+        assert plan(model, target, **values | {"memory_gib": float(limit[1])}).fits
+        assert not plan(model, target, **values | {"memory_gib": float(limit[1]) - 0.011}).fits
+    elif not result.fits:  # no limit would do
+        assert method in ("elevator", "full")
+        assert not plan(model, target, **values | {"memory_gib": 10_000}).fits
+    for change in result.remedies:
+        assert remedy_text(change) in result.verdict
+        assert plan(model, target, **values | change).fits
 
 
 def test_a_roomy_budget_keeps_everything_and_a_tight_one_streams():
@@ -126,3 +130,37 @@ def test_a_resumed_run_groups_its_tokens_as_before_if_that_still_fits():
         fresh, resumed = later.plan().layout, replace(later, grouping=grouping).plan().layout
         assert (fresh.pass_tokens, fresh.micro_tokens) != grouping
         assert ((resumed.pass_tokens, resumed.micro_tokens) == grouping) == same
+
+
+def test_a_full_run_that_does_not_fit_is_offered_the_elevator():
+    assert {"method": "elevator"} in plan(method="full", memory_gib=3.5, seq_len=512).remedies
+    parts = plan(method="full", seq_len=512).parts
+    assert parts["trained weights"] * GIB == 4 * 1_711_376_384 == parts["optimizer"] * GIB / 2
+
+
+@pytest.mark.parametrize("preset", ["quick", "balanced"])
+@pytest.mark.parametrize("rows", [2, 1000])
+def test_the_elevator_gets_enough_updates_to_finish_its_ride(preset, rows):
+    result = plan(lengths=np.full(rows, 50), method="elevator", sweeps=3, preset=preset, holdout=0)
+    chosen = result.settings
+    assert total_updates(rows, chosen.batch, chosen.epochs, chosen.steps) >= 36
+    assert "at 36 stops" in " ".join(result.notes)
+    assert "will not finish its ride" in " ".join(plan(method="elevator", steps=11).notes)
+
+
+def test_a_mixture_streams_an_expert_at_a_time_and_adapts_attention():
+    result = plan("Qwen/Qwen3-30B-A3B", memory_gib=1.2, seq_len=512)  # less than one block with its experts
+    assert (result.fits, result.settings.targets) == (True, "attention")
+
+
+def test_each_card_takes_its_share_of_an_update():
+    card = replace(CARD, rates=TYPICAL["cuda"])
+    one, four = (plan(target=replace(card, processes=n), seq_len=1024, batch=16) for n in (1, 4))
+    assert 3 < four.tokens_per_s / one.tokens_per_s < 4
+    assert four.peak_gib < one.peak_gib
+
+
+def test_own_weights_in_4_bits_are_refused():
+    shape = shape_from_config(CONFIGS[SMOL] | {"quantization_config": {"load_in_4bit": True}}, SMOL)
+    with pytest.raises(UserError, match="its own weights cannot be trained"):
+        Planner(Settings(model=SMOL, method="elevator"), shape, CPU).plan()

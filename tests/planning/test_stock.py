@@ -8,7 +8,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from engine.files import GIB
-from engine.planning.shapes import shape_from_config
+from engine.planning.configs import shape_from_config
 from engine.planning.stock import Stack, stock_plan
 from tests.support.commands import trickletune
 from tests.support.memory import PeakOfNewTensors

@@ -68,7 +68,7 @@ def test_it_settles_near_the_soft_limit_and_never_passes_the_hard_one(offset, bl
     decisions = len(run.said)
     run.run(40)
     assert max(run.peaks) <= HARD
-    assert SOFT - 2 * run.fitter.work.block_bytes <= run.peaks[-1] <= (SOFT + HARD) / 2
+    assert SOFT - 2 * run.fitter.work.sizes.block <= run.peaks[-1] <= (SOFT + HARD) / 2
     assert len(run.said) == decisions <= 4
 
 

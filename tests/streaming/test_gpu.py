@@ -22,9 +22,8 @@ from engine.training.setup import open_model
 from engine.weights.nf4 import cached_nf4
 from engine.weights.skeleton import linears_in
 from tests.support.models import (
+    ADAPTED,
     FAMILIES,
-    LAYERS,
-    LINEARS,
     gradients,
     samples,
     stock_gradients,
@@ -45,7 +44,7 @@ def test_the_card_gives_the_cpus_gradients(tiny, family, quantised, dtype, toler
     on_cpu, on_card = streamed(folder), streamed(folder, open_device("cuda:0"), dtype=dtype, resident=1, stash="host")
     for model in (on_cpu, on_card):
         Runner(model).accumulate(samples())
-    assert worst_error(gradients(on_card), gradients(on_cpu), 2 * LAYERS * LINEARS[family]) <= tolerance
+    assert worst_error(gradients(on_card), gradients(on_cpu), 2 * ADAPTED[family]) <= tolerance
 
 
 @pytest.mark.parametrize("family", FAMILIES)

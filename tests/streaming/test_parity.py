@@ -12,9 +12,9 @@ from engine.streaming.devices import Device
 from engine.streaming.linear import DropoutKeys
 from engine.streaming.passes import Runner
 from tests.support.models import (
+    ADAPTED,
     FAMILIES,
     LAYERS,
-    LINEARS,
     check_against_stock,
     gradients,
     samples,
@@ -37,7 +37,7 @@ LAYOUTS = {
 @pytest.mark.parametrize("family", FAMILIES)
 def test_loss_and_every_gradient(tiny, tmp_path, family, layout):
     model = streamed(tiny(family), **LAYOUTS[layout])
-    check_against_stock(model, tiny(family), tmp_path, 2 * LAYERS * LINEARS[family])
+    check_against_stock(model, tiny(family), tmp_path, 2 * ADAPTED[family])
 
 
 @pytest.mark.parametrize(("family", "linears"), [("llama", 4), ("phi3", 2), ("gpt2", 2), ("gemma3", 4)])
@@ -51,7 +51,7 @@ def test_rslora_on_attention_alone(tiny, tmp_path, family, linears):
 def test_sharded_half_precision_checkpoints(tiny, tmp_path, family, dtype):
     folder = tiny(family, dtype=dtype, shard="100KB")
     assert len(list(folder.glob("*.safetensors"))) > 2
-    check_against_stock(streamed(folder), folder, tmp_path, 2 * LAYERS * LINEARS[family])
+    check_against_stock(streamed(folder), folder, tmp_path, 2 * ADAPTED[family])
 
 
 @pytest.mark.parametrize(("family", "fused"), [("llama", True), ("llama", False), ("mistral", True), ("gemma2", True)])
@@ -73,7 +73,7 @@ def test_dropout_survives_recomputing_and_any_split(tiny, family):
         Runner(model).accumulate(samples(), key)
         return gradients(model)
 
-    count = 2 * LAYERS * LINEARS[family]
+    count = 2 * ADAPTED[family]
     never_recomputed = run("0/1", kept=LAYERS, micro_tokens=1000)
     assert worst_error(run("0/1", micro_tokens=1, pass_tokens=50), never_recomputed, count) <= 1e-4
     assert worst_error(run("0/2"), never_recomputed, count) > 0.1

@@ -7,13 +7,13 @@ import torch
 from engine.hardware.kernels import faster_matmul, has_onednn
 from engine.streaming.adapter import AdapterSpec
 from engine.streaming.devices import Device
-from engine.streaming.linear import FrozenLinear
+from engine.streaming.linear import StreamedLinear
 from engine.streaming.passes import Runner
 from engine.weights.nf4 import cached_nf4
 from tests.support.models import (
+    ADAPTED,
     FAMILIES,
     LAYERS,
-    LINEARS,
     check_against_stock,
     gradients,
     samples,
@@ -45,9 +45,10 @@ def test_shared_prefixes_give_stock_gradients(tiny, tmp_path, family, kernel):
     device, batch = Device(), with_prefixes()
     device.attention = kernel
     runner = Runner(model := streamed(tiny(family), device, micro_tokens=70, pass_tokens=100, kept=1))
-    check_against_stock(model, tiny(family), tmp_path, 2 * LAYERS * LINEARS[family], batch)
+    check_against_stock(model, tiny(family), tmp_path, 2 * ADAPTED[family], batch)
     runner.accumulate(batch)
-    assert sum(size.tokens for size in runner.passes) <= sum(map(len, batch)) - 50
+    spared = sum(map(len, batch)) - sum(size.tokens for size in runner.passes)
+    assert spared == 0 if family == "qwen3_5_text" else spared >= 50  # linear attention's state cannot branch
 
 
 def test_a_prefix_is_computed_once(tiny):
@@ -69,15 +70,23 @@ def test_dropout_shares_no_prefix_but_evaluation_does(tiny):
     assert one.decoder.flop < other.decoder.flop
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ["mixtral", "qwen3_moe"])
+def test_experts_are_spared_when_a_block_is_recomputed(tiny, family):
+    recomputed, kept = (flop(streamed(tiny(family), kept=n, pass_tokens=40), samples([(40, 39)])) for n in (0, 1))
+    assert recomputed - kept < 1.2 * 2 * 40 * 64 * 192  # the last block's attention, and its adapter
+
+
+@pytest.mark.parametrize("family", [f for f in FAMILIES if f not in ("mixtral", "qwen3_moe", "qwen3_5_text")])
 def test_which_products_are_spared(tiny, family):
     forwards = [module.forward for module in streamed(tiny(family)).blocks[-1].modules()]
-    linears = [forward for forward in forwards if isinstance(forward, FrozenLinear)]
+    linears = [forward for forward in forwards if isinstance(forward, StreamedLinear)]
     norm_follows = family.startswith(("gemma", "olmo"))
     spared = [linear.name.split(".")[-2:] for linear in linears if linear.dispensable]
     assert spared == ([] if norm_follows else [["mlp", "c_proj" if family == "gpt2" else "down_proj"]])
     before = {linear.name.rpartition(".")[2] for linear in linears if not linear.after_attention}
-    assert before == {"gpt2": {"c_attn"}, "phi3": {"qkv_proj"}}.get(family, {"q_proj", "k_proj", "v_proj"})
+    assert before == {"gpt2": {"c_attn"}, "phi3": {"qkv_proj"}, "gemma4_text": {"q_proj"}}.get(
+        family, {"q_proj", "k_proj", "v_proj"}
+    )
 
 
 def test_the_arithmetic_is_what_the_shortcuts_leave(tiny):
@@ -103,7 +112,7 @@ def test_kept_and_resident_blocks_change_no_bit_and_a_short_pass_keeps_more(tiny
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_onednn_gives_stock_gradients(tiny, tmp_path, family, dtype):
     folder = tiny(family, dtype=dtype)
-    check_against_stock(streamed(folder, matmul="onednn"), folder, tmp_path, 2 * LAYERS * LINEARS[family])
+    check_against_stock(streamed(folder, matmul="onednn"), folder, tmp_path, 2 * ADAPTED[family])
 
 
 @pytest.mark.skipif(not has_onednn(), reason="this torch has no oneDNN")

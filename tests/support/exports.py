@@ -99,8 +99,8 @@ def trained_on(run):
     return cached_nf4(model, run.settings.quantize_head) if run.settings.method == "qlora" else model
 
 
-def export_here(run, format, out, quant="f16"):
+def export_here(run, format, out, quant="f16", tuning=None):
     """The task's work, without the seconds that a process of its own takes to start."""
     out.mkdir()
     with mock.patch.object(heap, "reuse_freed"):  # which would stay set for the other tests
-        return write(str(run.folder), str(run.adapter), format, quant, "tuned", str(out))
+        return write(str(run.folder), str(tuning or run.tuning), format, quant, "tuned", str(out))

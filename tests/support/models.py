@@ -12,6 +12,7 @@ from engine.streaming.adapter import AdapterSpec
 from engine.streaming.devices import Device
 from engine.streaming.model import StreamedModel
 from engine.streaming.passes import Runner
+from engine.streaming.selfcheck import saved_gradients
 
 VOCAB = 320
 LAYERS = 3
@@ -52,6 +53,28 @@ VISION = {
     "image_size": 28,
     "patch_size": 14,
 }
+EXPERTS = {"num_experts_per_tok": 2, "num_local_experts": 5}
+QWEN3_5 = SIZES | {
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]},
+}
+GEMMA4 = SIZES | {
+    "layer_types": ["sliding_attention", "full_attention", "full_attention"],
+    "sliding_window": 7,
+    "head_dim": 8,
+    "global_head_dim": 16,
+    "num_kv_shared_layers": 1,
+    "use_double_wide_mlp": True,
+    "intermediate_size": 160,
+    "hidden_size_per_layer_input": 16,
+    "vocab_size_per_layer_input": 768,
+    "final_logit_softcapping": 2.0,
+}
 CONFIGS = {
     "llama": SIZES | {"rope_parameters": LLAMA3_ROPE, "tie_word_embeddings": True},
     "qwen2": SIZES | MIXED | {"use_sliding_window": True},
@@ -66,9 +89,15 @@ CONFIGS = {
     "gemma3_text": GEMMA3,
     "gemma3": {"text_config": GEMMA3, "vision_config": VISION, "mm_tokens_per_image": 4},
     "gpt2": {"vocab_size": VOCAB, "n_embd": 64, "n_layer": LAYERS, "n_head": 4, "bos_token_id": 2, "eos_token_id": 2},
+    "mixtral": SIZES | EXPERTS,
+    "qwen3_moe": SIZES | EXPERTS | {"moe_intermediate_size": 128, "mlp_only_layers": [1], "norm_topk_prob": True},
+    "qwen3_5_text": QWEN3_5,
+    "gemma4_text": GEMMA4,
 }
 FAMILIES = list(CONFIGS)
-LINEARS = dict.fromkeys(FAMILIES, 7) | {"phi3": 4, "gpt2": 4}
+ADAPTED = dict.fromkeys(FAMILIES, 21) | dict.fromkeys(["phi3", "gpt2", "mixtral", "qwen3_moe"], 12)
+"""How many layers get an adapter."""
+ADAPTED |= {"qwen3_5_text": 23, "gemma4_text": 25}
 
 
 def save_random_model(folder, family, dtype=torch.float32, shard="1GB", **changes):
@@ -78,6 +107,8 @@ def save_random_model(folder, family, dtype=torch.float32, shard="1GB", **change
     with torch.no_grad():
         for weight in model.parameters():
             weight.add_(torch.randn_like(weight) * (0.08 if weight.ndim > 1 else 0.2))
+        for name, buffer in model.named_buffers():
+            buffer.mul_(0.75 if name.endswith("layer_scalar") else 1)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard)
     return folder
 
@@ -97,13 +128,13 @@ def streamed(folder, device=None, spec=None, **layout):
     model = StreamedModel(folder, layout, device or Device(), spec or AdapterSpec(rank=4, alpha=8))
     generator = torch.Generator().manual_seed(2)
     with torch.no_grad():
-        for parameter in model.adapter.parameters.values():
+        for parameter in model.parameters.values() if model.adapter else ():
             parameter.copy_(torch.randn(parameter.shape, generator=generator) * 0.05)
     return model
 
 
 def gradients(model):
-    return {name: parameter.grad.cpu().clone() for name, parameter in model.adapter.parameters.items()}
+    return {name: parameter.grad.cpu().clone() for name, parameter in model.parameters.items()}
 
 
 def stock_base(folder):
@@ -129,11 +160,11 @@ def stock_loss(twin, batch, before=lambda sample: None):
 def stock_gradients(twin, batch, before=lambda sample: None):
     loss = stock_loss(twin, batch, before)
     loss.backward()
-    return loss.item(), {n.replace(".default.", "."): p.grad for n, p in twin.named_parameters() if p.requires_grad}
+    return loss.item(), {n.replace(".default", ""): p.grad for n, p in twin.named_parameters() if p.requires_grad}
 
 
 def worst_error(actual, expected, count):
-    assert actual.keys() == expected.keys()
+    assert actual.keys() == expected.keys(), actual.keys() ^ expected.keys()
     assert len(expected) == count
     assert all(gradient.norm() > 0 for gradient in expected.values())
     errors = [(actual[name] - expected[name]).norm() / expected[name].norm() for name in expected]
@@ -146,3 +177,19 @@ def check_against_stock(model, folder, scratch, count, batch=None, tolerance=1e-
     expected_loss, expected = stock_gradients(stock_twin(model, stock_base(folder), scratch), batch)
     assert loss == pytest.approx(expected_loss, rel=tolerance / 10)
     assert worst_error(gradients(model), expected, count) <= tolerance
+
+
+def check_own_against_stock(model, folder, scratch, trains, batch=None, tolerance=1e-4):
+    """`trains` says by a parameter's name whether the stock model unfreezes it."""
+    batch, stock = batch or samples(), stock_base(folder)
+    for name, weight in stock.named_parameters():
+        weight.requires_grad_(trains(name))
+    loss, expected_loss = Runner(model).accumulate(batch), stock_loss(stock, batch)
+    expected_loss.backward()
+    for buffer in stock.buffers():
+        buffer.zero_()
+    expected = {key: value for key, value in saved_gradients(stock, scratch / "gradients").items() if value.any()}
+    actual = {key: value for key, value in gradients(model).items() if value.any() or ".experts." not in key}
+    assert len(actual) >= len(model.parameters) - 3  # the router may never choose one of the experts
+    assert loss == pytest.approx(expected_loss.item(), rel=tolerance / 10)
+    assert worst_error(actual, expected, len(actual)) <= tolerance

@@ -1,18 +1,21 @@
+import shutil
+
 import pytest
 import torch
 from bitsandbytes import functional as bnb
 from bitsandbytes.nn import Linear4bit
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 from transformers.pytorch_utils import Conv1D
 
 from engine.errors import Stopped
+from engine.streaming.model import measure_weights
 from engine.streaming.passes import Runner
 from engine.weights import nf4
 from tests.support.models import (
+    ADAPTED,
     FAMILIES,
-    LAYERS,
-    LINEARS,
+    check_against_stock,
     gradients,
     samples,
     save_random_model,
@@ -22,6 +25,8 @@ from tests.support.models import (
     streamed,
     worst_error,
 )
+
+MIXTURES = ("mixtral", "qwen3_moe")
 
 
 def dequantised(source, folder):
@@ -49,10 +54,11 @@ def check_parity(source, folder, scratch, adapted, quantised):
 
 
 @pytest.mark.parametrize(
-    ("family", "head"), [(f, False) for f in FAMILIES] + [(f, True) for f in ("llama", "qwen3", "gpt2", "gemma3")]
+    ("family", "head"),
+    [(f, False) for f in FAMILIES if f not in MIXTURES] + [(f, True) for f in ("llama", "qwen3", "gpt2", "gemma3")],
 )
 def test_qlora_matches_peft_on_the_dequantised_weights(tiny, tmp_path, family, head):
-    source, linears = tiny(family, dtype=torch.bfloat16), LAYERS * LINEARS[family]
+    source, linears = tiny(family, dtype=torch.bfloat16), ADAPTED[family]
     check_parity(source, nf4.cached_nf4(source, head), tmp_path, linears, linears + head)
 
 
@@ -99,3 +105,18 @@ def test_it_converts_once_and_again_if_stopped_or_changed(tmp_path):
     assert nf4.cached_nf4(source, False, stop) == first
     save_random_model(source, "llama", dtype=torch.bfloat16)
     assert nf4.cached_nf4(source, False) != first
+
+
+@pytest.mark.parametrize("family", MIXTURES)
+def test_experts_are_quantised_too(tiny, tmp_path, family):
+    """transformers cannot load 4-bit experts, so the reference gets bitsandbytes' rounding of the original's."""
+    source = tiny(family, dtype=torch.bfloat16)
+    rounded = shutil.copytree(source, tmp_path / "rounded")
+    weights = load_file(source / "model.safetensors")
+    for key, weight in weights.items():
+        if "_proj" in key or ".experts." in key:
+            weights[key] = bnb.dequantize_4bit(*bnb.quantize_4bit(weight, quant_type="nf4", compress_statistics=True))
+    save_file(weights, rounded / "model.safetensors")
+    folder = nf4.cached_nf4(source, head=False)
+    check_against_stock(streamed(folder), rounded, tmp_path, 2 * ADAPTED[family])
+    assert measure_weights(folder).expert < 0.5 * measure_weights(source).expert

@@ -39,7 +39,7 @@ GOALS = {
     "Documents": Goal(
         "lighthouse.txt",
         "Documents teach style more reliably than facts: expect it to sound like them, not to recall them. "
-        "Add questions and answers for facts that matter.",
+        "For many documents, choose the Elevator method on the Estimate tab; then teach it questions and answers.",
         rank=32,
     ),
 }

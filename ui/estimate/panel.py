@@ -15,15 +15,18 @@ from ui.estimate import views
 from ui.estimate.computers import ComputerChoice
 from ui.events import on_any
 from ui.form import Form, Values
+from ui.methods import METHODS
 
 FIRST_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # small enough that a first run takes minutes on any computer
 _BETWEEN = " \u00b7 "
 _MOST_REMEDIES = 4
 
 
-def model_choices(on_disk: Iterable[str] = (), recommended: str | None = None) -> list[tuple[str, str]]:
-    """Those on this computer, then the catalogue from the smallest up."""
-    here, choices = list(on_disk), []
+def model_choices(
+    on_disk: Iterable[str] = (), recommended: str | None = None, trained: Iterable[str] = ()
+) -> list[tuple[str, str]]:
+    """Those that runs have made, those on this computer, then the catalogue from the smallest up."""
+    here, choices = list(on_disk), [(f"{folder}{_BETWEEN}trained here", folder) for folder in trained]
     for name in dict.fromkeys([*here, *catalogue()]):
         listed = catalogue().get(name)
         marks = {"recommended": name == recommended, "on this computer": name in here}
@@ -42,15 +45,17 @@ class Estimator(ABC):
                 model_choices(), value=FIRST_MODEL, label="Model", info=model_help, allow_custom_value=True, scale=5
             )
             method = gr.Radio(
-                [("LoRA", "lora"), ("QLoRA", "qlora")],
+                [(each.label, name) for name, each in METHODS.items()],
                 value="lora",
                 label="Method",
-                info="QLoRA is smaller, but less exact.",
-                scale=3,
+                info=METHODS["lora"].advice,
+                scale=5,
+                min_width=430,
             )
             self.computer = ComputerChoice(local)
-            limit = form.knob("memory_gib", "Memory limit", info="In GiB.", scale=1, min_width=160)
+            limit = form.knob("memory_gib", "Memory limit", info="In GiB.", scale=1, min_width=130)
         self.computer.build_details()
+        method.change(lambda name: gr.Radio(info=METHODS[name].advice), method, method, show_progress="hidden")
         form.bind("model", self.model, lambda label: label.partition(_BETWEEN)[0])  # leaving the box enters its label
         form.bind("method", method)
         self.knobs: list[Any] = [self.model, method, limit, *self.computer.widgets.values()]

@@ -5,10 +5,11 @@ from typing import Any
 import gradio as gr
 
 from engine.errors import UserError
-from engine.hardware.target import find_target
+from engine.hardware.target import count_gpus, find_target
 from engine.planning.estimate import planner_for
 from engine.planning.outlook import outlook
 from engine.planning.planner import Planner
+from engine.runs.folder import past_runs
 from engine.weights.hub import downloaded_models, is_on_disk, use_token
 from ui import markup
 from ui.estimate.computers import THIS
@@ -17,6 +18,11 @@ from ui.estimate.panel import Estimator, model_choices
 from ui.estimate.sharing import Sharing
 from ui.form import Form, Values
 from ui.navigation import go_to
+
+_ADVANCED = (
+    {"seq_len": "Length limit", "rank": "Rank", "targets": "Layers", "train_tokens": "Teach chat markers"},
+    {"elevator_blocks": "Elevator's size", "sweeps": "Sweeps", "device": "Device", "processes": "Processes"},
+)
 
 
 class EstimateTab(Estimator):
@@ -27,6 +33,11 @@ class EstimateTab(Estimator):
             self._use_recommended = gr.Button("Choose it", size="sm", scale=0, visible=False)
             self._use = gr.Button("Use this plan", size="sm", scale=0)
         self._recommended = gr.State(None)
+        self._all_gpus = gr.Checkbox(
+            label="Use all GPUs",
+            info="Each takes a share of the work, so it is faster. It does not add up their memory.",
+            visible=False,
+        )
         self.build_results()
         self._measuring, self._sharing = Measuring(form), Sharing(form)
         with gr.Accordion("Advanced", open=False):
@@ -36,9 +47,9 @@ class EstimateTab(Estimator):
                 info="For gated models. It is kept in memory until the app closes, and never written anywhere.",
                 type="password",
             )
-            labels = {"seq_len": "Length limit", "rank": "Rank", "targets": "Layers", "device": "Device"}
-            with gr.Row():
-                self.knobs += [form.knob(name, label) for name, label in labels.items()]
+            for labels in _ADVANCED:
+                with gr.Row():
+                    self.knobs += [form.knob(name, label) for name, label in labels.items()]
 
     def connect(self, tab: gr.Tab) -> None:
         """Call once every tab has added its choices to the form."""
@@ -47,6 +58,11 @@ class EstimateTab(Estimator):
         self.connect_estimate([tab.select, *typed, self._measuring.connect(), self._sharing.connect()])
         listed = [self.model, self._recommendation, self._use_recommended, self._recommended]
         tab.select(_models, outputs=listed, show_progress="hidden")
+        processes = self.form["processes"]
+        gr.on([tab.select, processes.change], _gpus, processes, self._all_gpus, show_progress="hidden")  # type: ignore[attr-defined]
+        self._all_gpus.input(
+            lambda on: str(max(1, on * count_gpus())), self._all_gpus, processes, show_progress="hidden"
+        )
         self._use_recommended.click(lambda name: name, self._recommended, self.model, show_progress="hidden")
         go_to(self._use, "train")
         self._use.click(lambda: THIS, outputs=self.computer.choice, show_progress="hidden")
@@ -71,4 +87,10 @@ def _models() -> tuple[Any, ...]:
     except (UserError, OSError):  # the verdict says why
         best, on_disk = None, []
     advice = markup.hint(f"Recommended for this computer: {best}, the largest that trains comfortably." if best else "")
-    return gr.Dropdown(choices=model_choices(on_disk, best)), advice, gr.Button(visible=bool(best)), best
+    choices = model_choices(on_disk, best, (str(run.model) for run in past_runs() if run.model))
+    return gr.Dropdown(choices=choices), advice, gr.Button(visible=bool(best)), best
+
+
+def _gpus(processes: str) -> gr.Checkbox:
+    count = count_gpus()
+    return gr.Checkbox(processes.strip() == str(count), visible=count > 1)

@@ -13,15 +13,15 @@ from engine.planning.planner import Plan, Planner, speed_text
 from engine.planning.stock import Stack, stock_plan
 from ui import markup
 from ui.charts import ORANGE, TEAL, Figure, figure
+from ui.methods import METHODS
 
-_METHODS = {"lora": "LoRA", "qlora": "QLoRA", "full": "all weights"}
 _LENGTHS = (128, 512, 2048, 8192)
 
 
 def needs(planner: Planner, plan: Plan, on_disk: bool) -> str:
     shape = planner.shape
     download, copy = model_bytes(shape) * (not on_disk), copy_bytes(plan, shape)
-    run = run_bytes(plan, 1 if planner.lengths is None else len(planner.lengths))
+    run = run_bytes(plan, shape, 1 if planner.lengths is None else len(planner.lengths))
     parts = [
         f"{size_text(size)} {what}"
         for size, what in ((download, "download"), (copy, "4-bit copy"), (run, "run"))
@@ -40,18 +40,27 @@ def comparison(planner: Planner) -> str:
     """Our methods beside the usual way, at the same length and rank."""
     fitter, rows = planner.fitter(), []
     settings, target = fitter.settings, planner.target
-    for method in ("qlora",) if planner.shape.prequantised else ("lora", "qlora"):
-        own = replace(planner, settings=replace(settings, method=method))
+    for method in ("qlora",) if planner.shape.prequantised else METHODS:
+        own = replace(
+            planner, settings=replace(planner.settings, seq_len=settings.seq_len, from_adapter=None, method=method)
+        )
         plan, least = own.plan(), own.fitter().peak(own.fitter().leanest()) / GIB
         time = duration_text(job_seconds(plan)) if plan.seconds else ""
-        rows.append((f"Trickletune, {_METHODS[method]}", f"{least:.1f} GiB", "yes" if plan.fits else "no", time))
-    for method, label in _METHODS.items():
+        rows.append((f"Trickletune, {METHODS[method].label}", f"{least:.1f} GiB", "yes" if plan.fits else "no", time))
+    for method in ("lora", "qlora", "full"):
         dtype = "fp16" if target.fast_dtype == "fp16" else "bf16"
         stack = Stack(
             method=method, seq_len=fitter.work.longest, rank=settings.rank, targets=settings.targets, dtype=dtype
         )
         stock = stock_plan(planner.shape, stack, planner.budget)
-        rows.append((f"transformers + PEFT, {label}", f"{stock.peak_gib:.1f} GiB", "yes" if stock.fits else "no", ""))
+        rows.append(
+            (
+                f"transformers + PEFT, {METHODS[method].label}",
+                f"{stock.peak_gib:.1f} GiB",
+                "yes" if stock.fits else "no",
+                "",
+            )
+        )
     return markup.table(("Way", "Least memory", f"Fits in {planner.budget / GIB:.1f} GiB", "Time"), rows) + markup.hint(
         f"For examples of up to {fitter.work.longest:,} tokens. The plain figures are for an NVIDIA card, one example "
         "at a time, with gradient checkpointing."

@@ -17,7 +17,7 @@ from engine.export.origin import size_in_words
 from engine.export.request import OnStatus, Request, plain_name
 from engine.files import disk_usage, size_text
 from engine.places import exports_folder
-from engine.runs.folder import Run
+from engine.runs.folder import Run, model_label
 from engine.training.checkpoints import Checkpoints
 from engine.weights.hub import use_token
 from ui import markup
@@ -32,7 +32,7 @@ _MEANINGS = {
     "merged": "The whole model with the tuning in it, for transformers and other tools.",
     "adapter": "The tuning alone, for PEFT to put on top of the base model.",
 }
-_OWN_ADAPTER = 0
+_OWN_RESULT = 0
 _LOOK_EVERY_S = 0.4
 
 Page = dict[Any, Any]
@@ -71,7 +71,7 @@ class ExportPanel:
         buttons = [self._ollama, self._studio, self._save, self._cancel, self._upload]
         live = [self._plan, self._quant, self._status, self._download, self._sharing, *buttons]
         options: dict[str, Any] = {"show_progress": "hidden", "concurrency_limit": None}
-        filled = [self._section, self._name, self._step, self._shown_run]
+        filled = [self._section, self._format, self._name, self._step, self._shown_run]
         tab.select(self._open, self._shown_run, filled, **options).then(self._watch, choices, live, **options)
         changes = [choice.change for choice in choices]  # type: ignore[attr-defined]
         gr.on(changes, self._page, choices, live, trigger_mode="always_last", **options)
@@ -102,8 +102,10 @@ class ExportPanel:
         if shown_run != (state := f"{view.run.folder}/{len(view.steps)}"):
             steps = [step for step in Checkpoints(view.run.folder).steps()[::-1] if step < len(view.steps)]
             choices = [(f"Update {step:,}{' (the best)' * (step == view.best_step)}", step) for step in steps]
-            chosen = view.best_step if view.better_checkpoint else _OWN_ADAPTER
-            page[self._step] = gr.Dropdown([("The last update", _OWN_ADAPTER), *choices], value=chosen)
+            chosen = view.best_step if view.better_checkpoint else _OWN_RESULT
+            page[self._step] = gr.Dropdown([("The last update", _OWN_RESULT), *choices], value=chosen)
+            formats = _FORMATS[:-1] if view.run.settings.trains_own_weights else _FORMATS
+            page[self._format] = gr.Radio(formats, value="gguf")
             page |= {self._name: _unused_name(view.run), self._shown_run: state}
         if self._actions.last and self._actions.last[0].run != view.run.folder and not self._work.is_busy:
             self._actions.last, self._work.html = None, ""
@@ -168,6 +170,8 @@ class ExportPanel:
 
 def _unused_name(run: Run) -> str:
     sources = run.settings.all_sources
-    stem = plain_name(f"{Path(sources[0].name).stem[:20] if sources else 'tuned'}-{Path(run.settings.model).name[:30]}")
+    stem = plain_name(
+        f"{Path(sources[0].name).stem[:20] if sources else 'tuned'}-{model_label(run.settings.model)[:30]}"
+    )
     names = (f"{stem}-{number}" if number > 1 else stem for number in count(1))
     return next(name for name in names if not (exports_folder() / name).exists())

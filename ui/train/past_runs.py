@@ -8,6 +8,7 @@ import gradio as gr
 
 from engine.errors import UserError
 from engine.runs.folder import Run, past_runs
+from engine.runs.resuming import starting_point
 from ui import markup
 from ui.follower import Follower
 from ui.form import Form
@@ -22,7 +23,7 @@ class PastRuns:
                 self.overlaid = gr.Dropdown([], label="Also draw on the chart", multiselect=True, interactive=True)
             with gr.Row():
                 self._open, self._reuse = gr.Button("Open"), gr.Button("Reuse its settings")
-                self._continue, self._delete = gr.Button("Start from its adapter"), gr.Button("Delete...")
+                self._continue, self._delete = gr.Button("Start from its result"), gr.Button("Delete...")
             self._message = gr.HTML(elem_id="past-runs")
             with gr.Row(visible=False) as self._confirmation:
                 self._really, self._cancel = gr.Button("Delete it for good", variant="stop"), gr.Button("Keep it")
@@ -56,15 +57,15 @@ class PastRuns:
     def _fill(self, run: Run, continuing: bool = False) -> dict[Any, Any]:
         settings = run.settings_as_given
         if continuing:
-            if run.adapter is None:
-                raise UserError("That run has no adapter yet. Open it, and resume it first.")
-            settings = replace(settings, from_adapter=str(run.adapter))
-        what = "It will start from that adapter, with" if continuing else "The next run has"
-        message = markup.verdict("good", f"{what} the same model, data and settings. Change any, then click Start.")
+            settings = replace(settings, **starting_point(run))
+        what = "It will start from what that run learned, with" if continuing else "The next run has"
+        message = markup.verdict("good", f"{what} the same data and settings. Change any, then click Start.")
         return self._form.values(settings) | {self._message: message}
 
     def _ask(self, run: Run) -> dict[Any, Any]:
-        question = markup.verdict("bad", f"Delete {run.folder.name}?", ["Its adapter goes too. This cannot be undone."])
+        question = markup.verdict(
+            "bad", f"Delete {run.folder.name}?", ["What it learned goes too. This cannot be undone."]
+        )
         return {self._message: question, self._confirmation: gr.Row(visible=True), self._doomed: run.folder.name}
 
     def _remove(self, run: Run) -> dict[Any, Any]:

@@ -4,6 +4,7 @@ import time
 from itertools import pairwise
 
 from engine.files import duration_text, size_text
+from engine.planning.ride import blocks_text
 from engine.runs.trend import Trend
 from ui import markup
 from ui.follower import RunView
@@ -22,12 +23,12 @@ _TRENDS: dict[Trend, str] = {
 def run_status(view: RunView) -> str:
     if view.ending:
         return _ending(view, view.ending["kind"])
-    if view.stopping:
+    if view.stopping and view.phase != "write":
         return markup.verdict("info", "Saving what it has learned so far...") + markup.progress_bar(0, 0)
     if view.steps and view.phase in ("train", "evaluate"):
         return _training(view) + _strip(view)
     details = []
-    if view.phase in ("download", "fingerprint", "convert") and view.total:
+    if view.phase in ("download", "fingerprint", "convert", "write") and view.total:
         details.append(f"{size_text(view.done)} of {size_text(view.total)}.")
         if view.done and view.phase_s > 1:
             details[0] += f" About {duration_text(view.phase_s * (view.total / view.done - 1))} left."
@@ -57,20 +58,32 @@ def _strip(view: RunView) -> str:
     if view.phase not in ("train", "evaluate") or not view.blocks:
         return ""
     at, backward = view.activity or (-1, False)
-    cells = "".join(
-        f'<i class="{"resident" if block in view.resident else ""} {"working" if block == at else ""}"></i>'
-        for block in range(view.blocks)
-    )
-    doing = f"Block {at + 1} of {view.blocks}, going {'back' if backward else 'forward'}. " if at >= 0 else ""
-    return f'<div class="strip" aria-hidden="true">{cells}</div>' + markup.hint(
-        f"{doing}Filled blocks stay in memory; hollow ones are read from disk; the tall one is at work."
-    )
+    trained = view.ride["trained"] if view.ride else []
+    riding = view.ride if 0 < len(trained) < view.blocks else None
+
+    def cell(block: int) -> str:
+        states = {"resident": block in view.resident, "working": block == at}
+        if riding:
+            states |= {"elevator": block in trained, "passed": block < trained[0]}
+        return f'<i class="{" ".join(state for state, holds in states.items() if holds)}"></i>'
+
+    words = [f"Block {at + 1} of {view.blocks}, going {'back' if backward else 'forward'}."] * (at >= 0)
+    if riding:
+        sweep = f", in sweep {riding['sweep']} of {riding['sweeps']}" * (riding["sweeps"] > 1)
+        words.append(
+            f"The elevator (framed) is training {blocks_text(trained)}{sweep}; it has passed the underlined ones."
+        )
+    words.append("Filled blocks stay in memory; hollow ones are read from disk; the tall one is at work.")
+    cells = "".join(map(cell, range(view.blocks)))
+    return f'<div class="strip" aria-hidden="true">{cells}</div>' + markup.hint(" ".join(words))
 
 
 def _ending(view: RunView, kind: str) -> str:
     assert view.ending
-    adapter = view.run.adapter
-    saved = f"The adapter, which holds what the model learned, is in {adapter}"
+    adapter, model = view.run.adapter, view.run.model
+    saved = (
+        f"The new model is in {model}" if model else f"The adapter, which holds what the model learned, is in {adapter}"
+    )
     if kind == "failed":
         safe = "Your data and the model are unchanged. Click Start to try again."
         if view.steps and view.ending.get("resumable", True):
@@ -79,13 +92,11 @@ def _ending(view: RunView, kind: str) -> str:
     if kind == "paused":
         freed = "Its memory is free again, and you can turn the computer off. Click Resume to carry on."
         return markup.verdict("info", f"Paused after {len(view.steps):,} updates.", [freed])
-    if adapter is None:
-        return markup.verdict("info", "Stopped before the first update, so there is no adapter.")
+    if not (adapter or model):
+        return markup.verdict("info", "Stopped before the first update, so nothing was learned.")
     advice = _TRENDS[view.trend].replace("It is learning.", "It was still learning, so Train more may help.")
     if view.better_checkpoint:
-        advice += (
-            f" It was at its best at update {view.best_step:,}: download that checkpoint, or choose it on the Try tab."
-        )
+        advice += f" It was at its best at update {view.best_step:,}: choose that checkpoint on the Try tab."
     details = list(filter(None, [advice, saved]))
     if kind == "stopped":
         return markup.verdict("good", f"Stopped after {len(view.steps):,} of {view.planned_steps:,} updates.", details)

@@ -16,7 +16,8 @@ from ui.charts import chart
 from ui.downloads import zipped
 from ui.follower import Follower, RunView
 from ui.form import Form, Values
-from ui.navigation import next_step
+from ui.methods import METHODS
+from ui.navigation import go_to, next_step
 from ui.train.curves import detail_charts, loss_chart
 from ui.train.past_runs import PastRuns
 from ui.train.status import run_status
@@ -43,6 +44,7 @@ class TrainTab:
             self._download = gr.DownloadButton("Download the adapter", visible=False)
             self._best = gr.DownloadButton("Download the best checkpoint", visible=False)
             self._more = gr.Button("Train more", visible=False)
+            self._build_on = go_to(gr.Button("Teach it conversations next", visible=False), "data")
             self._try = next_step("try it", "try", visible=False)
         self._chart = chart("loss-chart")
         with gr.Row():
@@ -89,21 +91,30 @@ class TrainTab:
         ]
         self._stop.click(lambda: follower.request("stop"), queue=False)
         self._pause.click(lambda: follower.request("pause"), queue=False)
-        buttons = [
-            self._setup,
+        self._build_on.click(self._use_as_base, outputs=[form["model"], form["method"]], show_progress="hidden")
+        live = [self._shown, self._timer, self._plan, self._status, self._setup, *self._run_buttons]
+        live += [self._chart, *self._details, self._notes]
+        triggers: list[Any] = [tab.select, self._timer.tick, *(event.then for event in begun), *self._past.connect(tab)]
+        for trigger in triggers:
+            # Off the queue: it is quick, and a queued call that a reload interrupts makes Gradio print a traceback.
+            trigger(self._refresh, [self._shown, self._past.overlaid], live, show_progress="hidden", queue=False)
+
+    @property
+    def _run_buttons(self) -> list[Any]:
+        return [
             self._pause,
             self._resume,
             self._stop,
             self._download,
             self._best,
             self._more,
+            self._build_on,
             self._try,
         ]
-        live = [self._shown, self._timer, self._plan, self._status, *buttons, self._chart, *self._details, self._notes]
-        triggers: list[Any] = [tab.select, self._timer.tick, *(event.then for event in begun), *self._past.connect(tab)]
-        for trigger in triggers:
-            # Off the queue: it is quick, and a queued call that a reload interrupts makes Gradio print a traceback.
-            trigger(self._refresh, [self._shown, self._past.overlaid], live, show_progress="hidden", queue=False)
+
+    def _use_as_base(self) -> Any:
+        view = self._follower.snapshot()
+        return (str(view.run.model), "lora") if view and view.run.model else gr.skip()
 
     def _describe(self, values: Values) -> str:
         view = self._follower.snapshot()
@@ -116,14 +127,14 @@ class TrainTab:
         if not plan.fits:
             return markup.verdict("bad", plan.verdict, ["Change it on the Estimate tab."])
         chosen = f"{plan.settings.model} on {', '.join(source.name for source in plan.settings.all_sources)}"
+        chosen += f" ({METHODS[plan.settings.method].label})"
         return markup.verdict("info", f"{'Next run' if view else 'Ready to train'}: {chosen}.", [plan.verdict])
 
     def _refresh(self, shown: str, overlaid: list[str] | None) -> dict[Any, Any]:
         view = self._follower.snapshot()
         if view is None:
-            hidden = (self._pause, self._resume, self._stop, self._download, self._best, self._more, self._try)
             empty = {self._status: "", self._notes: "", self._shown: ""} | dict.fromkeys([self._chart, *self._details])
-            return empty | {button: gr.update(visible=False) for button in hidden}
+            return empty | {button: gr.update(visible=False) for button in self._run_buttons}
         page: dict[Any, Any] = {self._status: run_status(view), self._timer: gr.Timer(active=not view.ending)}
         if shown != (state := f"{view.changes}/{overlaid}"):
             others = {
@@ -139,7 +150,7 @@ class TrainTab:
     def _buttons(self, view: RunView) -> dict[Any, Any]:
         kind, name = view.ending and view.ending["kind"], view.run.folder.name
         adapter = view.run.adapter if kind else None
-        best = view.better_checkpoint if kind else None
+        best = view.better_checkpoint if adapter else None
         resumable = kind == "paused" or (kind in ("stopped", "failed") and bool(view.steps))
         resumable &= not view.ending or view.ending.get("resumable", True)
         working = not kind and not view.stopping
@@ -155,8 +166,10 @@ class TrainTab:
                 value=best and zipped(view.run, best, f"{name}-{best.name}"), visible=bool(best)
             ),
             self._more: gr.Button(visible=kind == "finished"),
+            self._build_on: gr.Button(visible=kind == "finished" and bool(view.run.model)),
             self._try: gr.Button(
-                visible=bool(adapter), variant="secondary" if resumable and kind != "stopped" else "primary"
+                visible=bool(kind and view.run.tuning),
+                variant="secondary" if resumable and kind != "stopped" else "primary",
             ),
         }
 

@@ -38,13 +38,14 @@ class Converted:
 
     weight: Weight
     convert: Callable[[Tensor], Tensor] = lambda rows: rows
-    """Linear, if the weight has an adapter."""
+    """Linear, but for a constant."""
     multiple: int = 1
     """It takes so many rows together."""
 
     def pieces(self) -> Iterator[Piece]:
         for base, change in self.weight.pieces(self.multiple):
-            yield Piece(self.convert(base), None if change is None else self.convert(change))
+            converted = None if change is None else self.convert(change) - self.convert(torch.zeros_like(change))
+            yield Piece(self.convert(base), converted)
 
 
 @dataclass

@@ -23,9 +23,10 @@ from engine.export.gguf.templates import jinja_template, modelfile, ollama_model
 from engine.export.gguf.vocabulary import describe_vocabulary
 from engine.export.meter import Meter
 from engine.export.request import CannotWrite, Findings, misread
-from engine.export.rounding import Fidelity, loses_tuning, round_by_lot
+from engine.export.rounding import Fidelity, loses_tuning
 from engine.export.tuned import Piece, TunedModel
 from engine.runs.prompts import Prompter
+from engine.weights.saving import round_by_lot
 from engine.weights.skeleton import Skeleton
 
 _TOLERANCES = {Kind.F32: 2**-21, Kind.F16: 2**-9, Kind.Q8_0: 1 / 127, Kind.Q4_0: 1 / 7}
@@ -56,7 +57,7 @@ class _Saved:
             if self.kind != Kind.F16:
                 data = gguf.quantize(piece.value.numpy(), self.kind)
             elif self.lots and piece.change is not None:
-                data = round_by_lot(piece.value, self.lots).numpy()
+                data = round_by_lot(piece.value, torch.float16, self.lots).numpy()
             else:
                 data = piece.value.half().numpy()
             file.write(np.ascontiguousarray(data).data)
@@ -84,9 +85,9 @@ def _kind(name: str, shape: tuple[int, ...], quant: str) -> Kind:
 
 
 class GgufModel:
-    def __init__(self, source: Path, prompter: Prompter) -> None:
+    def __init__(self, source: Skeleton, prompter: Prompter) -> None:
         """Refuses a family, a tokenizer or a template that cannot be written correctly."""
-        self._architecture = architecture = Architecture(Skeleton(source))
+        self._architecture = architecture = Architecture(source)
         self._format, encoder = prompter.format, prompter.format.encoder
         vocabulary = describe_vocabulary(encoder, int(architecture.settings["vocab_size"]))
         self._frame = frame = find_frame(prompter)
@@ -168,7 +169,7 @@ class GgufModel:
                     raise misread(key)
                 meter.advance(saved.nbytes)
         return [
-            f"All {len(tensors):,} tensors equal the base model plus the adapter, to within rounding.",
+            f"All {len(tensors):,} tensors equal the base model plus its tuning, to within rounding.",
             f"The saved weights hold {fidelity.kept:.1%} of the change that training made."
             if quant == "f16"
             else f"Rounding moves the weights by {fidelity.error:.1%} of their size.",

@@ -1,0 +1,85 @@
+"""A config with small sizes, in which whatever could hide at ordinary values is exaggerated."""
+
+import copy
+from typing import Any
+
+import torch
+
+from engine.weights.skeleton import Unsupported, build_empty
+
+VOCABULARY = 96
+_MOST_LAYERS = 8
+_MOST_WEIGHTS = 20_000_000
+_SMALL = {
+    "intermediate_size": 48,
+    "n_inner": 48,
+    "vocab_size": VOCABULARY,
+    "sliding_window": 5,
+    "attention_chunk_size": 5,
+    "attn_logit_softcapping": 2.0,
+    "final_logit_softcapping": 2.0,
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 24,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+    "vocab_size_per_layer_input": VOCABULARY,
+    "hidden_size_per_layer_input": 8,
+}
+
+
+def miniature(config: Any) -> Any:
+    small = copy.deepcopy(config)
+    if hasattr(small, "quantization_config"):
+        del small.quantization_config
+    text = small.get_text_config()
+    if small.model_type == "gemma4":
+        small.text_config, small.vision_config, small.audio_config = _gemma4(text), None, None
+    elif small.model_type == "gemma4_text":
+        small = _gemma4(text)
+    else:
+        _shrink(text)
+    if vision := getattr(small, "vision_config", None):
+        vision.update({"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2})
+    if sum(weight.numel() for weight in build_empty(small, torch.float32, "eager").parameters()) > _MOST_WEIGHTS:
+        raise Unsupported(config.model_type, "it has parts that the self-check cannot shrink and test")
+    return small
+
+
+def _gemma4(text: Any) -> Any:
+    """Its layers' own settings cannot be changed afterwards. Each kind of layer is there to store and to reuse keys."""
+    values = text.to_dict()
+    del values["per_layer_config"]
+    values |= {name: value for name, value in _SMALL.items() if values.get(name)}
+    values |= {"hidden_size": 32, "num_attention_heads": 4, "head_dim": 8, "global_head_dim": 16, "pad_token_id": 0}
+    values |= {"num_key_value_heads": 2, "num_global_key_value_heads": 1}
+    values |= {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
+    return type(text)(**values | {"num_kv_shared_layers": 2 * bool(text.num_kv_shared_layers)})
+
+
+def _shrink(text: Any) -> None:
+    # The head size stays, since rotary settings depend on it.
+    head_dim = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
+    grouped = getattr(text, "num_key_value_heads", None) not in (None, text.num_attention_heads)
+    sizes = _SMALL | {"hidden_size": 2 * head_dim, "num_attention_heads": 2, "num_key_value_heads": 1 if grouped else 2}
+    for name, value in sizes.items():
+        if getattr(text, name, None):
+            setattr(text, name, value)
+    for name in ("pad_token_id", "bos_token_id", "eos_token_id"):
+        setattr(text, name, None)
+
+    # Keep enough layers to include one of every kind.
+    layers = text.num_hidden_layers
+    by_layer = {
+        name: value
+        for name, value in vars(text).items()
+        if isinstance(value, list) and len(value) == layers and name != "architectures"
+    }
+    kinds = [repr([value[index] for value in by_layer.values()]) for index in range(layers)]
+    firsts = sorted({kinds.index(kind) for kind in kinds} | {min(1, layers - 1)})[:_MOST_LAYERS]
+    text.num_hidden_layers = len(firsts)
+    for name, value in by_layer.items():
+        setattr(text, name, [value[index] for index in firsts])

@@ -1,0 +1,106 @@
+"""The model's own weights while they are trained: in memory and in fp32, whatever the arithmetic's format.
+
+Matrices are used where they lie. Norms and other small tensors are used by transformers' code, which needs them in
+the arithmetic's format, so each has a working copy that hands its gradient on.
+"""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from engine.errors import UserError
+from engine.streaming.embeddings import TrainedRows
+from engine.weights.mapping import read_pieces, read_span
+from engine.weights.matrices import TrainedMatrix
+from engine.weights.saving import PIECE_WEIGHTS
+from engine.weights.skeleton import Place, Skeleton
+
+
+@dataclass(frozen=True, kw_only=True)
+class OwnSpec:
+    blocks: range = range(0)
+    """Those to train."""
+    everything: bool = False
+    """Train the embeddings, the last norm and the head, and every block."""
+    saved: Path | None = None
+    """A checkpoint or a finished model, whose weights replace the base's."""
+
+
+class OwnWeights:
+    def __init__(self, skeleton: Skeleton, small: Mapping[str, nn.Parameter], device: torch.device) -> None:
+        self._skeleton, self._small, self._device = skeleton, small, device
+        self._hooks: dict[str, RemovableHandle] = {}
+        self.parameters: dict[str, nn.Parameter] = {}
+        """Under the keys that they have in the model's files."""
+
+    def names_in(self, *modules: nn.Module) -> list[str]:
+        """Of stored parameters. A tied pair is one."""
+        skeleton, names = self._skeleton, self._skeleton.trainable_in(*modules)
+        for copy, source in skeleton.model.all_tied_weights_keys.items():
+            if copy in names and source in names:
+                pieces = (read_pieces(skeleton.stored[name].flat(), PIECE_WEIGHTS) for name in (copy, source))
+                if not all(map(torch.equal, *pieces)):
+                    raise UserError(
+                        f"The config.json in {skeleton.folder} ties {copy} to {source}, but they differ. "
+                        "Set tie_word_embeddings to false there, or choose another method."
+                    )
+                names.remove(copy)
+        return names
+
+    def release(self) -> None:
+        """Go back to the stored values."""
+        for name, hook in self._hooks.items():
+            hook.remove()
+            self._small[name].requires_grad_(False).copy_(read_span(self._skeleton.spans[name]))
+        self._hooks, self.parameters = {}, {}
+
+    def take(self, names: Iterable[str]) -> None:
+        for name in names:
+            span = self._skeleton.spans[name]
+            value = torch.empty(span.shape, device=self._device)
+            for into, piece in zip(
+                value.view(-1).split(PIECE_WEIGHTS), read_pieces(span.flat(), PIECE_WEIGHTS), strict=True
+            ):
+                into.copy_(piece)
+            parameter = self.parameters[self._skeleton.keys[name]] = nn.Parameter(value)
+            parameter.grad = torch.zeros_like(value)
+            if name in self._small:
+                working = self._small[name].requires_grad_()
+                self._hooks[name] = working.register_post_accumulate_grad_hook(partial(_pass_on, parameter.grad))
+
+    @torch.no_grad()
+    def refresh(self) -> None:
+        """Bring the working copies up to date. Only between passes."""
+        for name in self._hooks:
+            self._small[name].copy_(self.parameters[self._skeleton.keys[name]])
+            self._small[name].grad = None
+
+    def _find(self, name: str) -> nn.Parameter | None:
+        keys = (self._skeleton.keys.get(each or "") for each in (name, self._skeleton.twins.get(name)))
+        return next((self.parameters[key] for key in keys if key in self.parameters), None)
+
+    def matrix(self, place: Place) -> TrainedMatrix | None:
+        parameter = self._find(place.name)
+        if parameter is None:
+            return None
+        assert parameter.grad is not None
+        whole, first = (
+            TrainedMatrix(parameter.detach().flatten(0, -2), parameter.grad.flatten(0, -2)),
+            place.first_row or 0,
+        )
+        return whole.rows(first, first + place.shape[0])
+
+    def rows(self, table: nn.Module) -> TrainedRows | None:
+        parameter = self._find(f"{self._skeleton.names[table]}.weight")
+        return None if parameter is None else TrainedRows(parameter, range(len(parameter)), len(parameter))
+
+
+def _pass_on(gradient: Tensor, working: Tensor) -> None:
+    assert working.grad is not None
+    gradient += working.grad
+    working.grad = None

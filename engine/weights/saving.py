@@ -1,0 +1,93 @@
+"""Write a model's weights as transformers lays them out, a piece at a time, and round them without bias."""
+
+import hashlib
+import math
+import shutil
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from engine.files import MIB, write_json
+from engine.weights.checkpoint import INDEX_FILE, SINGLE_FILE, Span
+from engine.weights.hub import COMPANION_FILES, SMALL_FILES
+from engine.weights.mapping import DTYPES, read_pieces
+from engine.weights.writer import TensorWriter
+
+SHARD_BYTES = 4 * 10**9  # a FAT32 drive takes no file of 4 GiB
+PIECE_WEIGHTS = 2**19
+_COPY_BYTES = 4 * MIB
+
+
+@dataclass(frozen=True)
+class Pending:
+    """A tensor that is yet to be written."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    pieces: Callable[[], Iterable[Tensor]]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+def copied(span: Span) -> Pending:
+    return Pending(DTYPES[span.dtype], span.shape, lambda: read_pieces(span.as_bytes(), _COPY_BYTES))
+
+
+def narrowed(pieces: Iterable[Tensor], shape: tuple[int, ...], dtype: torch.dtype, seed: str) -> Pending:
+    """fp32 values in another format, rounded by lots that `seed` fixes."""
+    lots = torch.Generator().manual_seed(int.from_bytes(hashlib.sha256(seed.encode()).digest()[:7]))
+    return Pending(dtype, shape, lambda: (round_by_lot(piece.cpu(), dtype, lots) for piece in pieces))
+
+
+def round_by_lot(values: Tensor, dtype: torch.dtype, generator: torch.Generator) -> Tensor:
+    """Up or down, with odds by nearness. Changes that are finer than the format's steps then survive on average."""
+    near = values.to(dtype)
+    if dtype.itemsize >= values.itemsize:
+        return near
+    rest = values - near.float()
+    far = near.nextafter(torch.copysign(torch.tensor(math.inf), rest).to(dtype))
+    lots = torch.rand(values.shape, generator=generator) * (far.float() - near.float()).abs_()
+    return torch.where(lots < rest.abs_(), far, near)
+
+
+def write_file(
+    path: Path, tensors: Mapping[str, Pending], on_written: Callable[[int], None] = lambda size: None
+) -> None:
+    with path.open("wb") as file:
+        writer = TensorWriter(file, len(tensors))
+        for key, tensor in sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize):  # so that all are aligned
+            writer.add_pieces(key, tensor.dtype, tensor.shape, tensor.pieces())
+            on_written(tensor.nbytes)
+        writer.finish()
+
+
+def write_weights(folder: Path, tensors: Mapping[str, Pending], on_written: Callable[[int], None]) -> None:
+    """In one file, or in shards with their index."""
+    shards: list[dict[str, Pending]] = []
+    room = 0
+    for key, tensor in tensors.items():
+        if tensor.nbytes > room or not shards:
+            shards.append({})
+            room = SHARD_BYTES
+        shards[-1][key] = tensor
+        room -= tensor.nbytes
+    where: dict[str, str] = {}
+    for number, shard in enumerate(shards, 1):
+        name = f"model-{number:05d}-of-{len(shards):05d}.safetensors" if len(shards) > 1 else SINGLE_FILE
+        write_file(folder / name, shard, on_written)
+        where |= dict.fromkeys(shard, name)
+    if len(shards) > 1:
+        total = sum(tensor.nbytes for tensor in tensors.values())
+        write_json(folder / INDEX_FILE, {"metadata": {"total_size": total}, "weight_map": where})
+
+
+def copy_small_files(source: Path, folder: Path) -> None:
+    """As they are. Saved afresh by transformers, they would be misread by other programs."""
+    for name in (*SMALL_FILES, *COMPANION_FILES):
+        if (source / name).is_file():
+            shutil.copyfile(source / name, folder / name)

@@ -1,0 +1,97 @@
+"""Several processes on one run, over gloo on loopback."""
+
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from safetensors.torch import load_file
+
+from engine.data.packing import share_out
+from engine.runs.folder import Run
+from tests.support.commands import COMMAND, EXACT, events, trickletune
+from tests.support.programs import free_port
+
+# An epoch has 13 training examples, so its last update has one: fewer than there are processes.
+SETTINGS = (*EXACT, "--device", "cpu", "--batch", 4, "--holdout", 0.35, "--eval-every", 4, "--lr", 1e-3)
+
+
+def command(model, data, run, *more):
+    return ("train", "--model", model, "--data", data, "--out", run, *SETTINGS, *more)
+
+
+def assert_alike(run, other, file="adapter/adapter_model.safetensors"):
+    for kind in ("step", "eval"):
+        ours, theirs = ({event["step"]: event["loss"] for event in events(each, kind)} for each in (run, other))
+        assert ours == pytest.approx(theirs, rel=1e-5)
+    torch.testing.assert_close(load_file(run / file), load_file(other / file), rtol=0, atol=1e-4)
+
+
+@settings(derandomize=True, max_examples=100, deadline=None, database=None)
+@given(st.lists(st.integers(1, 500), min_size=1, max_size=20), st.integers(1, 5))
+def test_shares_hold_every_example_once_and_stay_within_what_the_planner_allows(lengths, count):
+    shares = share_out(map(range, lengths), count)
+    assert sorted(len(item) for share in shares for item in share) == sorted(lengths)
+    sizes = [sum(map(len, share)) for share in shares]
+    assert (len(sizes), sizes) == (count, sorted(sizes))
+    assert sizes[-1] <= max(lengths) + (sum(lengths) - max(lengths)) // count * (len(lengths) > count)
+
+
+def test_two_processes_give_the_result_of_one(chat_model, questions, tmp_path):
+    for count in (1, 2):
+        more = ("--steps", 9, "--dropout", 0.1, "--train-tokens", "--processes", count)
+        trickletune(*command(chat_model, questions, tmp_path / str(count), *more))
+    assert_alike(tmp_path / "2", tmp_path / "1")
+    tokens = [event["tokens"] for event in events(tmp_path / "2", "step")]
+    assert tokens[3] < tokens[0] / 3
+    assert "Each of 2 processes" in " ".join(events(tmp_path / "2", "plan")[0]["notes"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("victim", "method", "then"), [("helper", "lora", 3), ("leader", "elevator", 1)])
+def test_killing_one_ends_the_run_and_it_resumes_with_another_count(
+    chat_model, questions, tmp_path, victim, method, then
+):
+    run, more = tmp_path / "run", ("--steps", 40, "--save-every", 3, "--method", method, "--elevator-blocks", 1)
+    trickletune(*command(chat_model, questions, tmp_path / "one", *more))
+    arguments = [*COMMAND, *map(str, command(chat_model, questions, run, *more, "--processes", 2))]
+    with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True) as process:
+        while process.poll() is None and sum(event["kind"] == "step" for event in Run(run).events) < 16:
+            time.sleep(0.005)
+        leader = psutil.Process(process.pid)
+        [helper] = leader.children()
+        addresses = {link.laddr.ip for each in (leader, helper) for link in each.net_connections()}
+        {"helper": helper, "leader": leader}[victim].kill()
+        _, said = process.communicate(timeout=120)
+    helper.wait(60)
+    assert addresses == {"127.0.0.1"}
+    if victim == "helper":
+        assert (process.returncode, "Traceback" in said) == (2, False)
+        assert "One of the run's processes ended unexpectedly" in events(run, "failed")[0]["message"]
+        assert events(run, "saved")[-1]["step"] == events(run, "step")[-1]["step"]
+    trickletune("resume", run, "--processes", then)
+    assert_alike(run, tmp_path / "one", *["model/model.safetensors"] * (method == "elevator"))
+
+
+@pytest.mark.slow
+def test_torchrun_starts_the_same_command(chat_model, questions, tmp_path, monkeypatch):
+    more = ("--steps", 6, "--method", "full")
+    trickletune(*command(chat_model, questions, tmp_path / "one", *more))
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+    meeting = ["--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    entry = ["-m", "trickletune", *map(str, command(chat_model, questions, tmp_path / "two", *more))]
+    nodes = [
+        subprocess.Popen([sys.executable, "-m", "torch.distributed.run", *meeting, f"--node-rank={node}", *entry])
+        for node in range(2)
+    ]
+    try:
+        assert [node.wait(300) for node in nodes] == [0, 0]
+    finally:
+        for node in nodes:
+            node.terminate()
+    assert_alike(tmp_path / "two", tmp_path / "one", "model/model.safetensors")
+    assert "Each of 2 processes" in " ".join(events(tmp_path / "two", "plan")[0]["notes"])

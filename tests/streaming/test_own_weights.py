@@ -1,0 +1,89 @@
+"""Training the model's own weights, against stock transformers with the same ones unfrozen."""
+
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from engine.errors import UserError
+from engine.streaming.devices import Device
+from engine.streaming.own_weights import OwnSpec
+from engine.streaming.passes import Runner
+from engine.streaming.selfcheck import self_check
+from tests.support.devices import HostileDevice
+from tests.support.models import FAMILIES, check_own_against_stock, samples, streamed
+
+EVERYTHING = OwnSpec(everything=True)
+
+
+def in_blocks(*blocks):
+    return lambda name: (
+        "vision" not in name and any(f"{stack}.{n}." in name for n in blocks for stack in ("layers", "h"))
+    )
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_elevator_at_each_stop(tiny, tmp_path, family):
+    model = streamed(tiny(family), spec=OwnSpec(blocks=range(2)), kept=2, resident=1, pass_tokens=50)
+    check_own_against_stock(model, tiny(family), tmp_path, in_blocks(0, 1))
+    for block in (1, 2):
+        model.train_own(range(block, block + 1))
+        check_own_against_stock(model, tiny(family), tmp_path, in_blocks(block))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_weight_at_once(tiny, tmp_path, family):
+    batch = samples()
+    batch[2].ids[5] = 0  # the padding token, whose embedding torch does not train
+    batch[3].ids[:9] = batch[2].ids[:9]
+    model = streamed(tiny(family), spec=EVERYTHING, kept=1)
+    check_own_against_stock(model, tiny(family), tmp_path, lambda name: True, batch)
+
+
+@pytest.mark.parametrize(("layout", "tolerance"), [({"dtype": "bf16"}, 0.08), ({"matmul": "onednn"}, 1e-4)])
+def test_other_arithmetic_on_a_16_bit_checkpoint(tiny, tmp_path, layout, tolerance):
+    folder = tiny("llama", dtype=torch.bfloat16)
+    model = streamed(folder, spec=EVERYTHING, **layout)
+    check_own_against_stock(model, folder, tmp_path, lambda name: True, tolerance=tolerance)
+    assert {parameter.grad.dtype for parameter in model.parameters.values()} == {torch.float32}
+
+
+def test_a_head_with_a_bias_and_a_long_reply(tiny, tmp_path):
+    folder = tiny("phi", qk_layernorm=False, partial_rotary_factor=1.0)
+    model = streamed(folder, spec=EVERYTHING, micro_tokens=300)
+    check_own_against_stock(model, folder, tmp_path, lambda name: True, samples([(30, 2), (600, 590)]))
+
+
+def test_moving_on_a_device_that_copies_late(tiny, tmp_path):
+    model = streamed(tiny("mixtral"), HostileDevice(vacate_s=0), OwnSpec(blocks=range(1)), resident=1)
+    model.train_own(range(1, 2))
+    check_own_against_stock(model, tiny("mixtral"), tmp_path, in_blocks(1))
+
+
+def test_backward_stops_at_the_lowest_trained_block(tiny):
+    visits = []
+    model = streamed(tiny("llama"), spec=OwnSpec(blocks=range(1, 2)))
+    Runner(model, on_block=lambda block, backward: visits.append((block, backward))).accumulate(samples())
+    assert {block for block, backward in visits if backward} == {1, 2}
+
+
+def test_a_tied_head_that_is_stored_twice_is_one_weight_unless_they_differ(tiny, tmp_path):
+    folder = shutil.copytree(tiny("llama"), tmp_path / "twice")
+    weights = load_file(tiny("llama") / "model.safetensors")
+    weights["lm_head.weight"] = weights["model.embed_tokens.weight"].clone()
+    save_file(weights, folder / "model.safetensors")
+    check_own_against_stock(streamed(folder, spec=EVERYTHING), tiny("llama"), tmp_path, lambda name: True)
+    weights["lm_head.weight"][-1, -1] += 1
+    save_file(weights, folder / "model.safetensors")
+    with pytest.raises(UserError, match="but they differ"):
+        streamed(folder, spec=EVERYTHING)
+
+
+@pytest.mark.parametrize("trains", ["rows", "blocks", "everything"])
+def test_the_self_check_covers_each_way_and_catches_a_fault_in_it(tiny, monkeypatch, trains):
+    for family in ("gpt2", "gemma4_text", "qwen3_5_text", "qwen3_moe"):
+        assert self_check(tiny(family), Device(), trains=trains) < 1e-4
+    monkeypatch.setattr("engine.streaming.decoder.Decoder.accumulate", lambda *_: None)
+    with pytest.raises(UserError, match="gradients were off by"):
+        self_check(tiny("llama"), Device(), trains=trains)

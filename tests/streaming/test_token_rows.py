@@ -1,0 +1,53 @@
+"""Rows of the embeddings and the head that are trained with an adapter, against PEFT's trainable tokens."""
+
+import pytest
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model
+
+from engine.planning.layout import Layout
+from engine.streaming.adapter import AdapterSpec
+from engine.streaming.attention import KeyValueCache
+from engine.streaming.devices import Device
+from engine.streaming.model import StreamedModel
+from engine.streaming.passes import Runner
+from tests.support.models import ADAPTED, check_against_stock, samples, stock_base, streamed
+
+TOKENS = (300, 7, 70)
+SPEC = AdapterSpec(rank=4, alpha=8, tokens=TOKENS)
+
+
+def with_markers():
+    batch = samples()
+    for sample in batch:
+        sample.ids[[0, 3, -1]] = TOKENS
+    return batch
+
+
+@pytest.mark.parametrize(
+    ("family", "tables"), [("llama", 1), ("qwen3", 2), ("granite", 2), ("gpt2", 1), ("gemma3", 1), ("gemma4_text", 1)]
+)
+def test_gradients_and_saving(tiny, tmp_path, family, tables):
+    model = streamed(tiny(family), spec=SPEC, kept=1)
+    check_against_stock(model, tiny(family), tmp_path, 2 * ADAPTED[family] + tables, with_markers())
+
+
+def test_they_start_as_the_models_own_rows(tiny):
+    fresh, plain = (StreamedModel(tiny("qwen3"), Layout(), Device(), spec) for spec in (SPEC, None))
+    assert Runner(fresh).evaluate(with_markers()) == pytest.approx(Runner(plain).evaluate(with_markers()), rel=1e-6)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3"])
+def test_the_tuned_reply_sees_them_and_the_base_reply_does_not(tiny, tmp_path, family):
+    model, ids = streamed(tiny(family), spec=SPEC), with_markers()[0].ids.tolist()
+    model.adapter.save(tmp_path, "base")
+    logits = Runner(model).next_logits([ids, ids], [KeyValueCache(base=True), KeyValueCache()])
+    stocks = stock_base(tiny(family)), PeftModel.from_pretrained(stock_base(tiny(family)), tmp_path)
+    for own, stock in zip(logits, stocks, strict=True):
+        torch.testing.assert_close(own, stock(input_ids=torch.tensor([ids])).logits[0, -1], atol=1e-4, rtol=1e-4)
+
+
+def test_an_adapter_that_peft_made_is_continued(tiny, tmp_path):
+    config = LoraConfig(r=4, target_modules=["q_proj"], trainable_token_indices=list(TOKENS))
+    get_peft_model(stock_base(tiny("qwen3")), config).save_pretrained(tmp_path / "theirs", save_embedding_layers=False)
+    model = streamed(tiny("qwen3"), spec=AdapterSpec(saved=tmp_path / "theirs"))
+    check_against_stock(model, tiny("qwen3"), tmp_path, 2 * 3 + 1, with_markers())

@@ -1,0 +1,40 @@
+"""Runs that train the model's own weights, in this process."""
+
+from dataclasses import asdict
+
+from engine.data.prepare import Summary
+from engine.data.report import Report
+from engine.data.store import TokenStore, write_store
+from engine.files import write_json
+from engine.planning.layout import Layout
+from engine.planning.ride import stops
+from engine.runs.folder import Run
+from engine.runs.result import write_model
+from engine.settings import Settings
+from engine.streaming.devices import Device
+from engine.streaming.model import StreamedModel
+from engine.streaming.own_weights import OwnSpec
+from engine.tasks import no_progress
+from engine.training.checkpoints import Checkpoints
+from engine.training.loop import Trainer
+from tests.support.models import LAYERS, samples
+from tests.support.observer import Recorder
+
+RIDE = {"method": "elevator", "elevator_blocks": 1, "sweeps": 2, "steps": 13}
+
+
+def train(model, folder, recorder=None, layout=None, **values):
+    """Start, or carry on, as the worker does."""
+    values = {"batch": 5, "holdout": 0, "lr": 3e-3, "eval_every": 99} | RIDE | values
+    settings, run = Settings(model=str(model), out=str(folder), **values), Run(folder)
+    if not folder.exists():
+        Run.create(settings).data_folder.mkdir()
+        write_store(run.data_folder, ((sample, sample.key, 0) for sample in samples()))
+        write_json(run.data_folder / "summary.json", asdict(Summary(Report(), 64, [], "template", True)))
+    state, _ = Checkpoints(folder).recover()
+    blocks, everything = stops(settings, LAYERS)[state.stop], settings.method == "full"
+    spec = OwnSpec(blocks=blocks, everything=everything, saved=run.last_checkpoint)
+    streamed, recorder = StreamedModel(model, layout or Layout(resident=2), Device(), spec), recorder or Recorder()
+    Trainer(streamed, settings, TokenStore(run.data_folder), folder, recorder, state).train()
+    write_model(run, model, run.last_checkpoint, no_progress)
+    return recorder

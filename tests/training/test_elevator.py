@@ -1,0 +1,99 @@
+"""The elevator's ride and full training, in this process."""
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from engine.errors import Paused
+from engine.planning.layout import Layout
+from engine.training.checkpoints import Checkpoints
+from engine.weights.mapping import read_span
+from engine.weights.store import read_tuned
+from tests.support.models import LAYERS, samples, stock_base, stock_loss
+from tests.support.observer import Recorder
+from tests.support.own_runs import train
+
+
+def weights(folder):
+    return load_file(folder / "model.safetensors")
+
+
+@pytest.mark.parametrize("method", ["elevator", "full"])
+def test_the_result_equals_stock_adamw_on_the_same_blocks(tiny, tmp_path, method):
+    recorder = train(tiny("llama"), tmp_path / "run", method=method, clip=0, weight_decay=0.1)
+    stock, losses = stock_base(tiny("llama")), []
+    arrivals = {event["step"]: event["trained"] for event in recorder.of("ride")}
+    for step, rate in enumerate(recorder.of("step", "lr")):
+        if step in arrivals:
+            trained = stock if method == "full" else stock.model.layers[arrivals[step][0]]
+            optimizer = torch.optim.AdamW(trained.parameters(), weight_decay=0.1)
+        stock.zero_grad()
+        losses.append(stock_loss(stock, samples()))
+        losses[-1].backward()
+        optimizer.param_groups[0]["lr"] = rate
+        optimizer.step()
+    assert recorder.of("step", "loss") == pytest.approx([loss.item() for loss in losses], rel=1e-4)
+    result, before = (
+        stock_loss(stock_base(each), samples()).item() for each in (tmp_path / "run/model", tiny("llama"))
+    )
+    assert result == pytest.approx(stock_loss(stock, samples()).item(), rel=1e-3)
+    assert result < before - 1
+
+
+def test_the_ride_visits_every_block_in_each_sweep_with_a_schedule_for_each_stop(tiny, tmp_path):
+    recorder = train(tiny("llama"), tmp_path / "run", save_every=1)
+    visits = [(event["step"], event["sweep"], *event["trained"]) for event in recorder.of("ride")]
+    assert visits == [(0, 1, 0), (2, 1, 1), (4, 1, 2), (6, 2, 0), (8, 2, 1), (10, 2, 2)]
+    assert recorder.of("step", "lr")[-5:] == pytest.approx([3e-3] * 4 + [1.5e-3])
+    assert len(list((tmp_path / "run" / "store").iterdir())) == LAYERS  # what no checkpoint needs has gone
+
+
+def test_too_few_updates_say_how_far_it_got(tiny, tmp_path):
+    assert (
+        "ended at stop 2 of the elevator's 6"
+        in train(tiny("llama"), tmp_path / "run", steps=2).of("note")[0]["message"]
+    )
+
+
+@pytest.mark.parametrize(
+    ("family", "method", "layout"),
+    [
+        ("llama", "elevator", Layout(dtype="bf16", resident=3)),
+        ("mixtral", "elevator", Layout(optimizer="adamw8bit", optimizer_on="host", direct=True)),
+        ("gemma4_text", "full", Layout()),
+    ],
+)
+def test_paused_at_any_point_it_ends_with_the_same_bytes_and_the_base_untouched(tiny, tmp_path, family, method, layout):
+    base = tiny(family, dtype=torch.bfloat16)
+    before, values = {path.name: path.read_bytes() for path in base.iterdir()}, {"method": method, "steps": 12}
+    train(base, tmp_path / "unbroken", layout=layout, **values)
+    for updates in (1, 1, 3, 2, 4):
+        with pytest.raises(Paused):
+            train(base, tmp_path / "run", Recorder(updates, Paused), layout, **values)
+    train(base, tmp_path / "run", layout=layout, **values)
+    resumed, unbroken = ((tmp_path / name / "model/model.safetensors").read_bytes() for name in ("run", "unbroken"))
+    assert resumed == unbroken != before["model.safetensors"]
+    assert {path.name: path.read_bytes() for path in base.iterdir()} == before
+
+
+def test_a_damaged_block_in_the_store_falls_back_to_a_checkpoint_without_it(tiny, tmp_path):
+    run = tmp_path / "run"
+    train(tiny("llama"), run, save_every=1, steps=12)
+    expected, [path] = weights(run / "model"), (run / "store").glob("*step-00000010*")
+    path.write_bytes(path.read_bytes()[:-1] + b"?")
+    assert train(tiny("llama"), run, steps=12).of("step", "step") == [11, 12]
+    torch.testing.assert_close(weights(run / "model"), expected, rtol=0, atol=0)
+
+
+def test_updates_finer_than_the_models_format_survive(tiny, tmp_path):
+    base, run = tiny("llama", dtype=torch.bfloat16), tmp_path / "run"
+    train(base, run, lr=2e-5, sweeps=1, steps=3, save_every=1)
+    for step in (1, 3):  # a block that was left, and the one that the run ended on
+        key = f"model.layers.{step - 1}.mlp.up_proj.weight"
+        start, exact = weights(base)[key].float(), read_span(read_tuned(Checkpoints(run).folder(step))[key])
+
+        def kept(saved, start=start, change=exact - start):
+            return float(((saved.float() - start) * change).sum() / change.square().sum())
+
+        assert kept(exact.bfloat16()) < 0.2
+        assert kept(weights(run / "model")[key]) == pytest.approx(1, abs=0.1)
