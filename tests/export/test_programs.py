@@ -35,6 +35,8 @@ MODELS = {
     "mistral": ("mistral", {"sliding_window": None}),
     "qwen2": ("qwen2", {"use_sliding_window": False, "layer_types": None}),
     "qwen3": ("qwen3", {}),
+    "mixtral": ("mixtral", {}),
+    "qwen3 with experts": ("qwen3_moe", {"mlp_only_layers": []}),
     "gemma2": ("gemma2", {}),
     "gemma3 text": ("gemma3_text", {}),
     "gemma3 with pictures": ("gemma3", {"text_config": GEMMA3 | SIX}),

@@ -14,14 +14,16 @@ from torch import Tensor
 
 from engine.export.request import CannotWrite
 from engine.export.tuned import Piece, TunedModel, Weight
-from engine.weights.skeleton import Skeleton
+from engine.weights.skeleton import Skeleton, experts_in
 
 _Arch = gguf.MODEL_ARCH
 _ARCHITECTURES = {
     "llama": _Arch.LLAMA,
     "mistral": _Arch.LLAMA,
+    "mixtral": _Arch.LLAMA,
     "qwen2": _Arch.QWEN2,
     "qwen3": _Arch.QWEN3,
+    "qwen3_moe": _Arch.QWEN3MOE,
     "gemma2": _Arch.GEMMA2,
     "gemma3": _Arch.GEMMA3,
     "gemma3_text": _Arch.GEMMA3,
@@ -36,14 +38,19 @@ _GEMMA_PERIODS = {_Arch.GEMMA2: 2, _Arch.GEMMA3: 6}
 class Converted:
     """A weight as llama.cpp wants it."""
 
-    weight: Weight
+    weights: list[Weight]
+    """One; or a block's experts' weights, to be stacked."""
     convert: Callable[[Tensor], Tensor] = lambda rows: rows
     """Linear, but for a constant."""
     multiple: int = 1
     """It takes so many rows together."""
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (len(self.weights),) * (len(self.weights) > 1) + self.weights[0].shape
+
     def pieces(self) -> Iterator[Piece]:
-        for base, change in self.weight.pieces(self.multiple):
+        for base, change in (piece for weight in self.weights for piece in weight.pieces(self.multiple)):
             converted = None if change is None else self.convert(change) - self.convert(torch.zeros_like(change))
             yield Piece(self.convert(base), converted)
 
@@ -79,6 +86,8 @@ class Architecture:
             "attention.layer_norm_rms_epsilon": float(config.rms_norm_eps),
         }
         self._describe_rope()
+        if experts := list(experts_in(self._decoder)):
+            self._describe_experts(experts)
         if self._is_gemma:
             self._describe_gemma()
         else:
@@ -127,6 +136,18 @@ class Architecture:
             for length in ("long", "short"):
                 self.rope_tables[f"rope_factors_{length}"] = torch.tensor(rope[f"{length}_factor"], dtype=torch.float32)
 
+    def _describe_experts(self, experts: list[Any]) -> None:
+        config, places = self._config, self.skeleton.expert_places(experts[0])
+        if len(experts) < config.num_hidden_layers or not getattr(config, "norm_topk_prob", True):
+            raise CannotWrite(f"its experts are not arranged and weighted as llama.cpp's {self.name} has them")
+        if places[0][0].first_row is not None:
+            raise CannotWrite("its experts are not stored one by one")
+        self.settings |= {
+            "expert_count": len(places),
+            "expert_used_count": config.num_experts_per_tok,
+            "expert_feed_forward_length": places[0][0].shape[0],
+        }
+
     def _limit_to_window(self) -> None:
         """llama.cpp has no sliding window for these families. Within the window, that makes no difference."""
         window = getattr(self._config, "sliding_window", None)
@@ -159,14 +180,17 @@ class Architecture:
         names, skeleton = gguf.get_tensor_name_map(self._arch, self._config.num_hidden_layers), model.skeleton
         prefix, head = self.skeleton.names[self._decoder], f"{skeleton.names[skeleton.head]}.weight"
         tensors = {}
-        for inner, _ in self._decoder.named_parameters():
+        for block, experts in enumerate(experts_in(self._decoder)):
+            for part, places in zip(("gate", "up", "down"), zip(*self.skeleton.expert_places(experts), strict=True), strict=True):
+                tensors[f"blk.{block}.ffn_{part}_exps.weight"] = Converted([model.weight(each.name) for each in places])
+        for inner in (inner for inner, _ in self._decoder.named_parameters() if ".experts." not in inner):
             name = names.get_name(f"model.{inner}", try_suffixes=(".weight", ".bias"))
             if name is None:
                 raise CannotWrite(f"llama.cpp's {self.name} has no place for {inner}")
             tensors[name] = self._converted(name, model.weight(f"{prefix}.{inner}"))
         if not skeleton.model.all_tied_weights_keys:
             if self._arch != _Arch.GEMMA2:
-                tensors["output.weight"] = Converted(model.weight(head))
+                tensors["output.weight"] = Converted([model.weight(head)])
             elif not self.skeleton.model.all_tied_weights_keys:  # otherwise it is only the embeddings, in 4 bits
                 raise CannotWrite("it has an output layer of its own, and llama.cpp's gemma2 uses the embeddings")
         return tensors
@@ -176,14 +200,14 @@ class Architecture:
         if self._arch == _Arch.LLAMA and kind in ("attn_q", "attn_k"):
             # transformers rotates a head's first half with its second; llama.cpp's llama rotates neighbours.
             return Converted(
-                weight, lambda rows: rows.unflatten(0, (-1, 2, width // 2)).transpose(1, 2).flatten(0, 2), width
+                [weight], lambda rows: rows.unflatten(0, (-1, 2, width // 2)).transpose(1, 2).flatten(0, 2), width
             )
         if not self._is_gemma:
-            return Converted(weight)
+            return Converted([weight])
         config = self._config
         is_27b = config.num_hidden_layers == _GEMMA_27B_LAYERS[self._arch]
         fixed = config.hidden_size // config.num_attention_heads if is_27b else width
         last_of_queries = "attn_q" if self._arch == _Arch.GEMMA2 else "attn_q_norm"
         factor = math.sqrt(fixed / config.query_pre_attn_scalar) if kind == last_of_queries else 1.0
         offset = kind.endswith("norm")  # Gemma's norms multiply by one plus their weight
-        return Converted(weight, lambda rows: (rows + offset) * factor)
+        return Converted([weight], lambda rows: (rows + offset) * factor)

@@ -77,9 +77,9 @@ class _Saved:
 
 
 def _kind(name: str, shape: tuple[int, ...], quant: str) -> Kind:
-    if len(shape) == 1:
+    if len(shape) == 1 or name.endswith("ffn_gate_inp.weight"):  # a router's choices are too easily changed
         return Kind.F32
-    if quant == "f16" or shape[1] % _BLOCK:
+    if quant == "f16" or shape[-1] % _BLOCK:
         return Kind.F16
     return Kind.Q8_0 if name in _TABLES else Kind[quant.upper()]  # the tables suffer most from 4 bits
 
@@ -126,14 +126,14 @@ class GgufModel:
 
     def write(self, model: TunedModel, quant: str, folder: Path, name: str, meter: Meter) -> Findings:
         converted = self._architecture.tensors(model)
-        by_lot = quant == "f16" and loses_tuning((each.weight for each in converted.values()), lambda _: torch.float16)
+        by_lot = quant == "f16" and loses_tuning((weight for each in converted.values() for weight in each.weights), lambda _: torch.float16)
         lots = torch.Generator().manual_seed(0) if by_lot else None
         tensors = {
             f"{key}.weight": _Saved(tuple(table.shape), Kind.F32, partial(iter, [Piece(table)]))
             for key, table in self._architecture.rope_tables.items()
         }
         for key, each in converted.items():
-            tensors[key] = _Saved(each.weight.shape, _kind(key, each.weight.shape, quant), each.pieces, lots)
+            tensors[key] = _Saved(each.shape, _kind(key, each.shape, quant), each.pieces, lots)
         total, path = sum(saved.nbytes for saved in tensors.values()), folder / f"{name}-{quant}.gguf"
         settings = self._settings | {
             "general.name": re.sub(r"phi-?3", "phi_3", name),  # on seeing "phi3", llama.cpp tokenises otherwise
