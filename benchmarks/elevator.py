@@ -54,15 +54,13 @@ def measure(size: str, data: Path, scratch: Path) -> None:
     (budget, steps), model = CASES[size], f"HuggingFaceTB/SmolLM2-{size}-Instruct"
     base, run, killed = fetch_model(model), Run(scratch / "run"), Run(scratch / "killed")
     flags = ["train", f"--model={model}", f"--data={data}", "--method=elevator", "--device=cpu", "--batch=2"]
-    flags += [f"--memory-gib={budget}", f"--steps={steps}", "--holdout=0.01", "--eval-every=1000"]
+    flags += [f"--memory-gib={budget}", f"--steps={steps}", "--seq-len=256", "--holdout=0.05", "--eval-every=1000"]
     before = digests(base)
     peak, _ = peak_gib([*flags, f"--out={run.folder}"])
-    [plan], updates, evals = ([e for e in run.events if e["kind"] == kind] for kind in ("plan", "step", "eval"))
-    tokens, seconds = (sum(update[key] for update in updates) for key in ("tokens", "seconds"))
+    [plan], evals = ([e for e in run.events if e["kind"] == kind] for kind in ("plan", "eval"))
     own, stock = [each["loss"] for each in evals], [held_out_loss(each, run) for each in (base, run.folder / "model")]
     print(
-        f"{size}: peak {peak:.2f} of {budget} GiB (planned {plan['peak_gib']:.2f}), {plan['layout']['dtype']}, "
-        f"{tokens / seconds:.0f} tokens a second (estimated {plan['tokens_per_s']})\n"
+        f"{size}: peak {peak:.2f} of {budget} GiB (planned {plan['peak_gib']:.2f}), {plan['layout']['dtype']}\n"
         f"  held-out loss {own[0]:.4f} to {own[-1]:.4f}; in transformers {stock[0]:.4f} to {stock[1]:.4f}, "
         f"{(stock[0] - stock[1]) / (own[0] - own[-1]):.1%} of the improvement\n"
         f"  base files unchanged: {digests(base) == before}",

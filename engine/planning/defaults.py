@@ -17,7 +17,7 @@ _MOST_HELD_OUT = 100
 _FEWEST_TO_HOLD_OUT = 10
 _SMALL_MODEL = 600_000_000
 _ADAPTER_RATES = (5e-4, 2e-4)  # for a small model, and for a larger one
-_OWN_RATES = {"elevator": (2e-4, 1e-4), "full": (5e-5, 2e-5)}
+_OWN_RATES = {"elevator": (1e-4, 5e-5), "full": (5e-5, 2e-5)}
 _UPDATES_A_STOP = {"balanced": 4, "thorough": 12}
 
 

@@ -22,6 +22,7 @@ _HEAP_PER_EXAMPLE = 128  # the token store's index, the split and an epoch's ord
 _MARGIN = {"cpu": 0.03, "cuda": 0.15, "mps": 0.15}
 _FRAGMENTED = 0.04  # of the activations, in a heap that reuses freed memory
 _HUGE_PAGES = 16 * MIB
+_ROUNDING_BYTES = {"cpu": 4 * MIB, "cuda": 32 * MIB, "mps": 32 * MIB}  # for rounding trained weights by lot
 _RECURRENT_CHUNK = 64  # transformers' linear attention pads an example to a multiple of this
 _8BIT_TEMPORARIES = 8  # on a CPU, bitsandbytes widens a whole tensor's moments to update them
 
@@ -178,6 +179,7 @@ def _weights(work: Workload, layout: Layout, target: Target) -> int:
     # What is trained needs a tile more: of its gradient, or of the head with the trained rows in it.
     tiles = 1 + bool(work.depths) * (item < _FP32) + work.trains_rows
     decoded = min(layout.tile_weights, max(largest, shape.vocab * shape.hidden)) * (tiles * item + dequantising)
+    decoded += _ROUNDING_BYTES[target.kind] * (bool(work.depths) and layout.dtype == "bf16")
     small = int(shape.total(lambda block: block.small_weights)) * _FP32
     small += shape.outer_weights * item * (1 + bool(work.depths and work.trains_rows))
     pinned = layout.resident * work.sizes.block + work.sizes.head * layout.head_resident

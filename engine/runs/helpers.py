@@ -138,7 +138,7 @@ def _serve(link: "Link", briefing: dict[str, Any]) -> None:
             stack.enter_context(device_to_ourselves(target.device))
         saved = briefing["saved"] and Path(briefing["saved"])
         model, _, autotuner, _ = open_model(planner, folder, Unobserved(), saved, briefing["stop"])
-        Helper(Runner(model, run.folder), autotuner).serve(link, store)
+        Helper(Runner(model, run.folder), settings, autotuner).serve(link, store)
 
 
 if __name__ == "__main__":

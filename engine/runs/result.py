@@ -17,7 +17,7 @@ from engine.weights.store import read_tuned
 
 def write_model(run: Run, source: Path, checkpoint: Path, on_progress: Progress) -> None:
     """In the base's own number format, so it is no larger."""
-    skeleton, seed = Skeleton(source), f"{run.settings.seed}/{checkpoint.name}"
+    skeleton, seed = Skeleton(source), f"{run.settings.seed}/{run.settings.skip_updates}/{checkpoint.name}"
     skeleton.overlay(read_tuned(checkpoint))
     tensors = {key: copied(span) for key, span in skeleton.files.items()}
     for name, key in skeleton.keys.items():

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from engine.streaming.linear import DropoutKeys
 from engine.weights.checkpoint import Span
+from engine.weights.lots import Lots
 from engine.weights.mapping import read_rows
 
 
@@ -19,11 +20,18 @@ def placeholder(shape: Sequence[int]) -> nn.Parameter:
 class TrainedRows:
     """They take the place of the stored rows with these ids."""
 
-    def __init__(self, values: nn.Parameter, ids: Sequence[int], table_rows: int) -> None:
+    def __init__(self, values: nn.Parameter, ids: Sequence[int], table_rows: int, lots: Lots | None = None) -> None:
+        self._lots = lots
         self.values, self.ids = values, torch.as_tensor(ids, device=values.device)
         self.slots = torch.full((table_rows,), -1, device=values.device)
         """Each row's place among the values, or -1."""
         self.slots[self.ids] = torch.arange(len(ids), device=values.device)
+
+    def take(self, slots: Tensor | slice, dtype: torch.dtype) -> Tensor:
+        values = self.values.detach()[slots]
+        if self._lots is None or dtype == values.dtype:
+            return values.to(dtype)
+        return self._lots.of(slots).round_into(torch.empty_like(values, dtype=dtype), values)
 
     @property
     def gradient(self) -> Tensor:
@@ -53,7 +61,7 @@ class RowLookup:
             module.weight = nn.Parameter(self._read(rows), requires_grad=False)
             return (places, *args[1:])
         slots = trained.slots[rows]
-        values = trained.values.detach()[slots].to(self._dtype)
+        values = trained.take(slots, self._dtype)
         if (stored := slots < 0).any():
             values[stored] = self._read(rows[stored])
         learning = ~stored if self._padding is None else ~stored & (rows != self._padding)  # as in torch

@@ -141,10 +141,8 @@ class TiledHead:
     ) -> None:
         """Add to the trained rows' gradient. `shortfall` is each target's probability less one."""
         step = self.pieces[0].shape[0]
-        for ids, values, gradient in zip(
-            *(each.split(step) for each in (rows.ids, rows.values, rows.gradient)), strict=True
-        ):
-            tile = values.to(states.dtype)
+        for slots in (slice(first, first + step) for first in range(0, len(rows.ids), step)):
+            ids, gradient, tile = rows.ids[slots], rows.gradient[slots], rows.take(slots, states.dtype)
             for start in range(0, len(states), LOSS_TOKENS):
                 part = slice(start, start + LOSS_TOKENS)
                 logits = self._logits(states[part], ids, tile)

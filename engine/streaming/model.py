@@ -71,18 +71,18 @@ class StreamedModel:
         transform = find_transform(self.harness, skeleton.model.config, torch.ones_like(entry.hidden[:, :1]))
         self.head = TiledHead([], range(0), _bias(skeleton.head), transform, self.window, self.decoder)
 
-        own = tuning if isinstance(tuning, OwnSpec) else OwnSpec()
-        self.train_own(range(len(self.blocks)) if own.everything else own.blocks, own.everything)
+        self.train_own(tuning if isinstance(tuning, OwnSpec) else OwnSpec())
 
-    def train_own(self, blocks: range, everything: bool = False) -> None:
-        """Train these blocks' own weights. Those that were being trained go back to what the skeleton finds stored."""
+    def train_own(self, spec: OwnSpec) -> None:
+        """Train these of the model's own weights. Those that were being trained go back to what is stored."""
+        blocks = range(len(self.blocks)) if spec.everything else spec.blocks
         self.own.release()
         self._point_at_weights()
         self.device.give_back()
         modules = [self.blocks[index] for index in blocks]
         if modules:
             whole = self.skeleton.model.get_decoder(), self.skeleton.head
-            self.own.take(self.own.names_in(*(whole if everything else modules)))
+            self.own.take(self.own.names_in(*(whole if spec.everything else modules)), spec.seed)
             self._point_at_weights()
         self.own_blocks = blocks
         self.trains_entry = any(lookup.trained for lookup in self._lookups.values())

@@ -1,7 +1,7 @@
 """The model's own weights while they are trained: in memory and in fp32, whatever the arithmetic's format.
 
 Matrices are used where they lie. Norms and other small tensors are used by transformers' code, which needs them in
-the arithmetic's format, so each has a working copy that hands its gradient on.
+the arithmetic's format, so each has a working copy that hands its gradient on. All are rounded to it by lot.
 """
 
 from collections.abc import Iterable, Mapping
@@ -15,6 +15,7 @@ from torch.utils.hooks import RemovableHandle
 
 from engine.errors import UserError
 from engine.streaming.embeddings import TrainedRows
+from engine.weights.lots import Lots
 from engine.weights.mapping import read_pieces, read_span
 from engine.weights.matrices import TrainedMatrix
 from engine.weights.saving import PIECE_WEIGHTS
@@ -27,6 +28,8 @@ class OwnSpec:
     """Those to train."""
     everything: bool = False
     """Train the embeddings, the last norm and the head, and every block."""
+    seed: str = ""
+    """Of the lots. It should differ from stop to stop."""
     saved: Path | None = None
     """A checkpoint or a finished model, whose weights replace the base's."""
 
@@ -35,6 +38,7 @@ class OwnWeights:
     def __init__(self, skeleton: Skeleton, small: Mapping[str, nn.Parameter], device: torch.device) -> None:
         self._skeleton, self._small, self._device = skeleton, small, device
         self._hooks: dict[str, RemovableHandle] = {}
+        self._lots: dict[Tensor, Lots] = {}
         self.parameters: dict[str, nn.Parameter] = {}
         """Under the keys that they have in the model's files."""
 
@@ -57,9 +61,9 @@ class OwnWeights:
         for name, hook in self._hooks.items():
             hook.remove()
             self._small[name].requires_grad_(False).copy_(read_span(self._skeleton.spans[name]))
-        self._hooks, self.parameters = {}, {}
+        self._hooks, self._lots, self.parameters = {}, {}, {}
 
-    def take(self, names: Iterable[str]) -> None:
+    def take(self, names: Iterable[str], seed: str) -> None:
         for name in names:
             span = self._skeleton.spans[name]
             value = torch.empty(span.shape, device=self._device)
@@ -69,6 +73,7 @@ class OwnWeights:
                 into.copy_(piece)
             parameter = self.parameters[self._skeleton.keys[name]] = nn.Parameter(value)
             parameter.grad = torch.zeros_like(value)
+            self._lots[parameter] = Lots.draw(_as_matrix(value), f"{seed}/{name}")
             if name in self._small:
                 working = self._small[name].requires_grad_()
                 self._hooks[name] = working.register_post_accumulate_grad_hook(partial(_pass_on, parameter.grad))
@@ -77,8 +82,9 @@ class OwnWeights:
     def refresh(self) -> None:
         """Bring the working copies up to date. Only between passes."""
         for name in self._hooks:
-            self._small[name].copy_(self.parameters[self._skeleton.keys[name]])
-            self._small[name].grad = None
+            working, parameter = self._small[name], self.parameters[self._skeleton.keys[name]]
+            self._lots[parameter].round_into(_as_matrix(working), _as_matrix(parameter))
+            working.grad = None
 
     def _find(self, name: str) -> nn.Parameter | None:
         keys = (self._skeleton.keys.get(each or "") for each in (name, self._skeleton.twins.get(name)))
@@ -89,15 +95,21 @@ class OwnWeights:
         if parameter is None:
             return None
         assert parameter.grad is not None
-        whole, first = (
-            TrainedMatrix(parameter.detach().flatten(0, -2), parameter.grad.flatten(0, -2)),
-            place.first_row or 0,
-        )
+        whole = TrainedMatrix(_as_matrix(parameter), _as_matrix(parameter.grad), self._lots[parameter])
+        first = place.first_row or 0
         return whole.rows(first, first + place.shape[0])
 
     def rows(self, table: nn.Module) -> TrainedRows | None:
         parameter = self._find(f"{self._skeleton.names[table]}.weight")
-        return None if parameter is None else TrainedRows(parameter, range(len(parameter)), len(parameter))
+        return (
+            None
+            if parameter is None
+            else TrainedRows(parameter, range(len(parameter)), len(parameter), self._lots[parameter])
+        )
+
+
+def _as_matrix(tensor: Tensor) -> Tensor:
+    return tensor.detach().view(-1, tensor.shape[-1] if tensor.ndim else 1)
 
 
 def _pass_on(gradient: Tensor, working: Tensor) -> None:

@@ -18,7 +18,7 @@ class BlockStore:
         self._model, self._folder = model, run / STORE
         self._digests = {path.name: digest for path, digest in stored_files(checkpoint).items()}
 
-    def put_away(self, step: int, seed: int) -> list[Path]:
+    def put_away(self, step: int, seed: str) -> list[Path]:
         """Write each of the blocks that are being trained, and return the files. The model is not told yet."""
         model, skeleton, paths = self._model, self._model.skeleton, []
         self._folder.mkdir(exist_ok=True)

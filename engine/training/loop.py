@@ -47,7 +47,7 @@ class Trainer:
         assert settings.batch and settings.holdout is not None
         self._model, self._settings, self._store, self._observer = model, settings, store, observer
         runner = Runner(model, folder, self._on_block)
-        self._team = Leader(runner, autotuner, link) if link else Member(runner, autotuner)
+        self._team = Leader(runner, settings, autotuner, link) if link else Member(runner, settings, autotuner)
         self._checkpoints, self.state = Checkpoints(folder), state or State()
         self._stops = stops(settings, len(model.blocks))
         self._blocks = BlockStore(model, folder, self._checkpoints.folder(self.state.step))
@@ -124,10 +124,10 @@ class Trainer:
 
     def _move(self) -> None:
         state = self.state
-        left = self._blocks.put_away(state.step, self._settings.seed)
+        left = self._blocks.put_away(state.step, f"{self._settings.seed}/{self._settings.skip_updates}")
         self._mid_step = True
         del self._optimizer  # with its state, before the next blocks take the memory
-        self._team.move(left, self._stops[state.stop + 1])
+        self._team.move(left, state.stop + 1)
         self._optimizer = Optimizer(self._model.parameters, self._settings, self._model.layout)
         state.stop, state.arrived, self._mid_step = state.stop + 1, state.step, False
         self._announce_stop()

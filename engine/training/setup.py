@@ -76,6 +76,11 @@ def open_model(planner: Planner, folder: Path, observer: Observer, saved: Path |
     return Opened(model, plan, Autotuner(model, planner.fitter(), planner.budget, say), libraries)
 
 
+def own_spec(settings: Settings, layers: int, stop: int, saved: Path | None = None) -> OwnSpec:
+    blocks, seed = stops(settings, layers)[stop], f"{settings.seed}/{settings.skip_updates}/{stop}"
+    return OwnSpec(blocks=blocks, everything=settings.method == "full", seed=seed, saved=saved)
+
+
 def _trains(settings: Settings) -> Trains:
     if settings.trains_own_weights:
         return "everything" if settings.method == "full" else "blocks"
@@ -86,9 +91,7 @@ def _tuning(planner: Planner, settings: Settings, saved: Path | None, stop: int)
     if planner.reply_tokens and not settings.from_adapter:
         return OwnSpec(saved=saved)
     if settings.trains_own_weights:
-        return OwnSpec(
-            blocks=stops(settings, planner.shape.layers)[stop], everything=settings.method == "full", saved=saved
-        )
+        return own_spec(settings, planner.shape.layers, stop, saved)
     assert settings.alpha
     return AdapterSpec(
         rank=settings.rank,

@@ -15,18 +15,20 @@ from torch import Tensor
 from engine.data.packing import Sample, share_out
 from engine.data.store import TokenStore
 from engine.errors import UserError
+from engine.settings import Settings
 from engine.streaming.autotuner import Autotuner
 from engine.streaming.model import StreamedModel
 from engine.streaming.passes import Runner
 from engine.training.link import Link, Message
+from engine.training.setup import own_spec
 from engine.weights.checkpoint import read_header
 
 
 class Member:
     """One process's work. Alone, that is all of it."""
 
-    def __init__(self, runner: Runner, autotuner: Autotuner | None) -> None:
-        self._runner, self._autotuner, self._seconds = runner, autotuner, 0.0
+    def __init__(self, runner: Runner, settings: Settings, autotuner: Autotuner | None) -> None:
+        self._runner, self._settings, self._autotuner, self._seconds = runner, settings, autotuner, 0.0
 
     @property
     def model(self) -> StreamedModel:
@@ -41,11 +43,11 @@ class Member:
     def evaluate(self, samples: Sequence[Sample]) -> float:
         return self._attempt(partial(self._runner.evaluate, samples))
 
-    def move(self, left: Sequence[Path], blocks: range) -> None:
-        """Train other blocks. Those that were being trained are now in these files."""
+    def move(self, left: Sequence[Path], stop: int) -> None:
+        """Take the elevator to that stop. The blocks that were being trained are now in these files."""
         for path in left:
             self.model.skeleton.overlay(read_header(path))
-        self.model.train_own(blocks)
+        self.model.train_own(own_spec(self._settings, len(self.model.blocks), stop))
         if self._autotuner:
             self._autotuner.forget()
 
@@ -76,9 +78,9 @@ class Member:
 
 
 class Leader(Member):
-    def __init__(self, runner: Runner, autotuner: Autotuner | None, link: Link) -> None:
+    def __init__(self, runner: Runner, settings: Settings, autotuner: Autotuner | None, link: Link) -> None:
         """Waits until the helpers have opened the model."""
-        super().__init__(runner, autotuner)
+        super().__init__(runner, settings, autotuner)
         self._link = link
         self._reports: list[Message] = []
         self._hear()
@@ -92,9 +94,9 @@ class Leader(Member):
     def evaluate(self, samples: Sequence[Sample]) -> float:
         return super().evaluate(self._order("evaluate", samples, [])) + self._hear()
 
-    def move(self, left: Sequence[Path], blocks: range) -> None:
-        self._link.order({"do": "move", "left": list(map(str, left)), "blocks": [blocks.start, blocks.stop]})
-        super().move(left, blocks)
+    def move(self, left: Sequence[Path], stop: int) -> None:
+        self._link.order({"do": "move", "left": list(map(str, left)), "stop": stop})
+        super().move(left, stop)
         self._hear()
 
     def peak_bytes(self) -> int:
@@ -129,7 +131,7 @@ class Helper(Member):
         report()
         while (order := link.order())["do"] != "end":
             if order["do"] == "move":
-                self.move(list(map(Path, order["left"])), range(*order["blocks"]))
+                self.move(list(map(Path, order["left"])), order["stop"])
                 report()
                 continue
             link.spread(self.model.parameters.values())

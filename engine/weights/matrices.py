@@ -12,6 +12,7 @@ from torch import Tensor
 
 from engine.errors import UserError
 from engine.weights.checkpoint import Span
+from engine.weights.lots import Lots
 from engine.weights.mapping import DTYPES, read_span
 
 Fetch = Callable[[Span], Tensor]
@@ -115,6 +116,7 @@ class TrainedMatrix:
 
     value: Tensor
     gradient: Tensor
+    lots: Lots
     row_step = 1
 
     @property
@@ -126,13 +128,14 @@ class TrainedMatrix:
         return []
 
     def rows(self, first: int, last: int) -> "TrainedMatrix":
-        return TrainedMatrix(self.value[first:last], self.gradient[first:last])
+        return TrainedMatrix(self.value[first:last], self.gradient[first:last], self.lots.of(slice(first, last)))
 
     def whole(self, fetch: Fetch, dtype: torch.dtype) -> Tensor | None:
         return self.value if self.value.dtype == dtype else None
 
     def decode(self, fetch: Fetch, first: int, out: Tensor) -> Tensor:
-        return out.copy_(self.value[first : first + len(out)])
+        rows = slice(first, first + len(out))
+        return self.lots.of(rows).round_into(out, self.value[rows])
 
 
 Matrix = DenseMatrix | QuantisedMatrix

@@ -1,6 +1,5 @@
-"""Write a model's weights as transformers lays them out, a piece at a time, and round them without bias."""
+"""Write a model's weights as transformers lays them out, a piece at a time."""
 
-import hashlib
 import math
 import shutil
 from collections.abc import Callable, Iterable, Mapping
@@ -13,6 +12,7 @@ from torch import Tensor
 from engine.files import MIB, write_json
 from engine.weights.checkpoint import INDEX_FILE, SINGLE_FILE, Span
 from engine.weights.hub import COMPANION_FILES, SMALL_FILES
+from engine.weights.lots import round_by_lot, seeded
 from engine.weights.mapping import DTYPES, read_pieces
 from engine.weights.writer import TensorWriter
 
@@ -40,19 +40,8 @@ def copied(span: Span) -> Pending:
 
 def narrowed(pieces: Iterable[Tensor], shape: tuple[int, ...], dtype: torch.dtype, seed: str) -> Pending:
     """fp32 values in another format, rounded by lots that `seed` fixes."""
-    lots = torch.Generator().manual_seed(int.from_bytes(hashlib.sha256(seed.encode()).digest()[:7]))
+    lots = seeded(seed)
     return Pending(dtype, shape, lambda: (round_by_lot(piece.cpu(), dtype, lots) for piece in pieces))
-
-
-def round_by_lot(values: Tensor, dtype: torch.dtype, generator: torch.Generator) -> Tensor:
-    """Up or down, with odds by nearness. Changes that are finer than the format's steps then survive on average."""
-    near = values.to(dtype)
-    if dtype.itemsize >= values.itemsize:
-        return near
-    rest = values - near.float()
-    far = near.nextafter(torch.copysign(torch.tensor(math.inf), rest).to(dtype))
-    lots = torch.rand(values.shape, generator=generator) * (far.float() - near.float()).abs_()
-    return torch.where(lots < rest.abs_(), far, near)
 
 
 def write_file(

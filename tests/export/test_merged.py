@@ -14,8 +14,8 @@ from engine.streaming.attention import KeyValueCache
 from engine.streaming.passes import Runner
 from engine.weights import saving
 from engine.weights.checkpoint import read_checkpoint
+from engine.weights.lots import round_by_lot
 from engine.weights.nf4 import cached_nf4
-from engine.weights.saving import round_by_lot
 from tests.support import own_runs
 from tests.support.exports import export_here, save_chat_model, trained_on, untrained_run
 from tests.support.models import FAMILIES, VOCAB, stock_base, streamed

@@ -6,7 +6,6 @@ import time
 
 import psutil
 import pytest
-import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file
@@ -16,8 +15,9 @@ from engine.runs.folder import Run
 from tests.support.commands import COMMAND, EXACT, events, trickletune
 from tests.support.programs import free_port
 
+RATE = 1e-3
 # An epoch has 13 training examples, so its last update has one: fewer than there are processes.
-SETTINGS = (*EXACT, "--device", "cpu", "--batch", 4, "--holdout", 0.35, "--eval-every", 4, "--lr", 1e-3)
+SETTINGS = (*EXACT, "--device", "cpu", "--batch", 4, "--holdout", 0.35, "--eval-every", 4, "--lr", RATE)
 
 
 def command(model, data, run, *more):
@@ -28,7 +28,10 @@ def assert_alike(run, other, file="adapter/adapter_model.safetensors"):
     for kind in ("step", "eval"):
         ours, theirs = ({event["step"]: event["loss"] for event in events(each, kind)} for each in (run, other))
         assert ours == pytest.approx(theirs, rel=1e-5)
-    torch.testing.assert_close(load_file(run / file), load_file(other / file), rtol=0, atol=1e-4)
+    ours, theirs = load_file(run / file), load_file(other / file)
+    assert ours.keys() == theirs.keys()
+    # Not weight by weight: AdamW turns rounding in a gradient of nearly nothing into a good part of a step.
+    assert max(float((ours[key] - theirs[key]).square().mean().sqrt()) for key in ours) < RATE / 100
 
 
 @settings(derandomize=True, max_examples=100, deadline=None, database=None)

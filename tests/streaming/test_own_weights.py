@@ -28,7 +28,7 @@ def test_the_elevator_at_each_stop(tiny, tmp_path, family):
     model = streamed(tiny(family), spec=OwnSpec(blocks=range(2)), kept=2, resident=1, pass_tokens=50)
     check_own_against_stock(model, tiny(family), tmp_path, in_blocks(0, 1))
     for block in (1, 2):
-        model.train_own(range(block, block + 1))
+        model.train_own(OwnSpec(blocks=range(block, block + 1)))
         check_own_against_stock(model, tiny(family), tmp_path, in_blocks(block))
 
 
@@ -49,6 +49,21 @@ def test_other_arithmetic_on_a_16_bit_checkpoint(tiny, tmp_path, layout, toleran
     assert {parameter.grad.dtype for parameter in model.parameters.values()} == {torch.float32}
 
 
+@pytest.mark.parametrize("part", ["mlp", "norm", "embed_tokens"])
+def test_bf16_arithmetic_sees_changes_that_are_finer_than_its_steps(tiny, part):
+    """Each weight moves against its gradient by under half a step, which the nearest bf16 number hides."""
+    falls = []
+    for dtype in ("fp32", "bf16"):
+        model = streamed(tiny("llama", dtype=torch.bfloat16), spec=EVERYTHING, dtype=dtype)
+        before = Runner(model).accumulate(samples())
+        for parameter in (parameter for key, parameter in model.parameters.items() if part in key):
+            start = parameter.detach().clone()
+            parameter.data -= parameter.grad.sign() * start.abs() * 2.0**-10 * 1.9
+            assert torch.equal(parameter.bfloat16(), start.bfloat16())
+        falls.append(before - Runner(model).accumulate(samples()))
+    assert falls[1] == pytest.approx(falls[0], rel=0.1 if part == "mlp" else 0.6)
+
+
 def test_a_head_with_a_bias_and_a_long_reply(tiny, tmp_path):
     folder = tiny("phi", qk_layernorm=False, partial_rotary_factor=1.0)
     model = streamed(folder, spec=EVERYTHING, micro_tokens=300)
@@ -57,7 +72,7 @@ def test_a_head_with_a_bias_and_a_long_reply(tiny, tmp_path):
 
 def test_moving_on_a_device_that_copies_late(tiny, tmp_path):
     model = streamed(tiny("mixtral"), HostileDevice(vacate_s=0), OwnSpec(blocks=range(1)), resident=1)
-    model.train_own(range(1, 2))
+    model.train_own(OwnSpec(blocks=range(1, 2)))
     check_own_against_stock(model, tiny("mixtral"), tmp_path, in_blocks(1))
 
 

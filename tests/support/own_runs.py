@@ -7,16 +7,15 @@ from engine.data.report import Report
 from engine.data.store import TokenStore, write_store
 from engine.files import write_json
 from engine.planning.layout import Layout
-from engine.planning.ride import stops
 from engine.runs.folder import Run
 from engine.runs.result import write_model
 from engine.settings import Settings
 from engine.streaming.devices import Device
 from engine.streaming.model import StreamedModel
-from engine.streaming.own_weights import OwnSpec
 from engine.tasks import no_progress
 from engine.training.checkpoints import Checkpoints
 from engine.training.loop import Trainer
+from engine.training.setup import own_spec
 from tests.support.models import LAYERS, samples
 from tests.support.observer import Recorder
 
@@ -32,8 +31,7 @@ def train(model, folder, recorder=None, layout=None, **values):
         write_store(run.data_folder, ((sample, sample.key, 0) for sample in samples()))
         write_json(run.data_folder / "summary.json", asdict(Summary(Report(), 64, [], "template", True)))
     state, _ = Checkpoints(folder).recover()
-    blocks, everything = stops(settings, LAYERS)[state.stop], settings.method == "full"
-    spec = OwnSpec(blocks=blocks, everything=everything, saved=run.last_checkpoint)
+    spec = own_spec(settings, LAYERS, state.stop, run.last_checkpoint)
     streamed, recorder = StreamedModel(model, layout or Layout(resident=2), Device(), spec), recorder or Recorder()
     Trainer(streamed, settings, TokenStore(run.data_folder), folder, recorder, state).train()
     write_model(run, model, run.last_checkpoint, no_progress)

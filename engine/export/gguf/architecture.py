@@ -181,7 +181,9 @@ class Architecture:
         prefix, head = self.skeleton.names[self._decoder], f"{skeleton.names[skeleton.head]}.weight"
         tensors = {}
         for block, experts in enumerate(experts_in(self._decoder)):
-            for part, places in zip(("gate", "up", "down"), zip(*self.skeleton.expert_places(experts), strict=True), strict=True):
+            for part, places in zip(
+                ("gate", "up", "down"), zip(*self.skeleton.expert_places(experts), strict=True), strict=True
+            ):
                 tensors[f"blk.{block}.ffn_{part}_exps.weight"] = Converted([model.weight(each.name) for each in places])
         for inner in (inner for inner, _ in self._decoder.named_parameters() if ".experts." not in inner):
             name = names.get_name(f"model.{inner}", try_suffixes=(".weight", ".bias"))

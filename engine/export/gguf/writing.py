@@ -26,7 +26,7 @@ from engine.export.request import CannotWrite, Findings, misread
 from engine.export.rounding import Fidelity, loses_tuning
 from engine.export.tuned import Piece, TunedModel
 from engine.runs.prompts import Prompter
-from engine.weights.saving import round_by_lot
+from engine.weights.lots import round_by_lot
 from engine.weights.skeleton import Skeleton
 
 _TOLERANCES = {Kind.F32: 2**-21, Kind.F16: 2**-9, Kind.Q8_0: 1 / 127, Kind.Q4_0: 1 / 7}
@@ -126,7 +126,9 @@ class GgufModel:
 
     def write(self, model: TunedModel, quant: str, folder: Path, name: str, meter: Meter) -> Findings:
         converted = self._architecture.tensors(model)
-        by_lot = quant == "f16" and loses_tuning((weight for each in converted.values() for weight in each.weights), lambda _: torch.float16)
+        by_lot = quant == "f16" and loses_tuning(
+            (weight for each in converted.values() for weight in each.weights), lambda _: torch.float16
+        )
         lots = torch.Generator().manual_seed(0) if by_lot else None
         tensors = {
             f"{key}.weight": _Saved(tuple(table.shape), Kind.F32, partial(iter, [Piece(table)]))
