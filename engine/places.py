@@ -40,6 +40,11 @@ def exports_folder(within: Path | None = None) -> Path:
     return (within or home()) / "exports"
 
 
+def added_folder() -> Path:
+    """For data that is dropped on the page, pasted or typed."""
+    return home() / "added"
+
+
 def choose_home(text: str) -> Path:
     """Use a subfolder of this one from now on; or, for no text, the app's own folder again."""
     folder = own_folder()

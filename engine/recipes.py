@@ -10,7 +10,7 @@ from typing import Any
 from engine.settings import SETTINGS_VERSION, Settings
 
 
-def _chosen(settings: Settings) -> dict[str, Any]:
+def changed_settings(settings: Settings) -> dict[str, Any]:
     defaults = Settings(model="-").to_json()
     chosen = {name: value for name, value in settings.to_json().items() if value != defaults[name]}
     sources = [{key: value for key, value in asdict(each).items() if value is not None} for each in settings.sources]
@@ -21,12 +21,15 @@ def _chosen(settings: Settings) -> dict[str, Any]:
 
 
 def as_file(settings: Settings) -> str:
-    return json.dumps({"format_version": SETTINGS_VERSION, **_chosen(settings)}, indent=2, ensure_ascii=False) + "\n"
+    return (
+        json.dumps({"format_version": SETTINGS_VERSION, **changed_settings(settings)}, indent=2, ensure_ascii=False)
+        + "\n"
+    )
 
 
 def as_command(settings: Settings) -> str:
     """Sources that no flag can describe need the settings file."""
-    chosen, words = _chosen(settings), ["trickletune", "train"]
+    chosen, words = changed_settings(settings), ["trickletune", "train"]
     for name, value in ({"settings": "settings.json"} if "sources" in chosen else chosen).items():
         flag = name.replace("_", "-")
         if isinstance(value, bool):
@@ -37,6 +40,6 @@ def as_command(settings: Settings) -> str:
 
 
 def as_python(settings: Settings) -> str:
-    arguments = "".join(f"    {name}={value!r},\n" for name, value in _chosen(settings).items())
+    arguments = "".join(f"    {name}={value!r},\n" for name, value in changed_settings(settings).items())
     imports = "from trickletune import Settings, TrainingJob\n\n"
     return f"{imports}settings = Settings(\n{arguments})\nrun = TrainingJob(settings).train()\n"

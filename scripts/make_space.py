@@ -14,6 +14,7 @@ sdk: gradio
 sdk_version: {gradio}
 python_version: "3.11"
 app_file: app.py
+license: apache-2.0
 short_description: Can your computer fine-tune that model, and how fast?
 ---
 
@@ -25,8 +26,10 @@ def write_space(folder: Path) -> None:
     project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
     pins = dict(pin.split("==") for pin in project["dependencies"])
     for name in ("engine", "ui", "assets"):
-        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__", "*.png", "samples"))
-    for name in ("app.py", "trickletune.py"):
+        shutil.copytree(
+            ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__", "train.png", "samples")
+        )
+    for name in ("app.py", "trickletune.py", "LICENSE"):
         shutil.copyfile(ROOT / name, folder / name)
     requirements = [f"{name}=={version}" for name, version in pins.items() if name not in _FOR_TRAINING]
     (folder / "requirements.txt").write_text("\n".join(requirements) + "\n", encoding="utf-8")

@@ -7,6 +7,7 @@ from engine.hardware.process import refuse_hub_kernels
 from tests.support.programs import free_port
 
 refuse_hub_kernels()  # as in a worker
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests run side by side, and threads that share a core crawl
 os.environ["OLLAMA_HOST"] = f"127.0.0.1:{free_port()}"  # never the developer's own
 
 

@@ -1,17 +1,21 @@
 """The slow tier: real models, downloaded if need be."""
 
 import json
-import os
 import re
+import select
 import shutil
+import socket
 import sys
 
+import nbformat
 import pytest
 import torch
+from nbclient import NotebookClient
 from peft import PeftModel
 from playwright.sync_api import expect
 
 from assets import ASSETS
+from benchmarks import gnu_time
 from benchmarks.export import Judge, reloaded
 from engine.data.order import split
 from engine.data.store import TokenStore
@@ -19,21 +23,21 @@ from engine.job import TrainedRun
 from engine.runs.chat import Talker
 from engine.weights.hub import fetch_model
 from tests.support.browser import chart_points, open_page, running_app, wait_for_points
-from tests.support.commands import events, trickletune, write_jsonl
+from tests.support.commands import ROOT, events, trickletune, write_jsonl
 from tests.support.exports import AWKWARD
 from tests.support.models import stock_base, stock_loss
 from tests.support.programs import create_from_modelfile, llama_cpp, ollama, rendered_by_ollama
 from trickletune import Settings, TrainingJob
 
 pytestmark = pytest.mark.slow
+with_captain = pytest.mark.xdist_group("captain")  # so that it is trained once
 
 SMALL, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "1.7B"))
 PROMPTS = ("What is a bicycle?", "How do I look after a goldfish?")
 
 
 def peak_gib(*arguments):
-    report = trickletune(*arguments, prefix=["/usr/bin/time", "-v"]).stderr
-    return int(re.search(r"Maximum resident set size \(kbytes\): (\d+)", report)[1]) / 2**20
+    return gnu_time.peak_gib(list(map(str, arguments)))[0]
 
 
 def prose(path, rows, characters):
@@ -41,52 +45,76 @@ def prose(path, rows, characters):
     return write_jsonl(path, [{"question": "Go on.", "answer": text[n * 500 :][:characters]} for n in range(rows)])
 
 
-def test_the_browser_journey_lowers_the_held_out_loss(tmp_path, monkeypatch):
-    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))  # so that the model is downloaded
-    with running_app() as (address, _), open_page(address) as page:
-        expect(page.locator("#hardware")).to_contain_text("Ready to train on", timeout=60_000)
-        page.get_by_role("button", name="Next: choose a model").click()
-        expect(page.locator("#estimate")).to_contain_text("Fits.")
-        page.get_by_role("button", name="Next: choose the data").click()
-        page.locator("#upload input[type=file]").set_input_files(ASSETS / "samples" / "notes_to_json.jsonl")
-        expect(page.locator("#data")).to_contain_text("120 of 120 rows are used")
-        page.get_by_role("button", name="Next: train").click()
-        page.get_by_role("button", name="Advanced").click()
-        page.get_by_role("textbox", name="Updates Stop after").fill("12")
-        page.get_by_role("button", name="Start training").click()
-        wait_for_points(page, 1, timeout=600_000)
-        assert len(chart_points(page)) < 12
-        expect(page.locator("#status")).to_contain_text(
-            "Finished. On examples it never saw, the loss fell", timeout=600_000
-        )
-        wait_for_points(page, 12)
-        expect(page.get_by_role("button", name="Download the adapter")).to_be_visible()
-        shown = chart_points(page, trace=1)
-
-    [run] = (tmp_path / "home" / "runs").iterdir()
-    assert max(event["done"] for event in events(run, "progress")) > 250e6
-    store, settings = TokenStore(run / "data"), json.loads((run / "run.json").read_text())["settings"]
-    held_out = store.read(split(store.groups, settings["holdout"], settings["seed"])[1])
-    [snapshot] = (tmp_path / "hub").glob("*/snapshots/*")
-    tuned = PeftModel.from_pretrained(stock_base(snapshot), run / "adapter")
-    with torch.no_grad():
-        after = stock_loss(tuned, held_out).item()
-        with tuned.disable_adapter():
-            before = stock_loss(tuned, held_out).item()
-    assert after < before
-    assert [shown[0], shown[-1]] == pytest.approx(
-        [before, after], rel=0.03
-    )  # a GPU, or a CPU that is fast in it, computes in bf16
+def start_with_every_default(page):
+    """Four clicks, and nothing typed."""
+    expect(page.locator("#hardware")).to_contain_text("Ready to train on", timeout=180_000)
+    page.get_by_role("button", name="Next: choose a model").click()
+    expect(page.locator("#estimate")).to_contain_text("Fits.")
+    page.get_by_role("button", name="Next: choose the data").click()
+    expect(page.locator("#data")).to_contain_text("80 of 80 rows are used")
+    page.get_by_role("button", name="Next: train").click()
+    expect(page.locator("#plan")).to_contain_text("Ready to train")
+    page.get_by_role("button", name="Start training").click()
+    wait_for_points(page, 1, timeout=600_000)
 
 
 @pytest.fixture(scope="module")
 def captain(tmp_path_factory):
+    """The first journey, from an empty home and with no model on the computer."""
     folder = tmp_path_factory.mktemp("captain")
-    flags = ("--model", SMALL, "--data", ASSETS / "samples" / "captain.jsonl", "--out", folder / "run")
-    trickletune("train", *flags, env=os.environ | {"TRICKLETUNE_HOME": str(folder / "home")})
-    return TrainedRun(folder / "run")
+    own = {"TRICKLETUNE_HOME": str(folder / "home"), "HF_HUB_CACHE": str(folder / "hub")}
+    with running_app(speed_tested=False, environment=own) as (address, _), open_page(address) as page:
+        start_with_every_default(page)
+        finished = "Finished. On examples it never saw, the loss fell"
+        expect(page.locator("#status")).to_contain_text(finished, timeout=1_800_000)
+        expect(page.get_by_role("button", name="Download the adapter")).to_be_visible()
+        [run] = map(TrainedRun, (folder / "home" / "runs").iterdir())
+        wait_for_points(page, len(events(run.folder, "step")))
+        assert chart_points(page, trace=1) == [event["loss"] for event in events(run.folder, "eval")]
+    return run
 
 
+@with_captain
+def test_the_first_journey_shows_the_held_out_loss_that_peft_finds(captain):
+    assert max(event["done"] for event in events(captain.folder, "progress")) > 250e6  # the download
+    store, settings = TokenStore(captain.data_folder), captain.settings
+    held_out = store.read(split(store.groups, settings.holdout, settings.seed)[1])
+    tuned = PeftModel.from_pretrained(stock_base(fetch_model(SMALL)), captain.adapter)
+    with torch.no_grad():
+        after = stock_loss(tuned, held_out).item()
+        with tuned.disable_adapter():
+            before = stock_loss(tuned, held_out).item()
+    first, *_, last = (event["loss"] for event in events(captain.folder, "eval"))
+    assert after < before
+    assert [first, last] == pytest.approx([before, after], rel=0.03)  # the device may compute in bf16
+
+
+def test_the_first_journey_needs_no_network_once_the_model_is_on_disk():
+    fetch_model(SMALL)
+    with socket.create_server(("127.0.0.1", 0)) as hub:  # which would never answer
+        own = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.getsockname()[1]}"}
+        with running_app(environment=own) as (address, _), open_page(address) as page:
+            start_with_every_default(page)
+            page.get_by_role("button", name="Stop and keep").click()
+            expect(page.locator("#status")).to_contain_text("Stopped after")
+        assert not select.select([hub], [], [], 0)[0]
+
+
+def test_the_example_notebook(tmp_path):
+    notebook = nbformat.read(ROOT / "examples" / "first_run.ipynb", 4)
+    NotebookClient(notebook, timeout=1200, resources={"metadata": {"path": tmp_path}}).execute()
+    shown = {
+        kind: value
+        for cell in notebook.cells
+        for out in cell.get("outputs", [])
+        for kind, value in out.get("data", {}).items()
+    }
+    training, held_out = shown["application/vnd.plotly.v1+json"]["data"]
+    assert (len(training["y"]), held_out["y"][-1] < held_out["y"][0] / 2) == (12, True)
+    assert re.search(r'<iframe[^>]*src="http://127\.0\.0\.1:\d+/"', shown["text/html"])
+
+
+@with_captain
 def test_the_persona_sample_with_every_default(captain):
     for prompt in PROMPTS:
         answer = trickletune("chat", captain.folder, "--prompt", prompt).stdout.strip()
@@ -95,6 +123,7 @@ def test_the_persona_sample_with_every_default(captain):
         assert answer.count("Arr!") == 1
 
 
+@with_captain
 def test_ollama_and_llama_cpp_answer_as_the_app_does(captain, tmp_path):
     [file] = captain.export("gguf", tmp_path / "gguf").path.glob("*.gguf")
     talker, model = Talker(captain, captain.adapter, dtype="fp32"), fetch_model(SMALL)
@@ -179,6 +208,13 @@ class TestTheMemoryPromise:
         refusal = trickletune("train", *flags, "--memory-gib", 0.1, status=2).stderr
         budget = float(re.search(r"a memory limit of ([\d.]+) GiB", refusal)[1]) + spare_gib
         assert peak_gib("train", *flags, "--memory-gib", budget) <= budget
+
+    def test_the_elevator_at_its_largest(self, tmp_path):
+        flags = ("--model", LARGE, "--data", ASSETS / "samples" / "lighthouse.txt", "--method", "elevator")
+        flags += ("--device", "cpu", "--seq-len", 64, "--batch", 1, "--steps", 2, "--holdout", 0)
+        assert peak_gib("train", *flags, "--memory-gib", 3.5, "--out", tmp_path / "run") <= 3.5
+        assert len(events(tmp_path / "run", "ride")) == 2
+        shutil.rmtree(tmp_path / "run")
 
     def test_examples_of_many_lengths_do_not_pile_up_kernels(self, tmp_path):
         rows = [{"question": "Go on.", "answer": "and on " * words} for words in range(5, 45)]

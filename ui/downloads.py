@@ -10,9 +10,9 @@ from engine.runs.folder import Run
 from engine.weights.licences import find_licence
 
 
-def zipped(run: Run, adapter: Path, name: str) -> str:
-    """The run's adapter, or one of its checkpoints', with a model card."""
-    return _zipped(run.folder, adapter, name, (adapter / "adapter_config.json").stat().st_mtime_ns)
+def zipped(origin: Origin, name: str) -> str:
+    """A run's adapter, or one of its checkpoints', with a model card."""
+    return _zipped(origin.run.folder, origin.tuning, name, origin.tuning.stat().st_mtime_ns)
 
 
 @cache
@@ -25,12 +25,8 @@ def download_folder() -> Path:
     return Path(_folder().name)
 
 
-def new_download(name: str) -> Path:
-    return Path(tempfile.mkdtemp(dir=download_folder())) / name
-
-
 @cache
 def _zipped(run: Path, adapter: Path, name: str, modified: int) -> str:
-    origin, folder = Origin(Run(run), adapter), new_download(name).parent
+    origin, folder = Origin(Run(run), adapter), Path(tempfile.mkdtemp(dir=download_folder()))
     write_adapter(origin, find_licence(origin.model_folder), folder)
     return str(zip_up(folder, f"{name}.zip"))

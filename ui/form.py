@@ -34,6 +34,10 @@ class Form:
         values = settings.to_json() | {"sources": settings.all_sources}
         return self.some_values({name: values[name] for name in self if values[name] or name != "sources"})
 
+    def first_values(self) -> dict[Any, Any]:
+        """Those that the page starts with, but for the data, which is left as it is."""
+        return {widget: widget.value for name, widget in self._widgets.items() if name != "sources"}
+
     def some_values(self, changes: Mapping[str, Any]) -> dict[Any, Any]:
         return {
             self[name]: ("" if value is None else str(value)) if isinstance(self[name], gr.Textbox) else value

@@ -8,6 +8,10 @@ def next_step(label: str, tab: str, visible: bool = True) -> gr.Button:
 
 
 def go_to(button: gr.Button, tab: str) -> gr.Button:
-    """Clicks the tab in the browser, which is instant however busy the computer is."""
-    button.click(None, js=f"() => document.querySelector('[role=tab][data-tab-id={tab}]').click()")
+    button.click(None, js=opening(tab))
     return button
+
+
+def opening(tab: str) -> str:
+    """JavaScript that clicks the tab, which is instant however busy the computer is."""
+    return f"() => document.querySelector('[role=tab][data-tab-id={tab}]').click()"

@@ -1,5 +1,7 @@
 """The page: five tabs, each leading to the next."""
 
+from collections.abc import Callable
+
 import gradio as gr
 
 from ui.data.tab import DataTab
@@ -7,18 +9,20 @@ from ui.estimate.tab import EstimateTab
 from ui.follower import Follower
 from ui.form import Form
 from ui.hardware.tab import HardwareTab
+from ui.masthead import build_masthead
 from ui.navigation import next_step
+from ui.remembering import remember_choices
 from ui.train.tab import TrainTab
 from ui.try_tab import TryTab
 
 _DAY_S = 24 * 3600
 
 
-def build_page() -> gr.Blocks:
+def build_page(on_quit: Callable[[], None]) -> gr.Blocks:
     form, follower = Form(), Follower()
     page = gr.Blocks(title="Trickletune", analytics_enabled=False, delete_cache=(_DAY_S, 7 * _DAY_S))
     with page:
-        gr.HTML("<h1>Trickletune</h1><span>Teach a language model on your own computer.</span>", elem_id="masthead")
+        build_masthead(follower, on_quit)
         with gr.Tabs() as tabs:
             with gr.Tab("Hardware", id="hardware"):
                 hardware = HardwareTab(follower)
@@ -38,4 +42,5 @@ def build_page() -> gr.Blocks:
         data.connect(data_tab)
         train.connect(train_tab)
         trial.connect(try_tab)
+        remember_choices(form, page)
     return page

@@ -2,6 +2,10 @@
 
 import os
 import sys
+import threading
+import time
+import webbrowser
+from contextlib import suppress
 
 import gradio as gr
 from starlette.middleware import Middleware
@@ -12,8 +16,11 @@ from engine.errors import UserError
 from ui.charts import PLOTLY_JS, plotly_head
 from ui.estimate.public import build_public_page
 from ui.guard import LocalOnly, NoFiles
+from ui.instance import Instance
 
 _FONTS = ("system-ui", "-apple-system", "Segoe UI", "sans-serif")  # Gradio's default fonts come from another host
+_INLINE_HEIGHT = 760
+_FAREWELL_S = 1.5  # for the page to hear that it may close
 
 
 def serve(port: int | None, browser: bool, estimator_only: bool = False) -> None:
@@ -22,22 +29,49 @@ def serve(port: int | None, browser: bool, estimator_only: bool = False) -> None
     os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     gr.set_static_paths([PLOTLY_JS])
-    on_space = bool(os.environ.get("SPACE_ID"))
-    guards = [] if on_space else [Middleware(LocalOnly)]
-    if on_space or estimator_only:
-        page, guards = build_public_page(), [*guards, Middleware(NoFiles)]
-    else:
-        from ui.page import build_page  # needs libraries that the estimator does without
+    on_space, quitting = bool(os.environ.get("SPACE_ID")), threading.Event()
+    instance = None if on_space or estimator_only else Instance()
+    if instance and (address := instance.claim()):
+        _show(address, browser, "already open")
+        return
 
-        page = build_page()
-    in_notebook = "ipykernel" in sys.modules
+    try:
+        if instance:
+            from ui.page import build_page  # needs libraries that the estimator does without
+
+        page = build_page(quitting.set) if instance else build_public_page()
+        guards = [Middleware(LocalOnly)] * (not on_space) + [Middleware(NoFiles)] * (not instance)
+        address = _launch(page, port, guards, on_space)
+    except BaseException:
+        if instance:
+            instance.release()
+        raise
+
+    def close_when_asked() -> None:
+        with suppress(KeyboardInterrupt):
+            while not quitting.wait(0.25):  # in steps, since on Windows a wait cannot be interrupted
+                pass
+            time.sleep(_FAREWELL_S)
+        page.close(verbose=False)
+        if instance:
+            instance.release()
+
+    if instance:
+        instance.announce(address)
+    _show(address, browser and not on_space, "open")
+    if _in_notebook():
+        threading.Thread(target=close_when_asked, name="trickletune-app", daemon=True).start()
+    else:
+        close_when_asked()
+
+
+def _launch(page: gr.Blocks, port: int | None, guards: list[Middleware], on_space: bool) -> str:
     try:
         _, address, _ = page.launch(
             server_name=None if on_space else "127.0.0.1",  # a Space names its own
             server_port=port,
             share=False,
-            inline=in_notebook,
-            inbrowser=browser and not (in_notebook or on_space),
+            inline=False,
             prevent_thread_lock=True,
             quiet=True,
             app_kwargs={"middleware": guards},
@@ -45,6 +79,8 @@ def serve(port: int | None, browser: bool, estimator_only: bool = False) -> None
             theme=gr.themes.Soft(primary_hue="teal", font=_FONTS, font_mono=("ui-monospace", "monospace")),
             css_paths=ASSETS / "app.css",
             head=plotly_head(),
+            favicon_path=ASSETS / "icon.png",
+            pwa=True,
             footer_links=[],
             run_history=False,
             enable_monitoring=False,
@@ -52,7 +88,22 @@ def serve(port: int | None, browser: bool, estimator_only: bool = False) -> None
             mcp_server=False,
         )
     except OSError as error:
-        raise UserError(f"Port {port or 7860} is in use. Choose another with --port, or leave --port out.") from error
-    print(f"Trickletune is open at {address}", flush=True)
-    if not in_notebook:
-        page.block_thread()
+        if port is None:
+            raise UserError("None of the ports from 7860 on is free. Choose another with --port.") from error
+        print(f"Port {port} is in use, so Trickletune takes another.", file=sys.stderr)
+        return _launch(page, None, guards, on_space)
+    return address
+
+
+def _in_notebook() -> bool:
+    return "ipykernel" in sys.modules
+
+
+def _show(address: str, browser: bool, state: str) -> None:
+    print(f"Trickletune is {state} at {address}", flush=True)
+    if _in_notebook():
+        from IPython.display import IFrame, display
+
+        display(IFrame(address, "100%", _INLINE_HEIGHT, extras=['allow="clipboard-write"']))
+    elif browser:
+        webbrowser.open(address)

@@ -8,6 +8,7 @@ from pathlib import Path
 from engine.data.prepare import Summary
 from engine.export.origin import Origin
 from engine.planning.adapters import describe_adapter
+from engine.runs.storage import CARD_MARK
 
 _TITLES = {"adapter": "A LoRA adapter for", "merged": "A fine-tune of", "gguf": "A fine-tune, in GGUF, of"}
 _SETTINGS = ("method", "lr", "schedule", "warmup", "weight_decay", "batch", "seq_len", "seed")
@@ -49,7 +50,7 @@ def write_card(origin: Origin, format: str, licence: dict[str, str], folder: Pat
     parts = [
         "\n".join(["---", *(f"{key}: {json.dumps(value)}" for key, value in header.items() if value), "---"]),
         f"# {_TITLES[format]} {_code(origin.base_name)}",
-        f"Trained with Trickletune. The base model {terms}. Its terms apply to this model too.",
+        f"{CARD_MARK} The base model {terms}. Its terms apply to this model too.",
         "## How to load it",
         _LOADING[format].format(base=json.dumps(origin.base_name).replace("`", "\\x60")),
         *_prompting(origin),

@@ -16,7 +16,15 @@ from engine.runs.devices import any_device_in_use
 from engine.runs.folder import Run, past_runs
 from engine.weights.hub import model_caches
 
-_WORKING_COPIES = {"nf4": "4-bit copies of models", "tokens": "Prepared examples", "datasets": "Downloaded data sets"}
+CARD_MARK = "Trained with Trickletune."
+"""In each export's card."""
+_AGAIN = "They are made again when they are needed."
+_WORKING_COPIES = {
+    "nf4": ("4-bit copies of models", _AGAIN),
+    "tokens": ("Prepared examples", _AGAIN),
+    "datasets": ("Downloaded data sets", _AGAIN),
+    "added": ("Data that you added", "Your own files and your runs stay. What you typed or pasted goes."),
+}
 _OUR_NAME = re.compile(r"\.?[0-9a-f]{20}(\.draft)?")  # the user may keep things of their own in a chosen folder
 
 
@@ -59,17 +67,16 @@ def _models() -> Iterator[Stored]:
 def _exports() -> Iterator[Stored]:
     again = "It can be exported again as long as its run is kept. Ollama keeps a copy of its own."
     for card in (card for home in homes() for card in exports_folder(home).glob("[!.]*/README.md")):
-        if b"Trained with Trickletune." in card.read_bytes():  # and so it is not the user's own folder
+        if CARD_MARK.encode() in card.read_bytes():  # and so it is not the user's own folder
             folder = card.parent
             yield Stored(f"Export {folder.name}", folder, _size(folder), again, partial(_remove, [folder]))
 
 
 def _copies() -> Iterator[Stored]:
     for home in homes():
-        for part, name in _WORKING_COPIES.items():
+        for part, (name, consequence) in _WORKING_COPIES.items():
             own = [folder for folder in (home / part).glob("*") if _OUR_NAME.fullmatch(folder.name)]
-            again = "They are made again when they are needed."
-            yield Stored(name, home / part, sum(map(_size, own)), again, partial(_remove, own))
+            yield Stored(name, home / part, sum(map(_size, own)), consequence, partial(_remove, own))
 
 
 def _remove(folders: list[Path]) -> None:

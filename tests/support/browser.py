@@ -3,8 +3,8 @@
 import contextlib
 import os
 import shutil
-import signal
 import subprocess
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -12,30 +12,46 @@ from playwright.sync_api import expect, sync_playwright
 
 from tests.support.commands import COMMAND, assume_speed_tested
 
+_BROWSERS = (
+    "chromium",
+    "google-chrome",
+    "chromium-browser",
+    "/Applications/Google Chrome.app/Contents/MacOS/Google Chrome",
+    "C:/Program Files/Google/Chrome/Application/chrome.exe",
+)
+
 expect.set_options(timeout=60_000)  # generous, since nothing here tests speed
 
 
 @contextlib.contextmanager
 def running_app(command=(*COMMAND, "--no-browser"), stop_runs=True, speed_tested=True, environment=None):
-    """Yields the address and the process."""
+    """Yields the address and the process. Fails if the app, or a worker, prints a traceback."""
     if speed_tested:
         assume_speed_tested()
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=os.environ | (environment or {})) as process:
+    environment = os.environ | (environment or {})
+    with (
+        tempfile.TemporaryFile("w+", errors="replace") as log,
+        subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True, env=environment) as process,
+    ):
         try:
             line = process.stdout.readline()
             assert line.startswith("Trickletune is open at http://127.0.0.1:"), line
             yield line.split()[-1], process
         finally:
-            for run in Path(os.environ["TRICKLETUNE_HOME"]).glob("runs/*"):
+            log.seek(0)
+            print(printed := log.read())
+            for run in Path(environment["TRICKLETUNE_HOME"]).glob("runs/*"):
                 if stop_runs:  # a worker would outlive the app
                     (run / "stop").touch()
-            process.send_signal(signal.SIGTERM)
+            process.terminate()
+    logs = Path(environment["TRICKLETUNE_HOME"]).glob("runs/*/worker.log")
+    assert "Traceback" not in printed + "".join(path.read_text(errors="replace") for path in logs)
 
 
 @contextlib.contextmanager
 def open_page(address, **context):
     """Fails if the page logs an error or asks another host for anything."""
-    chromium = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    chromium = next(filter(None, map(shutil.which, _BROWSERS)), None)
     if chromium is None:
         (pytest.fail if os.environ.get("CI") else pytest.skip)("Chromium is not installed")
     with sync_playwright() as playwright:

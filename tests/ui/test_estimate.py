@@ -43,7 +43,7 @@ def test_from_the_speed_test_to_a_measured_plan(chat_model, tmp_path):
         page.get_by_role("button", name="Use a memory limit of").click()
         expect(page.locator("#needs")).to_contain_text("from a data sheet")
         page.get_by_role("button", name="Compare with plain").click()
-        expect(page.locator("#comparison")).to_contain_text("transformers + PEFT, all weights")
+        expect(page.locator("#comparison")).to_contain_text("transformers + PEFT, Full")
         page.get_by_role("button", name="Would more memory").click()
         expect(page.locator("#budget-chart .point").first).to_be_visible()
         assert chart_points(page, "budget-chart")[-1] <= chart_points(page, "budget-chart")[0]

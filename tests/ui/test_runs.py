@@ -57,7 +57,7 @@ def test_train_more_overlay_reuse_and_delete(finished):
         pick(page, "Also draw on the chart", "first")
         expect(page.locator("#loss-chart .legend")).to_contain_text("first")
         pick(page, "Run", "first")
-        page.get_by_role("button", name="Start from its adapter").click()
+        page.get_by_role("button", name="Start from its result").click()
         page.get_by_role("button", name="Advanced").click()
         expect(page.get_by_role("textbox", name="Learning rate The")).to_have_value("0.01")
         expect(page.get_by_role("textbox", name="Held out")).to_have_value("")

@@ -1,18 +1,22 @@
-"""The ways to add data: files, pasted text, a typed table, or a Hugging Face data set."""
+"""The ways to add data: files, a folder, pasted text, a typed table, or a Hugging Face data set."""
 
 import csv
 import hashlib
 import io
+import shutil
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import gradio as gr
 
-from engine.data.formats.opening import KINDS
+from engine.data.formats.opening import KINDS, SUFFIXES
 from engine.data.hub_data import SUGGESTIONS, list_parts, search_datasets
 from engine.errors import UserError
-from engine.places import home
+from engine.files import file_digest
+from engine.places import added_folder
 from engine.settings import HUB_ROWS, Source
 from ui import markup
 
@@ -35,6 +39,9 @@ def build_ways() -> list[Way]:
         with gr.Tab("Files"):
             files = gr.File(file_count="multiple", show_label=False, height=130, elem_id="upload")
             gr.HTML(markup.hint(f"{KINDS}."))
+        with gr.Tab("Folder"):
+            folder = gr.File(file_count="directory", show_label=False, height=130, elem_id="upload-folder")
+            gr.HTML(markup.hint("Click, and choose a folder. Every file of a kind that can be read is used."))
         with gr.Tab("Paste"):
             pasted = gr.Textbox(
                 "", label="Text to learn", lines=5, max_lines=8, info="Prose, or cells copied from a spreadsheet."
@@ -59,20 +66,48 @@ def build_ways() -> list[Way]:
         with gr.Tab("Hugging Face"):
             from_hub = _build_hub_way()
     return [
-        Way(files.upload, [files], lambda paths: [Source(path=path) for path in paths or []], clears=files),
+        Way(files.upload, [files], lambda paths: [_kept(Path(path)) for path in paths or []], clears=files),
+        Way(folder.upload, [folder], _folder_source, clears=folder),
         Way(add_text.click, [pasted], _pasted_source, clears=pasted),
         Way(add_table.click, [table], _typed_source),
         from_hub,
     ]
 
 
-def _saved(name: str, text: str) -> Source:
-    """What is typed becomes a file in the app's folder, so that it is read like any other and outlives the page."""
-    content = text.encode(errors="replace")
-    path = home() / "typed" / hashlib.sha256(content).hexdigest()[:16] / name
+def _place(digest: str, name: str) -> Path:
+    """What is added is kept in the app's folder, so that it outlives the page and Gradio's own copy."""
+    path = added_folder() / digest[:20] / name
     path.parent.mkdir(parents=True, exist_ok=True)
+    return path
+
+
+def _saved(name: str, text: str) -> Source:
+    content = text.encode(errors="replace")
+    path = _place(hashlib.sha256(content).hexdigest(), name)
     path.write_bytes(content)
     return Source(path=str(path))
+
+
+def _kept(upload: Path) -> Source:
+    return Source(path=str(shutil.copyfile(upload, _place(file_digest(upload), upload.name))))
+
+
+def _folder_source(paths: list[str] | None) -> list[Source]:
+    """A browser gives the files, but neither the folder's name nor its subfolders'."""
+    uploads = list(map(Path, paths or []))
+    files = sorted((path.name, file_digest(path), path) for path in uploads if path.suffix.lower() in SUFFIXES)
+    if not files:
+        raise UserError(f"That folder has no file that can be read. These can: {KINDS}.")
+    digest = hashlib.sha256(repr([file[:2] for file in files]).encode()).hexdigest()
+    (folder := _place(digest, f"folder-{digest[:4]}")).mkdir(exist_ok=True)
+    seen: Counter[str] = Counter()
+    for name, _, path in files:
+        seen[name.lower()] += 1
+        number = seen[name.lower()]
+        shutil.copyfile(path, folder / (f"{path.stem} ({number}){path.suffix}" if number > 1 else name))
+    for path in uploads:
+        (folder / path.name).touch()  # an empty stand-in for any other, so that the report names it
+    return [Source(path=str(folder))]
 
 
 def _pasted_source(text: str) -> list[Source]:

@@ -1,16 +1,17 @@
 """What the export buttons do. Each returns its report as HTML."""
 
-import shutil
 from pathlib import Path
 
 from engine.errors import UserError
 from engine.export import ollama
 from engine.export.exporting import export
+from engine.export.origin import Origin
 from engine.export.request import Exported, OnStatus, Request, Status
 from engine.files import size_text
+from engine.runs.folder import Run
 from engine.tasks import run_task
 from ui import markup
-from ui.downloads import new_download
+from ui.downloads import zipped
 
 
 def lm_studio_folder() -> Path:
@@ -54,7 +55,7 @@ class Actions:
     def _export(self, request: Request, on_status: OnStatus) -> Exported:
         self.last, self.download = (request, export(request, on_status)), None
         if request.format == "adapter":
-            self.download = shutil.make_archive(str(new_download(request.out.name)), "zip", self.last[1].path)
+            self.download = zipped(Origin.choose(Run(request.run), request.step), request.out.name)
         return self.last[1]
 
 

@@ -8,21 +8,27 @@ from typing import Any
 import gradio as gr
 
 from engine.errors import UserError
+from engine.export.origin import Origin
 from engine.planning.estimate import estimate
+from engine.recipes import changed_settings
 from engine.runs.events import Event, EventReader
 from engine.runs.folder import past_runs
+from engine.settings import Settings
 from ui import markup
 from ui.charts import chart
+from ui.data.goals import FIRST_GOAL, GOALS
 from ui.downloads import zipped
+from ui.events import on_any
 from ui.follower import Follower, RunView
 from ui.form import Form, Values
 from ui.methods import METHODS
-from ui.navigation import go_to, next_step
+from ui.navigation import next_step, opening
 from ui.train.curves import detail_charts, loss_chart
 from ui.train.past_runs import PastRuns
 from ui.train.status import run_status
 
 _PRESETS = [("Quick test", "quick"), ("Balanced", "balanced"), ("Thorough", "thorough")]
+_IN_SIGHT = ("model", "method", "data", "sources", "prompt_column", "response_column", "preset", "stop_by")
 _ADVANCED = (
     {"epochs": "Epochs", "steps": "Updates", "max_tokens": "Tokens", "minutes": "Minutes"},
     {"batch": "Batch", "holdout": "Held out", "eval_every": "Test interval", "patience": "Patience"},
@@ -44,7 +50,7 @@ class TrainTab:
             self._download = gr.DownloadButton("Download the adapter", visible=False)
             self._best = gr.DownloadButton("Download the best checkpoint", visible=False)
             self._more = gr.Button("Train more", visible=False)
-            self._build_on = go_to(gr.Button("Teach it conversations next", visible=False), "data")
+            self._build_on = gr.Button("Teach it conversations next", visible=False)
             self._try = next_step("try it", "try", visible=False)
         self._chart = chart("loss-chart")
         with gr.Row():
@@ -58,7 +64,9 @@ class TrainTab:
                 )
                 form.bind("preset", preset)
                 self._knobs = [preset, form.knob("stop_by", "Stop by", placeholder="no limit")]
-            self._start = gr.Button("Start training", variant="primary")
+            with gr.Row():
+                self._start = gr.Button("Start training", variant="primary", scale=4)
+                self._reset = gr.Button("Reset the settings", scale=1)
         with gr.Accordion("Advanced", open=False):
             with gr.Row():
                 self._details += [chart("rate-chart"), chart("norm-chart"), chart("time-chart")]
@@ -74,8 +82,9 @@ class TrainTab:
         """Call once every tab has added its choices to the form."""
         form, follower = self._form, self._follower
         edits = [knob.change for knob in self._knobs]  # type: ignore[attr-defined]
-        gr.on(
-            [tab.select, *edits],
+        reset = self._reset.click(form.first_values, outputs=form.widgets, show_progress="hidden")
+        on_any(
+            [tab.select, reset.then, *edits],
             self._describe,
             form.inputs,
             self._plan,
@@ -91,7 +100,8 @@ class TrainTab:
         ]
         self._stop.click(lambda: follower.request("stop"), queue=False)
         self._pause.click(lambda: follower.request("pause"), queue=False)
-        self._build_on.click(self._use_as_base, outputs=[form["model"], form["method"]], show_progress="hidden")
+        based = self._build_on.click(self._use_as_base, outputs=form.widgets, show_progress="hidden")
+        based.then(None, js=opening("data"))
         live = [self._shown, self._timer, self._plan, self._status, self._setup, *self._run_buttons]
         live += [self._chart, *self._details, self._notes]
         triggers: list[Any] = [tab.select, self._timer.tick, *(event.then for event in begun), *self._past.connect(tab)]
@@ -114,21 +124,27 @@ class TrainTab:
 
     def _use_as_base(self) -> Any:
         view = self._follower.snapshot()
-        return (str(view.run.model), "lora") if view and view.run.model else gr.skip()
+        if not (view and view.run.model):
+            return gr.skip()
+        given = view.run.settings_as_given  # of which only what concerns the computer still applies
+        computer = {name: getattr(given, name) for name in ("device", "memory_gib", "processes")}
+        return self._form.values(Settings(model=str(view.run.model), sources=[GOALS[FIRST_GOAL].sample], **computer))
 
     def _describe(self, values: Values) -> str:
         view = self._follower.snapshot()
         if view and not view.ending:
             return ""
         try:
-            plan = estimate(self._form.settings(values), tokenise=False)
+            plan = estimate(settings := self._form.settings(values), tokenise=False)
         except (UserError, OSError) as error:
             return markup.failure(error)
         if not plan.fits:
             return markup.verdict("bad", plan.verdict, ["Change it on the Estimate tab."])
         chosen = f"{plan.settings.model} on {', '.join(source.name for source in plan.settings.all_sources)}"
         chosen += f" ({METHODS[plan.settings.method].label})"
-        return markup.verdict("info", f"{'Next run' if view else 'Ready to train'}: {chosen}.", [plan.verdict])
+        return markup.verdict(
+            "info", f"{'Next run' if view else 'Ready to train'}: {chosen}.", [plan.verdict, *_unusual(settings)]
+        )
 
     def _refresh(self, shown: str, overlaid: list[str] | None) -> dict[Any, Any]:
         view = self._follower.snapshot()
@@ -160,10 +176,10 @@ class TrainTab:
             self._stop: gr.Button("Stop and keep" if view.steps else "Cancel", visible=working),
             self._resume: gr.Button(visible=resumable, variant="secondary" if kind == "stopped" else "primary"),
             self._download: gr.DownloadButton(
-                value=adapter and zipped(view.run, adapter, f"{name}-adapter"), visible=bool(adapter)
+                value=adapter and zipped(Origin(view.run, adapter), f"{name}-adapter"), visible=bool(adapter)
             ),
             self._best: gr.DownloadButton(
-                value=best and zipped(view.run, best, f"{name}-{best.name}"), visible=bool(best)
+                value=best and zipped(Origin(view.run, best), f"{name}-{best.name}"), visible=bool(best)
             ),
             self._more: gr.Button(visible=kind == "finished"),
             self._build_on: gr.Button(visible=kind == "finished" and bool(view.run.model)),
@@ -172,6 +188,16 @@ class TrainTab:
                 variant="secondary" if resumable and kind != "stopped" else "primary",
             ),
         }
+
+
+def _unusual(settings: Settings) -> list[str]:
+    """Choices are remembered, and most lie out of sight under Advanced."""
+    named = [
+        f"{name.replace('_', '-')} {str(value)[:60]}"
+        for name, value in changed_settings(settings).items()
+        if name not in _IN_SIGHT
+    ]
+    return [f"You have set: {', '.join(named)}."] * bool(named)
 
 
 def _reporting(action: Callable[..., None]) -> Callable[..., str]:

@@ -1,0 +1,65 @@
+"""Opening, reopening and closing the app."""
+
+import socket
+
+import pytest
+from playwright.sync_api import expect
+
+from engine.runs.diagnostics import diagnostics
+from engine.runs.events import append_event
+from engine.runs.faults import explain
+from engine.runs.folder import Run
+from engine.settings import Settings
+from tests.support.browser import choose_model, open_page, reload, running_app
+from tests.support.commands import COMMAND, trickletune
+
+
+def test_a_busy_port_a_second_launch_and_what_the_page_offers(chat_model, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as other:
+        busy = other.getsockname()[1]
+        with (
+            running_app([*COMMAND, "--no-browser", "--port", str(busy)]) as (address, app),
+            open_page(address, permissions=["clipboard-read", "clipboard-write"]) as page,
+        ):
+            assert f":{busy}/" not in address
+            assert trickletune("--no-browser", timeout=120).stdout == f"Trickletune is already open at {address}\n"
+            expect(page).to_have_title("Trickletune")
+            expect(page.locator("link[rel=manifest]")).to_have_count(1)
+            problems = page.context.new_cdp_session(page).send("Page.getInstallabilityErrors")["installabilityErrors"]
+            assert {problem["errorId"] for problem in problems} <= {"in-incognito"}
+
+            page.get_by_role("button", name="Copy diagnostics").click()
+            page.wait_for_function("navigator.clipboard.readText().then(text => text.includes('transformers: '))")
+
+            page.get_by_role("tab", name="Estimate").click()
+            choose_model(page, chat_model)
+            page.get_by_label("Memory limit").fill("3.25")
+            while "3.25" not in "".join(path.read_text() for path in tmp_path.glob("home/choices.json")):
+                expect(page.locator("#estimate")).to_contain_text("3.25 GiB allowed")
+            reload(page)
+            page.get_by_role("tab", name="Train").click()
+            expect(page.locator("#plan")).to_contain_text("You have set: memory-gib 3.25.")
+            page.get_by_role("button", name="Reset the settings").click()
+            expect(page.locator("#plan")).to_contain_text("Ready to train: HuggingFaceTB/SmolLM2-135M-Instruct")
+            expect(page.locator("#plan")).not_to_contain_text("You have set")
+
+            page.get_by_role("button", name="Quit").click()
+            expect(page.get_by_text("Trickletune has closed.")).to_be_visible()
+            assert app.wait(60) == 0
+
+
+@pytest.mark.parametrize("fault", [KeyError("secret row"), OSError(2, "secret", "/home/secret")])
+def test_diagnostics_hold_nothing_of_the_users(tmp_path, monkeypatch, fault):
+    monkeypatch.setenv("HF_TOKEN", "hf_secret")
+    own = dict.fromkeys(("data", "system_prompt", "prompt_column", "from_adapter"), "secret")
+    run = Run.create(Settings(model="secret/model", out=str(tmp_path / "secret"), rank=7, **own))
+    append_event(run.events_file, "note", message="secret.csv has 3 rows")
+    try:
+        raise fault
+    except Exception as error:
+        append_event(run.events_file, "failed", message=explain(error, run))
+    report = diagnostics(run)
+    assert "secret" not in report
+    assert str(tmp_path.parent) not in report
+    assert all(part in report for part in ("rank=7", "state: failed", "Processor: ", "torch: "))
+    assert ("Fault: KeyError < test_desktop.py:" in report) == isinstance(fault, KeyError)

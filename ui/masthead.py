@@ -1,0 +1,45 @@
+"""The top of the page: its name, and the buttons that belong to no tab."""
+
+import json
+from collections.abc import Callable
+
+import gradio as gr
+
+from engine.runs.diagnostics import diagnostics
+from ui.follower import Follower
+
+_COPY = "report => { navigator.clipboard?.writeText(report).catch(() => {}); }"
+_CLOSED = (
+    "<!doctype html><meta charset=utf-8><meta name=color-scheme content='light dark'><title>Trickletune</title>"
+    "<body style='font-family: system-ui; text-align: center; margin-top: 30vh'><h1>Trickletune has closed.</h1>"
+    "<p>You can close this window. A run that was training carries on; start Trickletune again to see it."
+)
+# A page of its own, so that nothing goes on asking the server.
+_LEAVE = f"() => location.replace(URL.createObjectURL(new Blob([{json.dumps(_CLOSED)}], {{type: 'text/html'}})))"
+
+
+def build_masthead(follower: Follower, on_quit: Callable[[], None]) -> None:
+    with gr.Row(equal_height=True):
+        gr.HTML("<h1>Trickletune</h1><span>Teach a language model on your own computer.</span>", elem_id="masthead")
+        diagnose = gr.Button("Copy diagnostics", size="sm", scale=0, min_width=150)
+        leave = gr.Button("Quit", size="sm", scale=0, min_width=70)
+    with gr.Row(visible=False) as shown:
+        report = gr.Textbox(
+            "",
+            label="Copied. Paste it where you ask for help.",
+            info="It has no token, no file's name and none of your data.",
+            buttons=["copy"],
+            interactive=False,
+            max_lines=6,
+            autoscroll=False,
+            elem_id="diagnostics",
+        )
+        hide = gr.Button("Hide", size="sm", scale=0, min_width=70, elem_classes="aside")
+
+    def write() -> tuple[str, gr.Row]:
+        view = follower.snapshot()
+        return diagnostics(view.run if view else None), gr.Row(visible=True)
+
+    diagnose.click(write, outputs=[report, shown]).then(None, report, js=_COPY)
+    hide.click(lambda: gr.Row(visible=False), outputs=shown, show_progress="hidden")
+    leave.click(on_quit, queue=False).then(None, js=_LEAVE)

@@ -1,0 +1,39 @@
+"""The page's choices, kept from one visit to the next as a settings file in the app's folder."""
+
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import gradio as gr
+
+from engine.errors import UserError
+from engine.files import write_whole
+from engine.places import own_folder
+from engine.recipes import as_file
+from engine.settings import Settings, read_settings_file
+from ui.form import Form, Values
+
+
+def _file() -> Path:
+    return own_folder() / "choices.json"
+
+
+def remember_choices(form: Form, page: gr.Blocks) -> None:
+    """Call once every tab has added its choices to the form."""
+
+    def save(values: Values) -> None:
+        with suppress(UserError, OSError):  # half-typed, or the drive is full; the last good ones stand
+            write_whole(_file(), as_file(replace(form.settings(values), stop_by=None)))  # a time is for that day
+
+    def restore() -> Any:
+        try:
+            settings = Settings.from_json(read_settings_file(_file()))
+        except UserError:
+            return gr.skip()
+        present = [source for source in settings.all_sources if source.hub or Path(source.path or "").exists()]
+        return form.values(replace(settings, data=None, sources=present))
+
+    page.load(restore, outputs=form.widgets, show_progress="hidden", queue=False)
+    changes = [widget.change for widget in form.widgets]  # type: ignore[attr-defined]
+    gr.on(changes, save, form.inputs, trigger_mode="always_last", show_progress="hidden")
