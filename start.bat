@@ -3,6 +3,7 @@ rem Double-click this on Windows. It only finds a Python; scripts\bootstrap.py d
 setlocal
 chcp 65001 >nul
 set "HERE=%~dp0"
+if not exist "%HERE%scripts\bootstrap.py" goto still_zipped
 set "CHECK=import sys, ensurepip; sys.exit(not (3, 11) <= sys.version_info < (3, 15))"
 
 set PYTHON="%HERE%.venv\Scripts\python.exe"
@@ -31,5 +32,10 @@ exit /b %STATUS%
 
 :no_python
 echo No Python was downloaded. Install Python 3.13 from https://www.python.org/downloads/ and start again.
+pause
+exit /b 2
+
+:still_zipped
+echo Trickletune is still inside its ZIP file. Right-click the ZIP, choose Extract All, and start it from there.
 pause
 exit /b 2

@@ -229,6 +229,11 @@ class Settings:
         return self.method in ("elevator", "full")
 
     @property
+    def learns_markers(self) -> bool:
+        """The elevator leaves the embeddings and the head as they are, so it cannot."""
+        return self.train_tokens and self.method != "elevator"
+
+    @property
     def all_sources(self) -> list[Source]:
         """`data`, with its columns, and then `sources`."""
         if not self.data:

@@ -26,7 +26,7 @@ def build(settings: dict[str, Any], tokenizer: str, limits: dict[str, int], fold
     chosen = Settings.from_json(settings)
     limit = Limits(**limits)
     encoder = load_encoder(Path(tokenizer))
-    chat_format = choose_format(encoder, chosen.model, chosen.chat_format, chosen.train_tokens)
+    chat_format = choose_format(encoder, chosen.model, chosen.chat_format, chosen.learns_markers)
     seen = np.zeros(1 + max(encoder.tokenizer.get_vocab().values()), dtype=bool)
     tokenise, report = Tokeniser(chat_format, limit.chat, limit.text), Report()
     lengths: Counter[int] = Counter()

@@ -174,10 +174,15 @@ class TemplateFormat(ChatFormat):
             before = self._render([_QUESTION], prompt=True, thinking=thinking)
             whole = self._render([_QUESTION, reply], thinking=thinking)
         if not whole.startswith(before) and reply.get("tool_calls"):
-            raise CannotFormat("it writes tool calls differently in a prompt and in a reply")
+            # Gemma 4 ends a prompt with an empty thought, which it leaves out once a reply follows.
+            before = self._render([_QUESTION, _ANSWER]).rpartition(_ANSWER["content"])[0]
+            if not whole.startswith(before):
+                raise CannotFormat("it writes tool calls differently in a prompt and in a reply")
         text = whole[len(before) :] if whole.startswith(before) else reply["content"]
         text = text.rpartition(self._stop)[0] if self._stop in text else text
-        return self.encoder.encode(prompt), [*self.encoder.encode_more(text), self.stop_id]
+        ids = self.encoder.encode_more(text)
+        has_ended = reply.get("tool_calls") and ids and ids[-1] in self.encoder.eos_ids  # by asking for the result
+        return self.encoder.encode(prompt), ids if has_ended else [*ids, self.stop_id]
 
 
 class MarkerFormat(TemplateFormat):

@@ -78,7 +78,7 @@ def prepare(
 ) -> tuple[TokenStore, Summary]:
     sources = [asdict(source) | {"share": None} for source in settings.all_sources]
     choices = [_CACHE_VERSION, settings.model, settings.chat_format, settings.system_prompt, asdict(limits), sources]
-    digest = hashlib.sha256(json.dumps([*choices, settings.train_tokens]).encode())
+    digest = hashlib.sha256(json.dumps([*choices, settings.learns_markers]).encode())
     data = [file.path for source in settings.all_sources for file in files_of(source, on_progress)]
     for path in (*data, *(tokenizer / name for name in SMALL_FILES)):
         if path.is_file():

@@ -26,7 +26,7 @@ class Origin:
     def choose(cls, run: Run, step: int | None = None) -> Self:
         """Without a step, the run's own result; or, if it has none yet, its last checkpoint."""
         _ = run.settings  # refuses a folder that is not a run
-        if step is None and (result := run.adapter or (run.model if run.is_finished else None)):
+        if step is None and (result := run.adapter or run.model):
             return cls(run, result)
         checkpoints = Checkpoints(run.folder)
         if not (steps := checkpoints.steps()):

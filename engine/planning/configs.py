@@ -18,6 +18,7 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "gemma3": _GEMMA | {"vocab_size": 262208, "sliding_window": 4096},
     "gemma4": _GEMMA
     | {"vocab_size": 262144, "sliding_window": 512, "global_head_dim": 512, "hidden_size_per_layer_input": 256},
+    "gemma4_unified": _GEMMA | {"vocab_size": 262144, "sliding_window": 1024, "global_head_dim": 512},
     "gpt2": {"tie_word_embeddings": True, "max_position_embeddings": 1024, "attention_bias": True, "mlp_bias": True},
     "gpt_oss": {"attention_bias": True, "mlp_bias": True},
     "qwen3_5": {"head_dim": 256, "full_attention_interval": 4},
@@ -60,6 +61,8 @@ class _Config:
         self._given = {**config, **(text if isinstance(text, dict) else {})}
         named = {_OTHER_NAMES.get(name, name): value for name, value in self._given.items() if value is not None}
         self._values = _DEFAULTS.get(self._kind, {}) | named
+        if self._kind == "gemma4_unified":  # whose text half is Gemma 4's, without inputs for each layer
+            self._kind, self._values["hidden_size_per_layer_input"] = "gemma4", 0
         self._hidden, self._layers = self._size("hidden_size"), self._size("num_hidden_layers")
 
     def _size(self, name: str, default: int | None = None, values: Any = None) -> int:

@@ -289,6 +289,10 @@ class Planner:
             yield "It is a mixture of experts, so the adapter goes on attention alone."
         if self.target.processes > 1:
             yield f"Each of {self.target.processes} processes needs this much, and takes a share of every update."
+        if settings.batch and settings.batch < self.target.processes:
+            yield f"An update has too few examples to keep them all busy. Set batch to {self.target.processes} or more."
+        if settings.train_tokens and not settings.learns_markers:
+            yield "The elevator cannot teach chat markers. Teach them afterwards, with LoRA."
         if work.trains_rows and not work.depths and self.markers:
             yield f"It also trains the {len(self.markers)} markers and added tokens that the examples use."
         if self.settings.memory_gib and self.settings.memory_gib * GIB > self.target.free_bytes:

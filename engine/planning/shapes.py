@@ -49,6 +49,8 @@ FAMILIES = {
     "gemma3_text": _GEMMA3,
     "gemma4": _GEMMA4,
     "gemma4_text": _GEMMA4,
+    "gemma4_unified": _GEMMA3,
+    "gemma4_unified_text": _GEMMA3,
     "gpt2": Family(gated=False, fused_qkv=True),
 }
 _ONLY_COUNTED = {"gpt_oss": Family()}

@@ -22,6 +22,8 @@ from engine.training.checkpoints import Checkpoints
 from engine.weights.hub import local_folder
 
 FORMAT_VERSION = 1
+MODEL_STAMP = "checkpoint.txt"
+"""In a run's model, the name of the checkpoint that it was written from."""
 _OWN_FILES = {
     "run.json",
     "events.jsonl",
@@ -120,7 +122,11 @@ class Run:
     @property
     def model(self) -> Path | None:
         """The transformers model's folder, once a run that trains the model's own weights has finished or stopped."""
-        return self.folder / "model" if (self.folder / "model").is_dir() else None
+        folder = self.folder / "model"
+        if not (folder / MODEL_STAMP).is_file():
+            return None
+        last = self.last_checkpoint  # which is a later one if the run has been resumed since
+        return folder if last is None or (folder / MODEL_STAMP).read_text(encoding="utf-8") >= last.name else None
 
     @property
     def last_checkpoint(self) -> Path | None:
@@ -132,7 +138,7 @@ class Run:
         """The folder that holds all that has been learned so far: an adapter, a model or a checkpoint."""
         if self.adapter or not self.settings.trains_own_weights:
             return self.adapter
-        return self.model if self.is_finished else self.last_checkpoint
+        return self.model or self.last_checkpoint
 
     @property
     def is_finished(self) -> bool:
@@ -158,7 +164,21 @@ class Run:
     def delete(self) -> None:
         if self.has_worker():
             raise UserError(f"{self.folder.name} is being trained right now. Stop it first.")
+        self.require_no_dependants("Deleting")
         shutil.rmtree(self.folder)
+
+    def require_no_dependants(self, action: str) -> None:
+        """Of the runs in the app's folder; others cannot be found."""
+        for other in past_runs() if (self.folder / "model").is_dir() else ():
+            try:
+                depends = Path(other.settings.model) == self.folder / "model"
+            except UserError:
+                continue
+            if depends:
+                raise UserError(
+                    f"The run {other.folder.name} is built on this one's model. {action} this one would leave that "
+                    "without its base. Export that run if you want it, and delete it first."
+                )
 
     def note_activity(self, block: int, backward: bool) -> None:
         """In a file of its own, as it changes far too often to be an event."""

@@ -6,7 +6,7 @@ from pathlib import Path
 from engine.data.markers import record_format
 from engine.data.prepare import Summary
 from engine.files import require_space, whole_folder
-from engine.runs.folder import Run
+from engine.runs.folder import MODEL_STAMP, Run
 from engine.tasks import Progress
 from engine.weights.licences import CARD_FILE, find_licence
 from engine.weights.mapping import DTYPES, read_pieces
@@ -37,6 +37,7 @@ def write_model(run: Run, source: Path, checkpoint: Path, on_progress: Progress)
     with whole_folder(run.folder / "model") as draft:
         write_weights(draft, tensors, on_written)
         copy_small_files(source, draft)
+        (draft / MODEL_STAMP).write_text(checkpoint.name, encoding="utf-8")
         summary = Summary.open(run.data_folder)
         record_format(draft, summary.template, summary.stop_id)
         header = "".join(f"{key}: {json.dumps(value)}\n" for key, value in find_licence(source).items())

@@ -20,6 +20,7 @@ def rewind(run: Run, **changes: Any) -> None:
     with run.exclusively(timeout=1):
         if run.is_finished:
             raise UserError(f"{run.folder} has already finished. To train more, start a new run from its result.")
+        run.require_no_dependants("Resuming")
         state, damaged = Checkpoints(run.folder).recover()
         evaluated = {step for step, _ in state.evals}
 

@@ -96,18 +96,17 @@ def _train(run: Run, observer: RunObserver) -> None:
     checkpoint = checkpoints.folder(state.step) if state.step else None
     planner = _planner(run, observer, checkpoint)
     with device_to_ourselves(planner.target.device):
-        downloading = phase(observer, "download", "Getting the model")
-        folder = model_folder(run, downloading)
-        pin_model(run, folder, phase(observer, "fingerprint", "Checking the model's files"))
-        phase(observer, "start", "Starting the engine")
-        prepare_for_torch()
         try:
+            folder = model_folder(run, phase(observer, "download", "Getting the model"))
+            pin_model(run, folder, phase(observer, "fingerprint", "Checking the model's files"))
+            phase(observer, "start", "Starting the engine")
+            prepare_for_torch()
             _run_engine(run, planner, folder, observer, state)
         except Stopped as request:
             if not isinstance(request, Paused):
-                _write_model(run, folder, observer)
+                _write_model(run, observer)
             raise
-        _write_model(run, folder, observer)
+        _write_model(run, observer)
 
 
 def _run_engine(run: Run, planner: Planner, folder: Path, observer: RunObserver, state: State) -> None:
@@ -128,11 +127,14 @@ def _run_engine(run: Run, planner: Planner, folder: Path, observer: RunObserver,
             calibrate(planner.target, plan, library_bytes, observer.latest_steps)
 
 
-def _write_model(run: Run, source: Path, observer: RunObserver) -> None:
-    from engine.runs.result import write_model
+def _write_model(run: Run, observer: RunObserver) -> None:
+    source, checkpoint = earlier_model_folder(run), run.last_checkpoint
+    if run.settings.trains_own_weights and source and checkpoint and not run.model:
+        writing = phase(observer, "write", "Writing the trained model", stoppable=False)
+        prepare_for_torch()
+        from engine.runs.result import write_model
 
-    if run.settings.trains_own_weights and (checkpoint := run.last_checkpoint):
-        write_model(run, source, checkpoint, phase(observer, "write", "Writing the trained model", stoppable=False))
+        write_model(run, source, checkpoint, writing)
 
 
 def _planner(run: Run, observer: RunObserver, checkpoint: Path | None) -> Planner:

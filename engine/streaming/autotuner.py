@@ -73,6 +73,8 @@ class Autotuner:
         # An allocator keeps what the largest update needed, so a small update's peak is still that one's.
         self._largest_predicted = max(self._largest_predicted, *map(self._predicted, passes))
         excess = device.recent_peak_bytes() - self._largest_predicted
+        if len(fitter.work.depths) > 1:  # what the elevator does not need at this stop, it may at another
+            excess = max(0, excess)
         if fitter.settings.window != "auto":
             return
         self._learn(excess)
@@ -90,8 +92,7 @@ class Autotuner:
             self._shrink(3 * reserve - spare, "Another program needs memory, so Trickletune gave some back.")
         elif worst > (self._soft + self._hard) / 2:
             self._shrink(worst - self._soft, "Memory came close to the limit.", for_good=True)
-        elif self._resting <= 0 and (len(fitter.work.depths) < 2 or not self._model.first_trained):
-            # Only at the first block does the elevator need all that is planned, so only there is memory truly spare.
+        elif self._resting <= 0:
             self._grow(min(self._soft - worst, spare - 3 * reserve))
 
     @property

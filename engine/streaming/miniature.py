@@ -36,9 +36,9 @@ def miniature(config: Any) -> Any:
     if hasattr(small, "quantization_config"):
         del small.quantization_config
     text = small.get_text_config()
-    if small.model_type == "gemma4":
+    if small.model_type in ("gemma4", "gemma4_unified"):
         small.text_config, small.vision_config, small.audio_config = _gemma4(text), None, None
-    elif small.model_type == "gemma4_text":
+    elif small.model_type in ("gemma4_text", "gemma4_unified_text"):
         small = _gemma4(text)
     else:
         _shrink(text)

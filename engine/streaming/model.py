@@ -96,9 +96,11 @@ class StreamedModel:
         self.layout = layout
         blocks = spread(layout.resident, len(self.blocks))
         experts = {unit for index in blocks for unit in self._experts_of[index]}
-        self._expert_window.arrange(experts & self._expert_window.resident.keys(), layout.ahead, layout.direct)
+        if self._expert_units:
+            self._expert_window.arrange(experts & self._expert_window.resident.keys(), layout.ahead, layout.direct)
         self.window.arrange(blocks | set(self.head.units if layout.head_resident else ()), layout.ahead, layout.direct)
-        self._expert_window.arrange(experts, layout.ahead, layout.direct)  # it grows only once both have shrunk
+        if experts:  # they grow only once the rest has shrunk
+            self._expert_window.arrange(experts, layout.ahead, layout.direct)
 
     @property
     def parameters(self) -> dict[str, nn.Parameter]:

@@ -105,6 +105,8 @@ class Checkpoints:
 
     def recover(self) -> tuple[State, list[int]]:
         """The newest sound state, and the steps of the damaged checkpoints after it, which are set aside."""
+        for draft in (*self._root.glob(".step-*.draft"), self._root.parent / ".model.draft"):  # of a killed worker
+            shutil.rmtree(draft, ignore_errors=True)
         damaged: list[int] = []
         for step in reversed(self.steps()):
             if state := self.read(step):

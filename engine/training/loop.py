@@ -28,7 +28,7 @@ from engine.training.team import Leader, Member
 _EVALUATED_TOGETHER = 256
 _MOST_SKIPPED_IN_A_ROW = 3
 _MOST_EVALUATIONS = 20
-_TRAINING_PER_EVALUATION = 9  # in time, so that evaluation takes a tenth of the run
+_TRAINING_PER_CHORE = 9  # in time, so that evaluating, or saving, takes a tenth of the run
 
 
 class Trainer:
@@ -67,7 +67,7 @@ class Trainer:
         self._began = (self.state.step, self.state.seconds, time.monotonic())
         self._evaluation_s = 0.0
         self._saved_step, self._saved_at = self.state.step, time.monotonic()
-        self._evaluate_after = 0.0
+        self._evaluate_after = self._rest_s = 0.0
         self._mid_step = False
         observer.emit(
             "start", steps=self.total, done=self.state.step, blocks=len(model.blocks), resident=model.resident_blocks
@@ -99,11 +99,12 @@ class Trainer:
         if state.step and settings.eval_every:  # the last worker may have ended between a save and its evaluation
             self._evaluate_if_due()
         while state.step < self.total and not self._has_stalled():
+            self._observer.check()  # as before each block, of which the leader may have none to do
             if state.step - state.arrived >= self._stay():
                 self._move()
             self._update(self._store.read(next(self._updates)))
             counted = any(every and state.step % every == 0 for every in (settings.save_every, settings.keep_every))
-            if counted or time.monotonic() - self._saved_at >= settings.save_minutes * 60:
+            if counted or time.monotonic() - self._saved_at >= max(settings.save_minutes * 60, self._rest_s):
                 self._checkpoint()
             self._evaluate_if_due()
         if state.step < self.total:
@@ -124,6 +125,7 @@ class Trainer:
 
     def _move(self) -> None:
         state = self.state
+        self._checkpoint()  # since nothing can be saved from a move that fails halfway
         left = self._blocks.put_away(state.step, f"{self._settings.seed}/{self._settings.skip_updates}")
         self._mid_step = True
         del self._optimizer  # with its state, before the next blocks take the memory
@@ -206,7 +208,7 @@ class Trainer:
             phase(self._observer, "train", "Training")
 
     def _rest_from_evaluating(self, started: float) -> None:
-        self._evaluate_after = time.monotonic() + _TRAINING_PER_EVALUATION * (time.monotonic() - started)
+        self._evaluate_after = time.monotonic() + _TRAINING_PER_CHORE * (time.monotonic() - started)
 
     def _evaluation_is_due(self) -> bool:
         step = self.state.step
@@ -259,6 +261,8 @@ class Trainer:
         self._observer.emit("saving", step=state.step)
         self._checkpoints.save(state, write_tensors, self._settings.keep_every)
         self._saved_step, self._saved_at = state.step, time.monotonic()
+        # The model's own weights can take minutes to save.
+        self._rest_s = _TRAINING_PER_CHORE * (self._saved_at - started) * self._settings.trains_own_weights
         self._observer.emit("saved", step=state.step, seconds=self._saved_at - started)
 
     def _keep(self) -> None:

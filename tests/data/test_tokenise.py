@@ -8,7 +8,7 @@ from engine.data.chat_format import choose_format
 from engine.data.encoder import Encoder
 from engine.data.tokenise import Tokeniser
 from engine.errors import UserError
-from tests.support.tokenizers import STYLES, make_tokenizer
+from tests.support.tokenizers import STYLES, TEMPLATES, make_tokenizer
 
 REPLIES = ["the sea, naïve 海", "It is 42.\n\nOr the other one", "Yes"]
 CHAT = [
@@ -186,3 +186,17 @@ def test_markers_that_the_vocabulary_lacks_are_refused_or_done_without():
     assert choose_format(Encoder(make_tokenizer(None)), "a/base", learns_markers=True).name == "plain"
     with pytest.raises(UserError, match="has no chat markers"):
         choose_format(Encoder(make_tokenizer(None)), "a/base", "markers")
+
+
+@pytest.mark.parametrize("template", ["gemma4", "gemma4_v10", "qwen3_5_think"])
+def test_the_newest_templates_teach_a_reply_and_a_call_each_with_one_ending(template):
+    tokenizer, is_gemma = make_tokenizer("qwen3"), template.startswith("gemma")
+    tokenizer.add_tokens(["<|turn>", "<turn|>", "<|tool_response>", "<|channel>", "<channel|>"], special_tokens=True)
+    tokenizer.chat_template = (TEMPLATES / f"{template}.jinja").read_text(encoding="utf-8")
+    endings = ["<turn|>", "<|tool_response>"] if is_gemma else ["<|im_end|>"] * 2
+    chosen = choose_format(Encoder(tokenizer, tuple(tokenizer.convert_tokens_to_ids(endings))), "a/model")
+    call = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "look", "arguments": {"a": "b"}}}]}
+    reply, called = (chosen.exchange_ids(CHAT[:1], answer, None) for answer in (CHAT[1], call))
+    assert reply[0] == called[0] == chosen.prompt_ids(CHAT[:1])
+    assert tokenizer.decode(reply[1]) == REPLIES[0] + endings[0]
+    assert tokenizer.decode(called[1]).endswith(("<tool_call|>" if is_gemma else "</tool_call>") + endings[1])

@@ -1,13 +1,12 @@
 """What the newer families need beyond the tests that every family passes."""
 
-import json
 import weakref
 
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForImageTextToText
 
-from engine.planning.configs import shape_from_config
+from engine.planning.catalogue import load_shape
 from engine.planning.memory import stored_bytes
 from engine.streaming import loaders
 from engine.streaming.attention import KeyValueCache
@@ -34,6 +33,7 @@ from tests.support.tokenizers import make_tokenizer
 DEEP = {"num_hidden_layers": 6, "layer_types": ["sliding_attention", "full_attention"] * 3, "num_kv_shared_layers": 3}
 LARGE = {"hidden_size_per_layer_input": 0, "num_kv_shared_layers": 0, "attention_k_eq_v": True}
 LARGE |= {"num_global_key_value_heads": 1}
+UNIFIED = {name: value for name, value in GEMMA4.items() if "per_layer" not in name}
 MIXTURE = LARGE | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32}
 
 
@@ -43,7 +43,7 @@ def test_each_kind_of_gemma_4(tmp_path, changes, adapted):
     check_against_stock(streamed(folder, kept=2, stash="disk"), folder, tmp_path, 2 * adapted)
     check_own_against_stock(streamed(folder, spec=OwnSpec(everything=True)), folder, tmp_path, lambda name: True)
     assert self_check(folder, Device()) < 1e-4
-    shape = shape_from_config(json.loads((folder / "config.json").read_text()), "")
+    shape = load_shape(str(folder))
     assert shape.parameters == stock_base(folder).num_parameters()
     assert stored_bytes(shape, False, False) == measure_weights(folder)
 
@@ -52,17 +52,19 @@ def test_each_kind_of_gemma_4(tmp_path, changes, adapted):
     ("family", "text", "vision", "adapted"),
     [
         ("qwen3_5", QWEN3_5, {"depth": 1, "num_heads": 2, "out_hidden_size": 64}, 23),
+        ("gemma4_unified", UNIFIED, {}, 19),
         ("gemma4", GEMMA4, {"num_hidden_layers": 3, "num_attention_heads": 2, "num_key_value_heads": 2}, 25),
     ],
 )
 def test_the_text_half_of_a_model_as_it_is_published(tmp_path, family, text, vision, adapted):
     torch.manual_seed(0)
-    vision |= {"hidden_size": 16, "intermediate_size": 16}
+    vision = vision | {"hidden_size": 16, "intermediate_size": 16} if vision else None
     config = AutoConfig.for_model(family, text_config=text | {"initializer_range": 0.1}, vision_config=vision)
     AutoModelForImageTextToText.from_config(config).save_pretrained(folder := tmp_path / "model")
     make_tokenizer("smollm2").save_pretrained(folder)
     check_against_stock(streamed(folder), folder, tmp_path, 2 * adapted)
     assert self_check(folder, Device()) < 1e-4
+    assert stored_bytes(load_shape(str(folder)), False, False) == measure_weights(folder)
 
     export_here(untrained_run(tmp_path / "run", folder), "merged", tmp_path / "merged")
     merged, report = AutoModelForImageTextToText.from_pretrained(tmp_path / "merged", output_loading_info=True)

@@ -1,11 +1,17 @@
 """The elevator's ride and full training, in this process."""
 
+from unittest import mock
+
 import pytest
 import torch
 from safetensors.torch import load_file
 
-from engine.errors import Paused
+from engine.errors import Paused, UserError
 from engine.planning.layout import Layout
+from engine.runs.folder import Run
+from engine.runs.result import write_model
+from engine.runs.resuming import continuation, rewind
+from engine.tasks import no_progress
 from engine.training.checkpoints import Checkpoints
 from engine.weights.mapping import read_span
 from engine.weights.store import read_tuned
@@ -97,3 +103,35 @@ def test_updates_finer_than_the_models_format_survive(tiny, tmp_path):
 
         assert kept(exact.bfloat16()) < 0.2
         assert kept(weights(run / "model")[key]) == pytest.approx(1, abs=0.1)
+
+
+def test_a_model_that_the_run_has_moved_on_from_is_not_its_result(tiny, tmp_path):
+    run = Run(tmp_path / "run")
+    with pytest.raises(Paused):
+        train(tiny("llama"), run.folder, Recorder(6, Paused))
+    write_model(run, tiny("llama"), run.last_checkpoint, no_progress)
+    assert run.tuning == run.model == run.folder / "model"
+    (draft := run.folder / "checkpoints" / ".step-00000099.draft").mkdir()
+    with pytest.raises(Paused):
+        train(tiny("llama"), run.folder, Recorder(1, Paused))
+    assert (run.model, run.tuning.name, draft.exists()) == (None, "step-00000007", False)
+
+
+def test_a_run_that_another_is_built_on_is_neither_deleted_nor_resumed(tiny, tmp_path):
+    parent = Run(tmp_path / "home" / "runs" / "parent")
+    train(tiny("llama"), parent.folder, steps=6)
+    child = continuation(parent)
+    child.events_file.touch()
+    for action in (Run.delete, rewind):
+        with pytest.raises(UserError, match=f"{child.folder.name} is built on"):
+            action(parent)
+    child.delete()
+    parent.delete()
+    assert not parent.folder.exists()
+
+
+def test_a_move_that_fails_loses_no_update(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr("engine.training.team.Member.move", mock.Mock(side_effect=MemoryError))
+    with pytest.raises(MemoryError):
+        train(tiny("llama"), tmp_path / "run")
+    assert Checkpoints(tmp_path / "run").recover()[0].step == 2

@@ -128,3 +128,11 @@ def test_a_limit_on_time_is_kept_and_the_schedule_is_fitted_to_it(tiny, tmp_path
 def test_stop_by_means_the_next_such_time(stop_by, hours):
     now = datetime.datetime(2026, 1, 10, 22)
     assert deadline(Settings(model="m", stop_by=stop_by), now) - now.timestamp() == hours * 3600
+
+
+def test_a_stop_is_heard_by_a_leader_with_no_examples_of_its_own(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr("engine.training.team.Member.accumulate", lambda *_: 1.0)
+    recorder = Recorder(stop_after=2)
+    with pytest.raises(Stopped):
+        trainer(streamed(tiny("llama")), tmp_path, recorder, holdout=0)[0].train()
+    assert recorder.of("step", "step") == [1, 2]
