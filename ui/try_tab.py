@@ -15,6 +15,7 @@ from engine.tasks import stream_task
 from ui import markup
 from ui.export.panel import ExportPanel
 from ui.follower import Follower
+from ui.navigation import go_to
 
 _REPLY_TOKENS = 256
 _FINAL, _BEST = "The last update", "The best checkpoint"
@@ -30,8 +31,10 @@ class TryTab:
         """Replaced to end whatever is being generated."""
         self._begun: set[str] = set()
         """Comparisons that were started. One that was skipped does not start again."""
-        self._status = gr.HTML(elem_id="try-status")
-        self._skip = gr.Button("Skip", visible=False)
+        with gr.Row(elem_classes="in-view"):
+            self._status = gr.HTML(elem_id="try-status")
+            self._skip = gr.Button("Skip", visible=False, scale=0, min_width=90)
+        self._back = go_to(gr.Button("Go to the Train tab", variant="primary", visible=False), "train")
         with gr.Column(visible=False) as self._body:
             self._which = gr.Radio([_FINAL, _BEST], value=_FINAL, label="Tuned model", visible=False)
             self._held_out = gr.HTML(elem_id="held-out")
@@ -48,7 +51,7 @@ class TryTab:
     def connect(self, tab: gr.Tab) -> None:
         shared = [self._status, self._skip]
         options: dict[str, Any] = {"show_progress": "hidden", "concurrency_limit": None}
-        opened = [*shared, self._body, self._which, self._held_out]
+        opened = [*shared, self._back, self._body, self._which, self._held_out]
         gr.on([tab.select, self._which.input], self._open, self._which, opened, trigger_mode="multiple", **options)
         chat = [self._chat, self._turns, self._prompt]
         gr.on([self._send.click, self._prompt.submit], self._ask, [self._which, *chat[1:]], [*shared, *chat], **options)
@@ -95,10 +98,11 @@ class TryTab:
         try:
             run, tuning, has_best = self._tuning(which)
         except UserError as error:
-            yield {self._status: markup.verdict("info", str(error)), self._body: gr.Column(visible=False)}
+            empty = {self._body: gr.Column(visible=False), self._back: gr.Button(visible=True)}
+            yield empty | {self._status: markup.verdict("info", str(error))}
             return
         shown = {self._body: gr.Column(visible=True), self._which: gr.Radio(visible=has_best)}
-        yield shown | {self._status: "", self._held_out: ""}
+        yield shown | {self._status: "", self._held_out: "", self._back: gr.Button(visible=False)}
         try:
             path, key = run / "answers.json", f"{tuning.name}/{tuning.stat().st_mtime_ns}"
             known = read_json_object(path) if path.exists() else {}
@@ -113,7 +117,9 @@ class TryTab:
                         known[key] = rows
                         write_json(path, known)
             if key in known:
-                headline = markup.verdict("good", "Before and after, on questions that it never saw in training.")
+                headline = markup.verdict(
+                    "good", "Before and after: how it starts to answer what it never saw in training."
+                )
                 yield {self._status: headline, self._held_out: _side_by_side(known[key])}
         except (UserError, OSError) as error:
             yield {self._status: markup.failure(error), self._skip: gr.Button(visible=False)}

@@ -8,8 +8,9 @@ from itertools import product
 from engine.hardware.rates import TYPICAL
 from engine.hardware.target import Target
 from engine.planning.layout import Layout, Stash
-from engine.planning.memory import Workload, host_bytes, peak_bytes
+from engine.planning.memory import host_bytes, peak_bytes
 from engine.planning.speed import is_cold, update_seconds
+from engine.planning.workload import Workload
 from engine.settings import Settings
 
 # Matrix products are no faster beyond these sizes.

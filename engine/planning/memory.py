@@ -4,13 +4,11 @@ It serves the estimate, the refusal and the choice of layout. Each term names te
 tests weigh the real ones against it.
 """
 
-from dataclasses import dataclass
-from typing import NamedTuple
-
 from engine.files import MIB
 from engine.hardware.target import Target
 from engine.planning.layout import ATTENTION_CHUNK, BUCKET_BYTES, LOSS_TOKENS, STAGING_BYTES, Layout
-from engine.planning.shapes import DTYPE_BYTES, NF4_BYTES, Block, ModelShape
+from engine.planning.shapes import DTYPE_BYTES, Block
+from engine.planning.workload import Workload
 
 _FP32 = 4
 _GPU_WORKSPACE = 96 * MIB  # cuBLAS and the attention kernels
@@ -25,75 +23,6 @@ _HUGE_PAGES = 16 * MIB
 _ROUNDING_BYTES = {"cpu": 4 * MIB, "cuda": 32 * MIB, "mps": 32 * MIB}  # for rounding trained weights by lot
 _RECURRENT_CHUNK = 64  # transformers' linear attention pads an example to a multiple of this
 _8BIT_TEMPORARIES = 8  # on a CPU, bitsandbytes widens a whole tensor's moments to update them
-
-
-class Sizes(NamedTuple):
-    """Bytes as stored, of the largest of each."""
-
-    block: int = 0
-    unit: int = 0
-    """A block without its experts."""
-    expert: int = 0
-    head: int = 0
-
-
-@dataclass(frozen=True, kw_only=True)
-class Usual:
-    examples: int
-    length: float
-    shared: float = 0
-    """Tokens at the start of each example that the others have too."""
-    supervised: float = 0.7
-    """The share of tokens that the loss covers."""
-
-    @property
-    def tokens(self) -> float:
-        return self.examples * self.length
-
-
-@dataclass(frozen=True, kw_only=True)
-class Workload:
-    """What is to be trained, in the terms that memory depends on."""
-
-    shape: ModelShape
-    sizes: Sizes
-    """Of what is not trained."""
-    trained_weights: int
-    """In the adapter; or the most of the model's own at any one time."""
-    largest_trained: int = 0
-    """Weights in one tensor, if they are the model's own."""
-    depths: tuple[int, ...] = ()
-    """When the model's own weights are trained: how many blocks the backward pass takes, at each stop."""
-    trains_rows: bool = False
-    """Of the embeddings and the head."""
-    rank: int
-    dropout: bool
-    quantised: bool
-    longest: int
-    """Tokens in the longest example."""
-    update_tokens: int
-    """Tokens in the largest update that the run can meet."""
-    examples: int = 0
-    varied: bool = True
-    """The examples differ in length, as all but windows of plain text do."""
-    usual: Usual | None = None
-    """An ordinary update, for its time; unless given, the largest."""
-    reply_tokens: int = 0
-    """Above zero when generating rather than training: no gradients, but a cache of keys and values."""
-
-
-def stored_bytes(shape: ModelShape, quantised: bool, quantised_head: bool) -> Sizes:
-    """As config.json implies."""
-    item = NF4_BYTES if quantised else shape.stored_bytes
-    expert_item = shape.stored_bytes if shape.fused_experts else item
-    return Sizes(
-        block=shape.most(
-            lambda block: int(block.linear_weights * item + block.experts * block.expert_weights * expert_item)
-        ),
-        unit=int(shape.most(lambda block: block.linear_weights) * item),
-        expert=int(shape.most(lambda block: block.expert_weights) * expert_item),
-        head=int(shape.vocab * shape.hidden * (NF4_BYTES if quantised_head else shape.stored_bytes)),
-    )
 
 
 def device_parts(work: Workload, layout: Layout, target: Target) -> dict[str, int]:

@@ -2,7 +2,6 @@
 
 import math
 import statistics
-from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from itertools import islice
 from pathlib import Path
@@ -21,18 +20,11 @@ from engine.planning.adapters import describe_adapter
 from engine.planning.defaults import with_defaults
 from engine.planning.fitting import Fitter, soft_limit
 from engine.planning.layout import Layout
-from engine.planning.memory import (
-    Sizes,
-    Usual,
-    Workload,
-    device_parts,
-    host_bytes,
-    scratch_bytes,
-    stored_bytes,
-)
-from engine.planning.ride import stops
-from engine.planning.shapes import FAMILIES, ModelShape
+from engine.planning.memory import device_parts, host_bytes, scratch_bytes
+from engine.planning.notes import notes
+from engine.planning.shapes import ModelShape
 from engine.planning.speed import update_seconds
+from engine.planning.workload import Sizes, Usual, Workload, stored_bytes, with_own_weights
 from engine.settings import Settings
 
 _FREE_SHARE = {"cpu": 0.75, "cuda": 0.88, "mps": 0.75}
@@ -157,7 +149,7 @@ class Planner:
             remedies=remedies,
             scratch_gib=scratch_bytes(work, layout) / GIB,
             device=self.target.device,
-            notes=list(self._notes(settings, work, layout)) if fits else [],
+            notes=list(notes(fitter, layout, self._updates(settings), len(self.markers))) if fits else [],
             settings=settings,
             layout=layout,
         )
@@ -231,7 +223,7 @@ class Planner:
             ),
             reply_tokens=self.reply_tokens,
         )
-        return settings, _with_own_weights(work, settings) if settings.trains_own_weights else work
+        return settings, with_own_weights(work, settings) if settings.trains_own_weights else work
 
     def _fits(self, base: Settings | None = None, /, **changes: Any) -> bool:
         settings, work = replace(self, measured=None)._workload(replace(base or self.settings, **changes))
@@ -276,60 +268,6 @@ class Planner:
                 together[name] = value
                 remedies += [dict(together)] * self._fits(settings, **together)
         return remedies
-
-    def _notes(self, settings: Settings, work: Workload, layout: Layout) -> Iterator[str]:
-        layers = self.shape.layers
-        if layout.resident == layers:
-            yield f"All {layers} of the model's blocks stay in memory."
-        else:
-            yield f"{layers - layout.resident} of the model's {layers} blocks are read from disk as they are needed."
-        if settings.method == "elevator":
-            yield _ride_text(stops(settings, layers), self._updates(settings))
-        if self.shape.has_experts and not work.depths:
-            yield "It is a mixture of experts, so the adapter goes on attention alone."
-        if self.target.processes > 1:
-            yield f"Each of {self.target.processes} processes needs this much, and takes a share of every update."
-        if settings.batch and settings.batch < self.target.processes:
-            yield f"An update has too few examples to keep them all busy. Set batch to {self.target.processes} or more."
-        if settings.train_tokens and not settings.learns_markers:
-            yield "The elevator cannot teach chat markers. Teach them afterwards, with LoRA."
-        if work.trains_rows and not work.depths and self.markers:
-            yield f"It also trains the {len(self.markers)} markers and added tokens that the examples use."
-        if self.settings.memory_gib and self.settings.memory_gib * GIB > self.target.free_bytes:
-            yield "Less memory is free than the limit that you set, so the plan uses what is free."
-        if layout.stash == "disk":
-            yield f"Up to {scratch_bytes(work, layout) / GIB:.1f} GiB of working data goes to a scratch file."
-        if layout.optimizer == "adamw8bit" and self.settings.optimizer == "auto":
-            yield "The optimizer keeps its state in 8 bits, to fit."
-        if self.shape.model_type not in FAMILIES:
-            yield f"{self.shape.model_type} is an untested family: it trains only if it passes the self-check."
-
-
-def _with_own_weights(work: Workload, settings: Settings) -> Workload:
-    shape, work = work.shape, replace(work, trained_weights=0, trains_rows=False, rank=0, dropout=False)
-    if work.reply_tokens:
-        return work
-    sweep = stops(replace(settings, sweeps=1), shape.layers)
-    largest = shape.most(
-        lambda block: max(
-            block.expert_weights * (block.experts if shape.fused_experts else 1), *map(math.prod, block.linears())
-        )
-    )
-    work = replace(work, depths=tuple(shape.layers - stop.start for stop in sweep), largest_trained=largest)
-    if settings.method == "elevator":
-        return replace(work, trained_weights=max(sum(shape.blocks[i].parameters for i in stop) for stop in sweep))
-    largest = max(largest, shape.vocab * shape.hidden, shape.table_weights)
-    return replace(work, sizes=Sizes(), trained_weights=shape.parameters, largest_trained=largest, trains_rows=True)
-
-
-def _ride_text(ride: list[range], updates: int | None) -> str:
-    if updates and updates < len(ride):
-        return (
-            f"The elevator has {len(ride)} stops and only {updates} updates, so it will not finish its ride. "
-            f"Train for {len(ride)} updates or more."
-        )
-    stay = f", for about {round(updates / len(ride)):,} of the {updates:,} updates each" if updates else ""
-    return f"The elevator trains {len(ride[0])} of them at a time, at {len(ride)} stops{stay}."
 
 
 def _gib_above(size: int) -> float:

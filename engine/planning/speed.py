@@ -5,8 +5,9 @@ import math
 from engine.hardware.rates import PACKING_TOKENS, Rates
 from engine.hardware.target import Target
 from engine.planning.layout import Layout
-from engine.planning.memory import Usual, Workload, peak_bytes, saved_per_token
+from engine.planning.memory import peak_bytes, saved_per_token
 from engine.planning.shapes import DTYPE_BYTES
+from engine.planning.workload import Usual, Workload
 
 # Bytes moved. A CPU's figures are fitted to real runs, and stand for the slowness of small kernels too.
 _TRAFFIC_PER_SAVED_BYTE = {"cpu": 8, "cuda": 3, "mps": 3}  # in one trip forward; the trip back moves twice as much

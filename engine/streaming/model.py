@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from engine.hardware.probes import TORCH_DTYPES
 from engine.planning.layout import Layout
-from engine.planning.memory import Sizes
+from engine.planning.workload import Sizes
 from engine.streaming import attention
 from engine.streaming.adapter import Adapter, AdapterSpec
 from engine.streaming.anatomy import Anatomy, study

@@ -7,8 +7,9 @@ import pytest
 
 from engine.hardware.target import Target
 from engine.planning.configs import shape_from_config
-from engine.planning.memory import Sizes, Workload, device_parts, stored_bytes
+from engine.planning.memory import device_parts
 from engine.planning.planner import Planner
+from engine.planning.workload import Sizes, Workload, stored_bytes
 from engine.settings import Settings
 from engine.streaming.adapter import AdapterSpec
 from engine.streaming.model import measure_weights

@@ -7,7 +7,7 @@ import torch
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 from engine.planning.catalogue import load_shape
-from engine.planning.memory import stored_bytes
+from engine.planning.workload import stored_bytes
 from engine.streaming import loaders
 from engine.streaming.attention import KeyValueCache
 from engine.streaming.devices import Device

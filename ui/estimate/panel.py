@@ -53,7 +53,7 @@ class Estimator(ABC):
                 min_width=430,
             )
             self.computer = ComputerChoice(local)
-            limit = form.knob("memory_gib", "Memory limit", info="In GiB.", scale=1, min_width=130)
+            limit = form.knob("memory_gib", "Memory limit", info="In GiB.", scale=1, min_width=160)
         self.computer.build_details()
         method.change(lambda name: gr.Radio(info=METHODS[name].advice), method, method, show_progress="hidden")
         form.bind("model", self.model, lambda label: label.partition(_BETWEEN)[0])  # leaving the box enters its label

@@ -30,7 +30,7 @@ class EstimateTab(Estimator):
         super().__init__(form, True, "Or type any Hugging Face id, or a folder, and press Enter.")
         with gr.Row(equal_height=True):
             self._recommendation = gr.HTML(elem_id="recommendation")
-            self._use_recommended = gr.Button("Choose it", size="sm", scale=0, visible=False)
+            self._use_recommended = gr.Button("Choose that model", size="sm", scale=0, visible=False)
             self._use = gr.Button("Use this plan", size="sm", scale=0)
         self._recommended = gr.State(None)
         self._all_gpus = gr.Checkbox(

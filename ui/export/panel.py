@@ -34,6 +34,8 @@ _MEANINGS = {
 }
 _OWN_RESULT = 0
 _LOOK_EVERY_S = 0.4
+# The progress appears where the buttons were, at the foot of the page, which grows for it.
+_SCROLL = "() => { setTimeout(() => document.querySelector('#export').scrollIntoView({block: 'end'}), 800); }"
 
 Page = dict[Any, Any]
 
@@ -81,6 +83,7 @@ class ExportPanel:
             (self._studio, self._actions.save, lm_studio_folder()),
         ):
             button.click(partial(self._start, action, parent), choices, live, **options)
+            button.click(None, js=_SCROLL)
         sharing = [self._repository, self._token, self._private]
         self._upload.click(self._start_upload, [*sharing, *choices], live, **options)
         self._cancel.click(self._work.cancel, queue=False)

@@ -48,7 +48,7 @@ class HardwareTab:
         yield {self._facts: markup.facts(describe_computer().facts()), self._gauges: _gauges()}
         try:
             if retest or not find_target().rates:
-                testing = markup.verdict("info", "Testing this computer's speed, for about ten seconds...")
+                testing = markup.verdict("info", "Testing this computer's speed, for about fifteen seconds...")
                 yield {self._verdict: testing + markup.progress_bar(0, 0)}
                 with self._testing:  # another page may have just done it
                     if retest or not find_target().rates:

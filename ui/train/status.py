@@ -95,6 +95,8 @@ def _ending(view: RunView, kind: str) -> str:
     if not (adapter or model):
         return markup.verdict("info", "Stopped before the first update, so nothing was learned.")
     advice = _TRENDS[view.trend].replace("It is learning.", "It was still learning, so Train more may help.")
+    if view.run.settings.preset == "quick" and view.trend in ("too early", "learning", "levelled off"):
+        advice = "That was a quick test. For the real run, choose Balanced below and click Start."
     if view.better_checkpoint:
         advice += f" It was at its best at update {view.best_step:,}: choose that checkpoint on the Try tab."
     details = list(filter(None, [advice, saved]))

@@ -1,0 +1,49 @@
+"""What a user should know about a plan that fits."""
+
+from collections.abc import Iterator
+
+from engine.files import GIB
+from engine.planning.fitting import Fitter
+from engine.planning.layout import Layout
+from engine.planning.memory import scratch_bytes
+from engine.planning.ride import stops
+from engine.planning.shapes import FAMILIES
+
+
+def notes(fitter: Fitter, layout: Layout, updates: int | None, markers: int) -> Iterator[str]:
+    settings, work, target = fitter.settings, fitter.work, fitter.target
+    shape, layers = work.shape, work.shape.layers
+    if layout.resident == layers:
+        yield f"All {layers} of the model's blocks stay in memory."
+    else:
+        yield f"{layers - layout.resident} of the model's {layers} blocks are read from disk as they are needed."
+    if settings.method == "elevator":
+        yield _ride_text(stops(settings, layers), updates)
+    if shape.has_experts and not work.depths:
+        yield "It is a mixture of experts, so the adapter goes on attention alone."
+    if target.processes > 1:
+        yield f"Each of {target.processes} processes needs this much, and takes a share of every update."
+    if settings.batch and settings.batch < target.processes:
+        yield f"An update has too few examples to keep them all busy. Set batch to {target.processes} or more."
+    if settings.train_tokens and not settings.learns_markers:
+        yield "The elevator cannot teach chat markers. Teach them afterwards, with LoRA."
+    if work.trains_rows and not work.depths and markers:
+        yield f"It also trains the {markers} markers and added tokens that the examples use."
+    if settings.memory_gib and settings.memory_gib * GIB > target.free_bytes:
+        yield "Less memory is free than the limit that you set, so the plan uses what is free."
+    if layout.stash == "disk":
+        yield f"Up to {scratch_bytes(work, layout) / GIB:.1f} GiB of working data goes to a scratch file."
+    if layout.optimizer == "adamw8bit" and settings.optimizer == "auto":
+        yield "The optimizer keeps its state in 8 bits, to fit."
+    if shape.model_type not in FAMILIES:
+        yield f"{shape.model_type} is an untested family: it trains only if it passes the self-check."
+
+
+def _ride_text(ride: list[range], updates: int | None) -> str:
+    if updates and updates < len(ride):
+        return (
+            f"The elevator has {len(ride)} stops and only {updates} updates, so it will not finish its ride. "
+            f"Train for {len(ride)} updates or more."
+        )
+    stay = f", for about {round(updates / len(ride)):,} of the {updates:,} updates each" if updates else ""
+    return f"The elevator trains {len(ride[0])} of them at a time, at {len(ride)} stops{stay}."
