@@ -19,9 +19,9 @@ from pathlib import Path
 import psutil
 
 from engine.data.sources import files_of
-from engine.files import GIB, MIB
 from engine.planning.estimate import count_tokens
 from engine.settings import Settings, Source
+from engine.units import GIB, MIB
 from engine.weights.hub import fetch_tokenizer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

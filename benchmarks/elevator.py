@@ -14,9 +14,8 @@ import torch
 from transformers import AutoModelForCausalLM
 from transformers.utils import logging
 
+from benchmarks.export import held_out, stock_loss
 from benchmarks.gnu_time import peak_gib
-from engine.data.order import split
-from engine.data.store import TokenStore
 from engine.files import file_digest
 from engine.runs.folder import Run
 from engine.tasks import python_command, python_environment
@@ -28,18 +27,6 @@ CASES = {"360M": (1.5, 32), "1.7B": (3.5, 24)}
 
 def digests(folder: Path) -> dict[str, str]:
     return {path.name: file_digest(path) for path in folder.iterdir()}
-
-
-@torch.no_grad()
-def held_out_loss(folder: Path, run: Run) -> float:
-    """By stock transformers."""
-    store, model = TokenStore(run.data_folder), AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    samples, total = store.read(split(store.groups, run.settings.holdout or 0, run.settings.seed)[1]), 0.0
-    for sample in samples:
-        ids = torch.from_numpy(sample.ids)[None]
-        labels = ids.masked_fill(~torch.from_numpy(sample.learned), -100)
-        total += model(input_ids=ids, labels=labels).loss.item() * sample.supervised
-    return total / sum(sample.supervised for sample in samples)
 
 
 def kill_halfway(flags: list[str], run: Run, steps: int) -> None:
@@ -58,7 +45,9 @@ def measure(size: str, data: Path, scratch: Path) -> None:
     before = digests(base)
     peak, _ = peak_gib([*flags, f"--out={run.folder}"])
     [plan], evals = ([e for e in run.events if e["kind"] == kind] for kind in ("plan", "eval"))
-    own, stock = [each["loss"] for each in evals], [held_out_loss(each, run) for each in (base, run.folder / "model")]
+    own, samples = [each["loss"] for each in evals], held_out(run)
+    models = (AutoModelForCausalLM.from_pretrained(each, dtype=torch.float32) for each in (base, run.folder / "model"))
+    stock = [stock_loss(model, samples) for model in models]
     print(
         f"{size}: peak {peak:.2f} of {budget} GiB (planned {plan['peak_gib']:.2f}), {plan['layout']['dtype']}\n"
         f"  held-out loss {own[0]:.4f} to {own[-1]:.4f}; in transformers {stock[0]:.4f} to {stock[1]:.4f}, "

@@ -21,6 +21,7 @@ from engine.data.store import TokenStore
 from engine.export.request import QUANT_BYTES
 from engine.job import TrainedRun, TrainingJob
 from engine.planning.layout import Layout
+from engine.runs.folder import Run
 from engine.settings import Settings
 from engine.streaming.adapter import AdapterSpec
 from engine.streaming.devices import Device
@@ -37,28 +38,37 @@ _RUNS: dict[str, dict[str, Any]] = {
 }
 
 
+def held_out(run: Run) -> Sequence[Sample]:
+    store = TokenStore(run.data_folder)
+    return store.read(split(store.groups, run.settings.holdout or 0, run.settings.seed)[1])
+
+
+@torch.no_grad()
+def stock_loss(model: Any, samples: Sequence[Sample]) -> float:
+    """By a transformers model."""
+    model, total = model.eval(), 0.0
+    for sample in samples:
+        ids, learned = torch.from_numpy(sample.ids).long(), torch.from_numpy(sample.learned)[1:]
+        logits = model(input_ids=ids[None], logits_to_keep=learned.nonzero()[:, 0]).logits[0]
+        total += float(torch.nn.functional.cross_entropy(logits, ids[1:][learned], reduction="sum"))
+    return total / sum(sample.supervised for sample in samples)
+
+
 class Judge:
     """Scores a model by the share of a run's held-out improvement that it has. All in fp32."""
 
     def __init__(self, run: TrainedRun) -> None:
-        store, settings = TokenStore(run.data_folder), run.settings
-        self._samples: Sequence[Sample] = store.read(split(store.groups, settings.holdout or 0, settings.seed)[1])
-        self._count = sum(sample.supervised for sample in self._samples)
+        self._samples, settings = held_out(run), run.settings
+        count = sum(sample.supervised for sample in self._samples)
         base = fetch_model(settings.model)
         base = cached_nf4(base, settings.quantize_head) if settings.method == "qlora" else base
         self.before, self.after = (
-            Runner(StreamedModel(base, Layout(), Device(), adapter)).evaluate(self._samples) / self._count
+            Runner(StreamedModel(base, Layout(), Device(), adapter)).evaluate(self._samples) / count
             for adapter in (None, AdapterSpec(saved=run.adapter))
         )
 
-    @torch.no_grad()
     def kept(self, model: Any) -> float:
-        model, total = model.eval(), 0.0
-        for sample in self._samples:
-            ids, learned = torch.from_numpy(sample.ids).long(), torch.from_numpy(sample.learned)[1:]
-            logits = model(input_ids=ids[None], logits_to_keep=learned.nonzero()[:, 0]).logits[0]
-            total += float(torch.nn.functional.cross_entropy(logits, ids[1:][learned], reduction="sum"))
-        return (self.before - total / self._count) / (self.before - self.after)
+        return (self.before - stock_loss(model, self._samples)) / (self.before - self.after)
 
 
 def reloaded(run: TrainedRun, kind: str, out: Path) -> Any:

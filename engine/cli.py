@@ -12,12 +12,11 @@ from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
-from engine.console import RunPrinter, StatusPrinter, print_computer, print_plan, where_it_is
+from engine.console import RunPrinter, StatusPrinter, print_computer, print_plan, rows_read, where_it_is
 from engine.data.report import Report
 from engine.errors import UserError, explain_os_error
 from engine.export.exporting import export
 from engine.export.request import FORMATS, QUANT_BYTES, Request
-from engine.files import GIB, size_text
 from engine.hardware.cards import read_nvidia
 from engine.hardware.computer import describe_computer
 from engine.hardware.diagnoses import diagnose
@@ -34,6 +33,7 @@ from engine.runs.helpers import help_out
 from engine.runs.resuming import rewind
 from engine.runs.worker import work
 from engine.settings import RULES, SOURCE_RULES, Rule, Settings, Source, read_settings_file, rules_of
+from engine.units import GIB, size_text
 
 OpenApp = Callable[[int | None, bool, bool], None]
 """Serves the app on a port, perhaps in a browser, perhaps the estimator alone. The engine never imports it."""
@@ -181,7 +181,9 @@ def _data(arguments: argparse.Namespace) -> None:
 
 def _train(arguments: argparse.Namespace) -> int:
     """Train in the foreground. Ctrl-C saves, and stops."""
-    return _work(create_run(Settings.from_json(_values(arguments))))
+    with rows_read() as on_progress:
+        run = create_run(Settings.from_json(_values(arguments)), on_progress)
+    return _work(run)
 
 
 def _resume(arguments: argparse.Namespace) -> int:

@@ -1,7 +1,8 @@
 """What the commands print for people to read."""
 
-import shlex
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from tqdm import tqdm
@@ -16,6 +17,7 @@ from engine.planning.ride import blocks_text
 from engine.planning.stock import StockPlan
 from engine.runs.events import ENDINGS, Event
 from engine.runs.folder import Run
+from engine.tasks import Progress, as_typed
 
 
 def print_computer(computer: Computer, target: Target, outlook: Outlook | None, diagnoses: list[Diagnosis]) -> None:
@@ -39,6 +41,17 @@ def where_it_is(run: Run) -> str:
     if run.model:
         return f"The model is in {run.model}"
     return f"The adapter is in {run.adapter}" if run.adapter else "Nothing had been learned yet."
+
+
+@contextmanager
+def rows_read() -> Iterator[Progress]:
+    """A count that appears only if reading takes a while."""
+    with tqdm(desc="Reading your examples", unit=" rows", leave=False, delay=5) as bar:
+
+        def show(done: float, total: float) -> None:
+            bar.update(done - bar.n)
+
+        yield show
 
 
 class RunPrinter:
@@ -82,7 +95,7 @@ class RunPrinter:
         elif kind in ("finished", "stopped"):
             _say(f"{kind.title()}. {where_it_is(self._run)}")
         if kind in ("stopped", "paused", "failed") and self._step:
-            _say(f"To carry on from the last checkpoint: trickletune resume {shlex.quote(str(self._run.folder))}")
+            _say(f"To carry on from the last checkpoint: {as_typed(['trickletune', 'resume', str(self._run.folder)])}")
 
 
 class StatusPrinter:

@@ -12,7 +12,7 @@ class Stopped(Exception):
 
 
 class Paused(Stopped):
-    """The user means to carry on later, so no adapter is written yet."""
+    """The user means to carry on later, so the run's model is not written yet."""
 
 
 def explain_os_error(error: OSError) -> str:

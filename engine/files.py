@@ -13,23 +13,13 @@ from pathlib import Path
 from typing import Any
 
 from engine.errors import UserError
+from engine.units import MIB, size_text
 
-GIB = 2**30
-MIB = 2**20
 _RENAME_TRIES = 40
 
 
-def size_text(size: float) -> str:
-    return f"{size / GIB:.1f} GiB" if size >= GIB else f"{size / MIB:.0f} MiB"
-
-
-def duration_text(seconds: float) -> str:
-    minutes = round(seconds / 60)
-    if seconds < 60:
-        return f"{max(1, round(seconds))} s"
-    if minutes >= 48 * 60:
-        return f"{minutes / 60 / 24:,.0f} days"
-    return f"{minutes} min" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
+def absolute(path: str | None) -> str | None:
+    return path and os.fspath(Path(path).absolute())
 
 
 def disk_usage(path: Path) -> tuple[int, int]:
@@ -91,7 +81,7 @@ def write_whole(path: Path, text: str) -> None:
     try:
         draft.write_text(text, encoding="utf-8", newline="\n")
         sync(draft)
-        draft.replace(path)
+        rename(draft, path, Path.replace)
     finally:
         draft.unlink(missing_ok=True)
 
@@ -121,10 +111,11 @@ def whole_folder(final: Path) -> Iterator[Path]:
     shutil.rmtree(old, ignore_errors=True)
 
 
-def rename(draft: Path, final: Path) -> None:
-    for _ in range(_RENAME_TRIES):  # on Windows, a virus scanner may still have the new files open
+def rename(draft: Path, final: Path, move: Callable[[Path, Path], object] | None = None) -> None:
+    move = move or Path.rename
+    for _ in range(_RENAME_TRIES):  # on Windows, a reader or a virus scanner may still have either open
         with suppress(PermissionError):
-            draft.rename(final)
+            move(draft, final)
             return
         time.sleep(0.25)
-    draft.rename(final)  # if this fails too, the draft stays, and the error names it
+    move(draft, final)  # if this fails too, the draft stays, and the error names it

@@ -13,6 +13,7 @@ from engine.runs.events import Event
 from engine.runs.folder import Run
 from engine.runs.launch import follow, start_worker
 from engine.settings import Settings
+from engine.tasks import Progress, no_progress
 
 
 class TrainedRun(Run):
@@ -46,11 +47,11 @@ class TrainingJob:
         return TrainedRun(run.folder)
 
 
-def create_run(settings: Settings) -> Run:
+def create_run(settings: Settings, on_progress: Progress = no_progress) -> Run:
     """Whatever can be refused before the work starts is refused here, and leaves no folder behind."""
     if settings.out:
         Run(Path(settings.out)).require_unused()
-    planner, store, _ = exact_planner(settings)
+    planner, store, _ = exact_planner(settings, on_progress)
     preflight(planner, store, Path(settings.out or home()))
     return Run.create(settings)
 

@@ -22,8 +22,10 @@ def own_folder() -> Path:
 def homes() -> list[Path]:
     """Every folder that has been in use, the present one first. Nothing is moved, so each may hold runs and models."""
     path = own_folder() / "places.json"
-    chosen = [Path(folder) for folder in read_json_object(path).get("folders", [])] if path.exists() else []
-    return list(dict.fromkeys([*chosen, own_folder()]))
+    stored = read_json_object(path) if path.exists() else {}
+    if stored.get("format_version", PLACES_VERSION) != PLACES_VERSION:
+        raise UserError(f"{path} is in a format that this Trickletune cannot read. Update Trickletune.")
+    return list(dict.fromkeys([*map(Path, stored.get("folders", [])), own_folder()]))
 
 
 def home() -> Path:

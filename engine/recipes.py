@@ -1,13 +1,11 @@
 """The same settings as a file, as a command and as Python. Only what differs from the defaults is written."""
 
 import json
-import shlex
-import subprocess
-import sys
 from dataclasses import asdict
 from typing import Any
 
 from engine.settings import SETTINGS_VERSION, Settings
+from engine.tasks import as_typed
 
 
 def changed_settings(settings: Settings) -> dict[str, Any]:
@@ -36,7 +34,7 @@ def as_command(settings: Settings) -> str:
             words.append(f"--{flag}" if value else f"--no-{flag}")
         else:  # a value that starts with a dash would be taken for a flag
             words += [f"--{flag}={value}"] if str(value).startswith("-") else [f"--{flag}", str(value)]
-    return subprocess.list2cmdline(words) if sys.platform == "win32" else shlex.join(words)
+    return as_typed(words)
 
 
 def as_python(settings: Settings) -> str:

@@ -123,6 +123,11 @@ class Source:
         return self.hub or Path(self.path or "").name or str(self.path)
 
     @property
+    def columns(self) -> list[str]:
+        """Those that were chosen."""
+        return list(filter(None, (self.prompt_column, self.context_column, self.response_column, self.text_column)))
+
+    @property
     def has_columns(self) -> bool:
         return bool(self.prompt_column or self.response_column or self.text_column)
 

@@ -9,6 +9,7 @@ import importlib
 import json
 import os
 import queue
+import shlex
 import signal
 import subprocess
 import sys
@@ -34,6 +35,11 @@ class TaskKilled(RuntimeError):
 
 def no_progress(done: float, total: float) -> None:
     """The `Progress` for callers with nothing to show."""
+
+
+def as_typed(words: list[str]) -> str:
+    """A command, quoted for this system's terminal."""
+    return subprocess.list2cmdline(words) if sys.platform == "win32" else shlex.join(words)
 
 
 def python_command(module: str, *arguments: str) -> list[str]:

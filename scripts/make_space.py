@@ -6,7 +6,7 @@ import tomllib
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-_FOR_TRAINING = {"accelerate", "bitsandbytes", "datasets", "peft", "safetensors", "torch", "transformers"}
+_FOR_TRAINING = {"accelerate", "bitsandbytes", "datasets", "peft", "safetensors", "tokenizers", "torch", "transformers"}
 _CARD = """\
 ---
 title: Trickletune estimator

@@ -7,8 +7,10 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from assets import ASSETS
+from engine.planning.estimate import count_tokens
 from engine.runs.folder import Run
 from engine.runs.resuming import continuation
+from engine.settings import Settings
 from tests.support.commands import EXACT, events, trickletune
 from tests.support.exports import save_chat_model
 
@@ -66,3 +68,5 @@ def test_a_base_model_learns_its_chat_markers_and_to_stop(questions, tmp_path):
     assert saved["trainable_token_indices"] == {"model.embed_tokens": markers}
     trickletune("export", run, "--format", "merged", "--out", tmp_path / "merged")
     assert greedy(tmp_path / "merged", 20) == "the sea<|im_end|>"
+    more = Settings(model=str(base), data=str(questions), from_adapter=str(run / "adapter"))
+    assert count_tokens(more)[2].chat_format == "markers"

@@ -23,7 +23,7 @@ def build_page(on_quit: Callable[[], None]) -> gr.Blocks:
     page = gr.Blocks(title="Trickletune", analytics_enabled=False, delete_cache=(_DAY_S, 7 * _DAY_S))
     with page:
         build_masthead(follower, on_quit)
-        with gr.Tabs() as tabs:
+        with gr.Tabs(elem_id="tabs") as tabs:
             with gr.Tab("Hardware", id="hardware"):
                 hardware = HardwareTab(follower)
                 next_step("choose a model", "estimate")

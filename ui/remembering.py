@@ -34,6 +34,7 @@ def remember_choices(form: Form, page: gr.Blocks) -> None:
         present = [source for source in settings.all_sources if source.hub or Path(source.path or "").exists()]
         return form.values(replace(settings, data=None, sources=present))
 
-    page.load(restore, outputs=form.widgets, show_progress="hidden", queue=False)
+    restored = page.load(restore, outputs=form.widgets, show_progress="hidden", queue=False)
+    restored.then(None, js="() => { document.body.classList.add('restored'); }")
     changes = [widget.change for widget in form.widgets]  # type: ignore[attr-defined]
     gr.on(changes, save, form.inputs, trigger_mode="always_last", show_progress="hidden")

@@ -10,8 +10,9 @@ import gradio as gr
 
 from engine.data.examples import Message
 from engine.errors import UserError
-from engine.files import duration_text, read_json_object, write_json
+from engine.files import read_json_object, write_json
 from engine.tasks import stream_task
+from engine.units import duration_text
 from ui import markup
 from ui.export.panel import ExportPanel
 from ui.follower import Follower
@@ -47,6 +48,8 @@ class TryTab:
                 self._clear = gr.Button("New chat", min_width=90)
         self._export = ExportPanel(follower)
         self._turns = gr.State([])
+        self._partner = gr.State(None)
+        """Which tuning the chat is with."""
 
     def connect(self, tab: gr.Tab) -> None:
         shared = [self._status, self._skip]
@@ -54,6 +57,8 @@ class TryTab:
         opened = [*shared, self._back, self._body, self._which, self._held_out]
         gr.on([tab.select, self._which.input], self._open, self._which, opened, trigger_mode="multiple", **options)
         chat = [self._chat, self._turns, self._prompt]
+        partner = [self._which, self._partner]
+        gr.on([tab.select, self._which.input], self._meet, partner, [self._partner, *chat[:2]], **options)
         gr.on([self._send.click, self._prompt.submit], self._ask, [self._which, *chat[1:]], [*shared, *chat], **options)
         self._skip.click(self._cancel, outputs=shared, queue=False)
         self._clear.click(lambda: (*self._cancel(), "", []), outputs=[*shared, *chat[:2]], queue=False)
@@ -74,6 +79,15 @@ class TryTab:
             raise UserError("There is nothing to try yet. Train a model first, or open a past run on the Train tab.")
         best = view.better_checkpoint
         return view.run.folder, best if best and which == _BEST else tuning, best is not None
+
+    def _meet(self, which: str, partner: str | None) -> Any:
+        """One model's replies are never shown as another's, or given to it as its own."""
+        try:
+            run, tuning, _ = self._tuning(which)
+            present = f"{run}/{_version(tuning)}"
+        except (UserError, OSError):
+            return gr.skip()
+        return gr.skip() if present == partner else (present, "", [])
 
     def _generate(self, task: str, doing: str, **arguments: Any) -> Iterator[tuple[dict[Any, Any], Any]]:
         """Yields the status, and what the task has published. The last status is empty, unless it was skipped."""
@@ -103,8 +117,9 @@ class TryTab:
             return
         shown = {self._body: gr.Column(visible=True), self._which: gr.Radio(visible=has_best)}
         yield shown | {self._status: "", self._held_out: "", self._back: gr.Button(visible=False)}
+        key = ""
         try:
-            path, key = run / "answers.json", f"{tuning.name}/{tuning.stat().st_mtime_ns}"
+            path, key = run / "answers.json", _version(tuning)
             known = read_json_object(path) if path.exists() else {}
             if key not in known and key not in self._begun:
                 self._begun.add(key)
@@ -122,6 +137,7 @@ class TryTab:
                 )
                 yield {self._status: headline, self._held_out: _side_by_side(known[key])}
         except (UserError, OSError) as error:
+            self._begun.discard(key)
             yield {self._status: markup.failure(error), self._skip: gr.Button(visible=False)}
 
     def _ask(self, which: str, turns: list[Turn], prompt: str) -> Iterator[dict[Any, Any]]:
@@ -143,6 +159,10 @@ class TryTab:
         except (UserError, OSError) as error:
             restored = {self._prompt: prompt, self._chat: _side_by_side(turns), self._turns: turns}
             yield restored | {self._status: markup.failure(error), self._skip: gr.Button(visible=False)}
+
+
+def _version(tuning: Path) -> str:
+    return f"{tuning.name}/{tuning.stat().st_mtime_ns}"
 
 
 def _side_by_side(turns: list[Turn]) -> str:

@@ -44,6 +44,11 @@ def repeats(sources: NDArray[np.int32], shares: Sequence[float | None]) -> NDArr
     return times / times[sizes > 0].min() if sizes.any() else times
 
 
+def epoch_growth(sources: NDArray[np.int32], shares: Sequence[float | None]) -> float:
+    """An epoch's size over the number of samples."""
+    return float(repeats(sources, shares)[sources].mean()) if len(sources) and any(shares) else 1.0
+
+
 class Order:
     """The training samples, epoch after epoch, each in its own order. An epoch's last update may be smaller."""
 

@@ -13,13 +13,13 @@ from filelock import FileLock
 from engine.data.report import Report
 from engine.data.sources import files_of
 from engine.data.store import TokenStore
-from engine.files import file_digest, read_json_object, whole_folder
+from engine.files import absolute, file_digest, read_json_object, whole_folder
 from engine.places import home
 from engine.settings import Settings
 from engine.tasks import Progress, no_progress, run_task
-from engine.weights.hub import SMALL_FILES
+from engine.weights.hub import SMALL_FILES, local_folder
 
-_CACHE_VERSION = 2
+_CACHE_VERSION = 3
 _CACHES_KEPT = 8
 
 
@@ -76,8 +76,9 @@ class Summary:
 def prepare(
     settings: Settings, tokenizer: Path, limits: Limits, on_progress: Progress = no_progress, build: bool = True
 ) -> tuple[TokenStore, Summary]:
-    sources = [asdict(source) | {"share": None} for source in settings.all_sources]
-    choices = [_CACHE_VERSION, settings.model, settings.chat_format, settings.system_prompt, asdict(limits), sources]
+    sources = [asdict(each) | {"share": None, "path": absolute(each.path)} for each in settings.all_sources]
+    model = str(local_folder(settings.model) or settings.model)  # both as a run records them
+    choices = [_CACHE_VERSION, model, settings.chat_format, settings.system_prompt, asdict(limits), sources]
     digest = hashlib.sha256(json.dumps([*choices, settings.learns_markers]).encode())
     data = [file.path for source in settings.all_sources for file in files_of(source, on_progress)]
     for path in (*data, *(tokenizer / name for name in SMALL_FILES)):

@@ -7,6 +7,7 @@ from itertools import groupby
 from typing import Any, Self
 
 from engine.data.sources import Row, files_of
+from engine.errors import UserError
 from engine.settings import Source
 
 FEW_ROWS = 50
@@ -50,25 +51,39 @@ class Report:
 
     def read(self, sources: Sequence[Source], system_prompt: str | None) -> Iterator[tuple[int, Row]]:
         """Yield each usable row with its source's index, and account for all of them."""
-        files = [(index, file) for index, source in enumerate(sources) for file in files_of(source)]
-        seen: set[int] = set()
-        for index, file in files:
-            self.file = file.name if len(files) > 1 else ""
-            for row in file.rows(system_prompt):
-                self.rows += 1
-                if row.example is None:
-                    self.add("skipped", row.problem, row.number)
-                    continue
-                if (key := fingerprint(row.identity)) in seen:
-                    self.add(
-                        "duplicate", "the same as an earlier row; kept, and never held out apart from it", row.number
-                    )
-                seen.add(key)
-                self.text_characters += len(row.example.get("text", ""))
-                yield index, row
-            self.notes += [f"{file.name}: {note}" for note in file.notes]
-            if file.passed_over:
-                self.notes.append(f"Files of other kinds are not read: {', '.join(file.passed_over[:_LISTED])}.")
+        files, seen = [files_of(source) for source in sources], set[int]()
+        several = sum(map(len, files)) > 1
+        for index, own in enumerate(files):
+            refusals: list[UserError] = []
+            for file in own:
+                self.file, has_begun = file.name if several else "", False
+                try:
+                    for row in self._usable(file.rows(system_prompt), seen):
+                        has_begun = True
+                        yield index, row
+                except UserError as error:  # one empty or scanned file does not spoil a folder
+                    if has_begun:
+                        raise
+                    refusals.append(error)
+                self.notes += [f"{file.name}: {note}" for note in file.notes]
+            if len(refusals) == len(own):
+                raise refusals[0]
+            if refusals:
+                self.notes += [f"Files left out: {len(refusals):,} of {len(own):,}.", *map(str, refusals[:_LISTED])]
+            if own[0].passed_over:
+                self.notes.append(f"Files of other kinds are not read: {', '.join(own[0].passed_over[:_LISTED])}.")
+
+    def _usable(self, rows: Iterator[Row], seen: set[int]) -> Iterator[Row]:
+        for row in rows:
+            self.rows += 1
+            if row.example is None:
+                self.add("skipped", row.problem, row.number)
+                continue
+            if (key := fingerprint(row.identity)) in seen:
+                self.add("duplicate", "the same as an earlier row; kept, and never held out apart from it", row.number)
+            seen.add(key)
+            self.text_characters += len(row.example.get("text", ""))
+            yield row
 
     def add(self, outcome: str, reason: str, row: int) -> None:
         key = (outcome, reason, self.file)

@@ -13,7 +13,7 @@ from engine.data.examples import Example, Unusable, to_example
 from engine.data.formats.opening import KINDS, SUFFIXES, read_records
 from engine.data.formats.records import MAX_ROW_CHARACTERS, Record, row_too_long
 from engine.data.hub_data import fetch_rows
-from engine.data.names import CONTEXTS, plain_name
+from engine.data.names import CONTEXTS, SYSTEMS, plain_name
 from engine.errors import UserError
 from engine.settings import Source
 from engine.tasks import Progress, no_progress
@@ -66,6 +66,8 @@ class DataFile:
             raise UserError(f"{self.name}: {understood.question}")
         if understood.note:
             self.notes.append(understood.note)
+        if system := next((understood.columns[name] for name in SYSTEMS if name in understood.columns), None):
+            self.notes.append(f"Where {system!r} is filled in, it is the system prompt. If it is not one, rename it.")
         problems: Counter[str] = Counter()
         for record in records:
             row = self._row(record, understood, system_prompt)
@@ -81,14 +83,18 @@ class DataFile:
         if record.problem:
             return Row(record.number, None, record.problem)
         fields = {plain_name(name): value for name, value in record.fields.items()}
+        if len(fields) < len(record.fields):  # as with answer and answers: the chosen one wins, or else the singular
+            plain = [name for name in fields if is_filled(record.fields.get(name))]
+            exact = [name for name in (*plain, *self.source.columns) if name in record.fields]
+            fields |= {plain_name(name): record.fields[name] for name in exact}
         mapping = understood.mapping
         if not self.source.has_columns and not any(name in fields for name in (mapping.response, mapping.whole)):
             # A JSON file may mix shapes from row to row.
             mapping = next(iter(known_mappings([name for name in fields if is_filled(fields[name])])), mapping)
         elif not self.source.has_columns and mapping.prompt not in (None, *CONTEXTS) and not mapping.context:
             mapping = replace(mapping, context=next((name for name in CONTEXTS if name in fields), None))
-        if isinstance(record.fields.get("answers"), dict | list):
-            fields["answer"] = _first_answer(record.fields["answers"])
+        if isinstance(answers := record.fields.get("answers"), dict | list) and fields["answer"] is answers:
+            fields["answer"] = _first_answer(answers)
             if _SEVERAL_ANSWERS not in self.notes:
                 self.notes.append(_SEVERAL_ANSWERS)
         try:

@@ -5,8 +5,9 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from engine.export.request import Status
-from engine.files import MIB, require_space, size_text
+from engine.files import require_space
 from engine.tasks import publish
+from engine.units import MIB, size_text
 
 _EVERY_S = 0.25
 _SMALL_FILES_BYTES = 64 * MIB

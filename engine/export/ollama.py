@@ -10,7 +10,8 @@ import httpx2
 
 from engine.errors import UserError
 from engine.export.request import Exported, OnStatus, Status
-from engine.files import MIB, file_digest
+from engine.files import file_digest
+from engine.units import MIB
 
 _PORT = 11434
 _OWN_HOSTS = {

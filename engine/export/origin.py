@@ -7,12 +7,13 @@ from typing import Self
 
 from engine.errors import UserError
 from engine.export.request import QUANT_BYTES
-from engine.files import file_digest, size_text
+from engine.files import file_digest
 from engine.planning.adapters import WEIGHTS_FILE
 from engine.planning.catalogue import load_shape
 from engine.runs.fingerprint import earlier_model_folder
 from engine.runs.folder import Run, model_label
 from engine.training.checkpoints import Checkpoints
+from engine.units import size_text
 from engine.weights.hub import is_hub_id
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import psutil
 import pynvml
 
-from engine.files import GIB
+from engine.units import GIB
 
 
 @dataclass(frozen=True)

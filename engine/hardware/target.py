@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from engine.errors import UserError
-from engine.files import GIB, MIB
 from engine.hardware.computer import cpu_name, ram, torch_build
 from engine.hardware.ranks import ALONE, Rank
 from engine.hardware.rates import Rates
 from engine.hardware.records import known_library_bytes, known_rates, record_rates
 from engine.places import home
 from engine.tasks import no_progress, run_task
+from engine.units import GIB, MIB
 
 PROBE_LIFETIME_S = 60
 

@@ -21,11 +21,12 @@ _OWN_RATES = {"elevator": (1e-4, 5e-5), "full": (5e-5, 2e-5)}
 _UPDATES_A_STOP = {"balanced": 4, "thorough": 12}
 
 
-def with_defaults(settings: Settings, shape: ModelShape, examples: int | None) -> Settings:
+def with_defaults(settings: Settings, shape: ModelShape, examples: int | None, growth: float) -> Settings:
     """Settings with batch, alpha and lr chosen; and holdout and epochs too when the number of examples is known."""
     batch, holdout, epochs = settings.batch, settings.holdout, settings.epochs
     ride = len(stops(settings, shape.layers))
-    steps = settings.steps or (max(_QUICK_UPDATES, ride) if settings.preset == "quick" else None)
+    by_preset = epochs is None and settings.steps is None and settings.max_tokens is None
+    steps = max(_QUICK_UPDATES, ride) if by_preset and settings.preset == "quick" else settings.steps
     if examples is not None:
         if holdout is None:
             affordable = (steps or math.inf) * (batch or _USUAL_BATCH) / _TRAINED_PER_HELD_OUT
@@ -33,9 +34,10 @@ def with_defaults(settings: Settings, shape: ModelShape, examples: int | None) -
             holdout = min(0.1, most / examples) if examples >= _FEWEST_TO_HOLD_OUT else 0.0
         training = max(1, round(examples * (1 - holdout)))
         batch = batch or min(_USUAL_BATCH, 2 ** int(math.log2(max(1, training // 16))))
-        if epochs is None and steps is None and settings.max_tokens is None:
+        if by_preset and steps is None:
             updates, fewest, most_epochs = _LENGTHS[settings.preset]
-            updates, an_epoch = max(updates, ride * _UPDATES_A_STOP[settings.preset]), math.ceil(training / batch)
+            updates = max(updates, ride * _UPDATES_A_STOP[settings.preset])
+            an_epoch = math.ceil(round(training * growth) / batch)
             epochs = max(math.ceil(ride / an_epoch), min(most_epochs, max(fewest, math.ceil(updates / an_epoch))))
     usual_lr = _OWN_RATES.get(settings.method, _ADAPTER_RATES)[shape.matrix_weights >= _SMALL_MODEL]
     return replace(

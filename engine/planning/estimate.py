@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from engine.data.order import repeats, split
+from engine.data.order import epoch_growth, repeats, split
 from engine.data.prepare import Limits, NotPrepared, Summary, prepare
 from engine.data.report import Report
 from engine.data.store import TokenStore
@@ -16,6 +16,7 @@ from engine.errors import UserError
 from engine.files import require_space
 from engine.hardware.ranks import own_rank
 from engine.hardware.target import Target, find_target
+from engine.planning.adapters import describe_adapter
 from engine.planning.catalogue import load_shape
 from engine.planning.footprint import run_bytes
 from engine.planning.planner import Plan, Planner
@@ -36,12 +37,18 @@ def _planner(settings: Settings, target: Target | None = None) -> tuple[Planner,
     return planner, Limits(planner.length_limit(), planner.length_limit(plain_text=True))
 
 
+def _for_tokenising(settings: Settings) -> Settings:
+    """An adapter that has learned chat markers goes on with them."""
+    saved = settings.from_adapter and describe_adapter(Path(settings.from_adapter))
+    return replace(settings, train_tokens=saved.has_rows) if saved else settings
+
+
 def count_tokens(settings: Settings, on_progress: Progress = no_progress) -> tuple[Planner, TokenStore, Summary]:
     """Tokenises the data, fetching the model's tokenizer if need be."""
     if not settings.all_sources:
         raise UserError("No data was chosen. Give a file of examples to learn from.")
     _, limits = _planner(settings)
-    store, summary = prepare(settings, fetch_tokenizer(settings.model), limits, on_progress)
+    store, summary = prepare(_for_tokenising(settings), fetch_tokenizer(settings.model), limits, on_progress)
     if None not in settings.shares and abs((total := sum(filter(None, settings.shares))) - 1) > 0.015:
         summary.report.notes.append(f"The shares add up to {total:.0%}, so they are scaled to make 100%.")
     for source, times in zip(settings.all_sources, repeats(store.sources, settings.shares), strict=True):
@@ -98,14 +105,18 @@ def guess_tokens(
     limit = limits.text
     report = Report()
     lengths: Counter[int] = Counter()
-    for _, row in islice(report.read(settings.all_sources, settings.system_prompt), most_rows):
+    sources: list[int] = []
+    for source, row in islice(report.read(settings.all_sources, settings.system_prompt), most_rows):
         tokens = len(row.identity) // _BYTES_A_TOKEN + _TEMPLATE_TOKENS
         if row.example and "text" in row.example:
             windows, tokens = divmod(tokens, limits.text)
             lengths[limits.text] += windows
+            sources += [source] * windows
         else:
             limit = limits.chat
         lengths[max(2, tokens)] += 1
+        sources.append(source)
+    planner = replace(planner, growth=epoch_growth(np.array(sources, dtype=np.int32), settings.shares))
     planner = replace(planner, settings=replace(settings, seq_len=limit), lengths=np.array(list(lengths.elements())))
     return planner, Summary(report, limit, sorted((+lengths).items()))
 
@@ -121,7 +132,8 @@ def planner_for(settings: Settings, tokenise: bool = True, target: Target | None
         return planner, []
     if has_tokenizer(settings.model):
         with suppress(NotPrepared):
-            store, summary = prepare(settings, fetch_tokenizer(settings.model, tokenise), limits, build=tokenise)
+            tokenizer = fetch_tokenizer(settings.model, tokenise)
+            store, summary = prepare(_for_tokenising(settings), tokenizer, limits, build=tokenise)
             if not len(store):
                 raise UserError(nothing_left(summary, planner.shape.context))
             return planner_for_store(settings, store, summary, target=planner.target), []

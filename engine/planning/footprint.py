@@ -1,10 +1,10 @@
 """What a run downloads, and what it needs of the disk."""
 
 from engine.data.order import total_updates
-from engine.files import GIB
 from engine.planning.planner import Plan
 from engine.planning.shapes import NF4_BYTES, ModelShape
 from engine.settings import CHECKPOINTS_KEPT
+from engine.units import GIB
 
 
 def model_bytes(shape: ModelShape, quantised: bool = False) -> int:

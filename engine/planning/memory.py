@@ -4,11 +4,11 @@ It serves the estimate, the refusal and the choice of layout. Each term names te
 tests weigh the real ones against it.
 """
 
-from engine.files import MIB
 from engine.hardware.target import Target
 from engine.planning.layout import ATTENTION_CHUNK, BUCKET_BYTES, LOSS_TOKENS, STAGING_BYTES, Layout
 from engine.planning.shapes import DTYPE_BYTES, Block
 from engine.planning.workload import Workload
+from engine.units import MIB
 
 _FP32 = 4
 _GPU_WORKSPACE = 96 * MIB  # cuBLAS and the attention kernels

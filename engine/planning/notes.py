@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from engine.files import GIB
 from engine.planning.fitting import Fitter
 from engine.planning.layout import Layout
 from engine.planning.memory import scratch_bytes
 from engine.planning.ride import stops
 from engine.planning.shapes import FAMILIES
+from engine.units import GIB
 
 
 def notes(fitter: Fitter, layout: Layout, updates: int | None, markers: int) -> Iterator[str]:

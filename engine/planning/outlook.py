@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from engine.files import GIB, duration_text
 from engine.hardware.target import Target
 from engine.planning.catalogue import Listed, catalogue, size_label
 from engine.planning.planner import Plan, Planner
 from engine.settings import Settings
+from engine.units import GIB, duration_text
 
 EXAMPLES, LENGTH = 1000, 256
 """The job by which computers are compared: one epoch of this."""

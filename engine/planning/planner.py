@@ -10,11 +10,10 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from engine.data.order import total_updates
+from engine.data.order import epoch_growth, total_updates
 from engine.data.packing import bundle
 from engine.data.store import TokenStore
 from engine.errors import UserError
-from engine.files import GIB, duration_text
 from engine.hardware.target import Target
 from engine.planning.adapters import describe_adapter
 from engine.planning.defaults import with_defaults
@@ -26,6 +25,7 @@ from engine.planning.shapes import ModelShape
 from engine.planning.speed import update_seconds
 from engine.planning.workload import Sizes, Usual, Workload, stored_bytes, with_own_weights
 from engine.settings import Settings
+from engine.units import GIB, duration_text
 
 _FREE_SHARE = {"cpu": 0.75, "cuda": 0.88, "mps": 0.75}
 _SAMPLES_LOOKED_AT = 32
@@ -87,6 +87,8 @@ class Planner:
     """As in `Usual`, once the tokens themselves have been seen."""
     grouping: tuple[int, int] | None = None
     """As in `Fitter`."""
+    growth: float = 1
+    """How much longer an epoch is for the examples that are repeated to make up a share."""
 
     def for_examples(self, store: TokenStore) -> Self:
         if len(store) < 2:
@@ -95,7 +97,8 @@ class Planner:
         tokens = sum(map(len, samples))
         shared = (tokens - sum(map(len, bundle(samples, tokens)))) / (len(samples) - 1)
         supervised = sum(sample.supervised for sample in samples) / tokens
-        return replace(self, lengths=store.lengths, shared=shared, supervised=supervised)
+        growth = epoch_growth(store.sources, self.settings.shares)
+        return replace(self, lengths=store.lengths, shared=shared, supervised=supervised, growth=growth)
 
     @property
     def budget(self) -> int:
@@ -158,7 +161,7 @@ class Planner:
         if self.lengths is None:
             return settings.steps
         assert settings.batch
-        training = max(1, round(len(self.lengths) * (1 - (settings.holdout or 0))))
+        training = max(1, round(len(self.lengths) * self.growth * (1 - (settings.holdout or 0))))
         by_tokens = settings.max_tokens and math.ceil(settings.max_tokens / settings.batch / self.lengths.mean())
         steps = min(filter(None, [settings.steps, by_tokens]), default=None)
         return total_updates(training, settings.batch, settings.epochs, steps)
@@ -196,7 +199,7 @@ class Planner:
             )
         if shape.prequantised:
             settings = replace(settings, method="qlora", quantize_head=False)
-        settings = with_defaults(settings, shape, None if self.lengths is None else len(self.lengths))
+        settings = with_defaults(settings, shape, None if self.lengths is None else len(self.lengths), self.growth)
         assert settings.seq_len and settings.batch
         lengths = np.full(settings.batch, settings.seq_len) if self.lengths is None else self.lengths
         lengths = np.minimum(lengths, settings.seq_len)

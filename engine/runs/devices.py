@@ -35,4 +35,6 @@ def any_device_in_use() -> bool:
 
 def tested_when_idle(target: Target) -> Target:
     """A speed test beside a run would measure what the run leaves over."""
-    return target if any_device_in_use() else speed_tested(target)
+    if any_device_in_use():
+        raise UserError("The speed cannot be tested while a run or a chat is at work. Test it again afterwards.")
+    return speed_tested(target)

@@ -1,6 +1,6 @@
 """A run's folder: the only channel between the worker and whoever watches it."""
 
-import os
+import filecmp
 import re
 import shutil
 import time
@@ -14,8 +14,9 @@ from typing import Literal
 from filelock import FileLock, Timeout
 
 from engine.errors import UserError
-from engine.files import read_json_object, write_json
+from engine.files import absolute, read_json_object, write_json
 from engine.places import home, homes
+from engine.planning.adapters import WEIGHTS_FILE
 from engine.runs.events import Event, EventReader
 from engine.settings import Settings
 from engine.training.checkpoints import Checkpoints
@@ -63,9 +64,9 @@ class Run:
         given = replace(
             settings,
             model=str(local_folder(settings.model) or settings.model),
-            data=_absolute(settings.data),
-            sources=[replace(source, path=_absolute(source.path)) for source in settings.sources],
-            from_adapter=_absolute(settings.from_adapter),
+            data=absolute(settings.data),
+            sources=[replace(source, path=absolute(source.path)) for source in settings.sources],
+            from_adapter=absolute(settings.from_adapter),
             out=str(run.folder),
         )
         run.save_settings(given, given)
@@ -116,8 +117,14 @@ class Run:
 
     @property
     def adapter(self) -> Path | None:
-        """The PEFT adapter's folder, once there is one."""
-        return self.folder / "adapter" if (self.folder / "adapter").is_dir() else None
+        """The PEFT adapter's folder, once there is one, and unless the run has been resumed and saved since."""
+        folder, last = self.folder / "adapter", self.last_checkpoint
+        if not folder.is_dir():
+            return None
+        with suppress(OSError):
+            if last and not filecmp.cmp(folder / WEIGHTS_FILE, last / WEIGHTS_FILE, shallow=False):
+                return folder if self._reached_its_end else None
+        return folder
 
     @property
     def model(self) -> Path | None:
@@ -136,13 +143,15 @@ class Run:
     @property
     def tuning(self) -> Path | None:
         """The folder that holds all that has been learned so far: an adapter, a model or a checkpoint."""
-        if self.adapter or not self.settings.trains_own_weights:
-            return self.adapter
-        return self.model or self.last_checkpoint
+        return self.adapter or self.model or self.last_checkpoint
 
     @property
     def is_finished(self) -> bool:
-        return bool(self.adapter or self.model) and any(event["kind"] == "finished" for event in self.events)
+        return bool(self.adapter or self.model) and self._reached_its_end
+
+    @property
+    def _reached_its_end(self) -> bool:
+        return any(event["kind"] == "finished" for event in self.events)
 
     @contextmanager
     def exclusively(self, timeout: float) -> Iterator[None]:
@@ -208,10 +217,6 @@ def past_runs() -> list[Run]:
     """Those in the app's own folder, the one that last did anything first."""
     logs = [log for folder in homes() for log in (folder / "runs").glob("*/events.jsonl")]
     return [Run(path.parent) for path in sorted(logs, key=lambda path: -path.stat().st_mtime)]
-
-
-def _absolute(path: str | None) -> str | None:
-    return path and os.fspath(Path(path).absolute())
 
 
 def model_label(model: str) -> str:

@@ -8,7 +8,6 @@ import numpy as np
 
 from engine.data.order import Order
 from engine.errors import is_out_of_memory
-from engine.files import GIB
 from engine.hardware.process import prepare_for_torch
 from engine.places import home
 from engine.planning.estimate import exact_planner
@@ -17,6 +16,7 @@ from engine.runs.devices import device_to_ourselves
 from engine.settings import Settings
 from engine.tasks import publish
 from engine.training.observer import phase
+from engine.units import GIB
 from engine.weights.hub import fetch_model
 
 _TIMED_UPDATES = 2

@@ -13,11 +13,11 @@ from dataclasses import replace
 from typing import TypeVar
 
 from engine.errors import is_out_of_memory
-from engine.files import MIB, size_text
 from engine.planning.fitting import Fitter, soft_limit
 from engine.planning.layout import Layout, PassSize
 from engine.planning.memory import heap_ceiling, peak_bytes
 from engine.streaming.model import StreamedModel
+from engine.units import MIB, size_text
 
 Result = TypeVar("Result")
 

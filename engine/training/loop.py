@@ -11,7 +11,6 @@ from engine.data.order import Order, split
 from engine.data.packing import Sample
 from engine.data.store import TokenStore
 from engine.errors import BrokeDown, Stopped
-from engine.files import GIB
 from engine.planning.ride import stay, stops
 from engine.settings import Settings
 from engine.streaming.autotuner import Autotuner
@@ -24,6 +23,7 @@ from engine.training.link import Link
 from engine.training.observer import Observer, phase
 from engine.training.optimizer import LossScale, Optimizer, learning_rate
 from engine.training.team import Leader, Member
+from engine.units import GIB
 
 _EVALUATED_TOGETHER = 256
 _MOST_SKIPPED_IN_A_ROW = 3

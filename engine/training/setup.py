@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import torch
 
-from engine.files import MIB
 from engine.hardware.kernels import faster_matmul, has_onednn
 from engine.hardware.process import resident_bytes
 from engine.planning.planner import Plan, Planner
@@ -21,6 +20,7 @@ from engine.streaming.model import StreamedModel, Tuning, measure_weights
 from engine.streaming.own_weights import OwnSpec
 from engine.streaming.selfcheck import Trains, self_check
 from engine.training.observer import Observer, phase
+from engine.units import MIB
 from engine.weights.nf4 import cached_nf4
 
 _STILL_TO_LOAD = 15 * MIB  # library code and buffers that only real work touches

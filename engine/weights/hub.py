@@ -17,9 +17,10 @@ from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 from tqdm import tqdm
 
 from engine.errors import UserError
-from engine.files import MIB, read_json_object, require_space
+from engine.files import read_json_object, require_space
 from engine.places import home, homes, own_folder
 from engine.tasks import Progress, no_progress, progress, run_task
+from engine.units import MIB
 from engine.weights.checkpoint import INDEX_FILE, SINGLE_FILE, shard_names, weight_files
 from engine.weights.licences import CARD_FILE
 

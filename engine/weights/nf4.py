@@ -17,9 +17,10 @@ from filelock import FileLock
 from torch import Tensor, nn
 from transformers import BitsAndBytesConfig
 
-from engine.files import MIB, read_json_object, require_space, whole_folder, write_json
+from engine.files import read_json_object, require_space, whole_folder, write_json
 from engine.places import home
 from engine.tasks import Progress, no_progress
+from engine.units import MIB
 from engine.weights.checkpoint import Span, weight_files
 from engine.weights.hub import SMALL_FILES
 from engine.weights.mapping import DTYPES, read_pieces, read_span

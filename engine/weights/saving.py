@@ -9,7 +9,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from engine.files import MIB, write_json
+from engine.files import write_json
+from engine.units import MIB
 from engine.weights.checkpoint import INDEX_FILE, SINGLE_FILE, Span
 from engine.weights.hub import COMPANION_FILES, SMALL_FILES
 from engine.weights.lots import round_by_lot, seeded

@@ -178,3 +178,14 @@ def test_files_past_a_limit(tmp_path, sound, monkeypatch):
     monkeypatch.setattr("engine.data.formats.opening.MAX_FILE_BYTES", 10)
     with pytest.raises(UserError, match="past the limit"):
         read_bytes(tmp_path, "a.txt", b"eleven long")
+
+
+def test_unusable_files_are_left_out_of_a_folder_unless_all_are(tmp_path):
+    (tmp_path / "a.txt").touch()
+    (tmp_path / "b.pdf").write_bytes(make_pdf([""]))
+    with pytest.raises(UserError, match=r"a\.txt is empty"):
+        read(tmp_path)
+    (tmp_path / "c.txt").write_text("Words")
+    examples, report = read(tmp_path)
+    assert examples == [{"text": "Words"}]
+    assert all(part in " ".join(report.notes) for part in ("Files left out: 2 of 3.", "a.txt", "b.pdf"))

@@ -1,4 +1,5 @@
 import json
+import os
 
 import datasets
 import numpy as np
@@ -9,6 +10,7 @@ from engine.data.prepare import Summary
 from engine.data.report import Report
 from engine.data.store import TokenStore, write_store
 from engine.planning.estimate import count_tokens
+from engine.runs.folder import Run
 from engine.settings import Settings
 from tests.support.commands import events, trickletune, write_jsonl
 from tests.support.data import exchange
@@ -69,3 +71,11 @@ def test_a_mix_from_a_settings_file_trains_in_its_shares(chat_model, tmp_path):
     tokens = [step["tokens"] for step in events(tmp_path / "run", "step")]
     assert (tokens.count(64), len(tokens)) == (12, 16)
     assert "prose.txt is used 6.0 times an epoch" in result.stderr
+    planner, _, _ = count_tokens(Settings(**values, epochs=1, batch=1))
+    assert planner._updates(planner.plan().settings) == 16
+
+
+def test_a_run_finds_the_tokens_that_were_counted_under_relative_paths(chat_model, questions, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    settings = Settings(model=os.path.relpath(chat_model), data=os.path.relpath(questions))
+    assert count_tokens(settings)[1].folder == count_tokens(Run.create(settings).settings)[1].folder

@@ -127,3 +127,18 @@ def test_little_data_earns_a_warning(tmp_path):
         for rows in ([PLAIN] * 99, [exchange("Why?", str(n)) for n in range(50)], [{"text": "a" * 20_000}])
     ]
     assert [bool(warning) for warning in warnings] == [True, False, False]
+
+
+def test_a_system_column_is_named_in_the_report(tmp_path):
+    (path := tmp_path / "help.csv").write_text("Question,Answer,System\nIt is slow,Restart it,Windows 11\n")
+    [example], report = read(path)
+    assert example["messages"][0] == {"role": "system", "content": "Windows 11"}
+    assert any("'System' is filled in, it is the system prompt" in note for note in report.notes)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize(("chosen", "learned"), [(None, "Both"), ("answer", "Both"), ("answers", "2")])
+def test_a_column_is_not_hidden_by_its_plural(tmp_path, order, chosen, learned):
+    row = dict([("question", "Primes?"), ("answers", ["2", "3"]), ("answer", "Both")][::order])
+    columns = {"prompt_column": "question", "response_column": chosen} if chosen else {}
+    assert read(write_jsonl(tmp_path / "rows.jsonl", [row]), **columns)[0] == [exchange("Primes?", learned)]

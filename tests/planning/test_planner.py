@@ -10,13 +10,13 @@ from hypothesis import strategies as st
 from assets import ASSETS
 from engine.data.order import total_updates
 from engine.errors import UserError
-from engine.files import GIB
 from engine.hardware.rates import TYPICAL
 from engine.hardware.target import Target
 from engine.planning.configs import shape_from_config
 from engine.planning.planner import Planner, remedy_text
 from engine.planning.shapes import FAMILIES
 from engine.settings import Settings
+from engine.units import GIB
 
 ENTRIES = [
     e for e in json.loads((ASSETS / "catalogue.json").read_text())["models"] if e["config"]["model_type"] in FAMILIES
@@ -164,3 +164,8 @@ def test_own_weights_in_4_bits_are_refused():
     shape = shape_from_config(CONFIGS[SMOL] | {"quantization_config": {"load_in_4bit": True}}, SMOL)
     with pytest.raises(UserError, match="its own weights cannot be trained"):
         Planner(Settings(model=SMOL, method="elevator"), shape, CPU).plan()
+
+
+def test_epochs_replace_the_quick_tests_length():
+    chosen = plan(lengths=np.full(100, 50), preset="quick", epochs=5).settings
+    assert (chosen.epochs, chosen.steps) == (5, None)

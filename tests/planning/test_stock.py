@@ -7,9 +7,9 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from engine.files import GIB
 from engine.planning.configs import shape_from_config
 from engine.planning.stock import Stack, stock_plan
+from engine.units import GIB
 from tests.support.commands import trickletune
 from tests.support.memory import PeakOfNewTensors
 from tests.support.models import SIZES

@@ -3,10 +3,13 @@ import json
 import pytest
 
 from engine.errors import UserError
+from engine.export.origin import Origin
 from engine.files import whole_folder
+from engine.planning.adapters import WEIGHTS_FILE
 from engine.runs.events import append_event
 from engine.runs.folder import Run
 from engine.settings import Settings
+from engine.training.checkpoints import Checkpoints, State
 
 
 @pytest.mark.parametrize(
@@ -45,3 +48,18 @@ def test_a_folder_held_open_for_a_moment_is_still_published(tmp_path, monkeypatc
     with whole_folder(tmp_path / "adapter") as draft:
         (draft / "weights").write_text("kept")
     assert (tmp_path / "adapter" / "weights").read_text() == "kept"
+
+
+def test_after_a_crash_the_newest_checkpoint_outranks_an_earlier_pauses_adapter(tmp_path):
+    run = Run.create(Settings(model="a/model", out=str(tmp_path / "run")))
+    checkpoints = Checkpoints(run.folder)
+
+    def save(step):
+        checkpoints.save(State(step), lambda draft: (draft / WEIGHTS_FILE).write_text(str(step)), None)
+
+    save(1)
+    assert run.tuning == checkpoints.folder(1)
+    checkpoints.publish(1)
+    assert run.tuning == Origin.choose(run).tuning == run.folder / "adapter"
+    save(2)
+    assert (run.adapter, run.tuning, Origin.choose(run).tuning) == (None, *[checkpoints.folder(2)] * 2)

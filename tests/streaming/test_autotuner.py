@@ -5,7 +5,6 @@ from dataclasses import replace
 import pytest
 import torch
 
-from engine.files import GIB, MIB
 from engine.hardware.process import prepare_for_torch
 from engine.hardware.target import Target
 from engine.planning.catalogue import load_shape
@@ -13,6 +12,7 @@ from engine.planning.layout import PassSize
 from engine.planning.planner import Planner
 from engine.settings import Settings
 from engine.streaming.autotuner import Autotuner
+from engine.units import GIB, MIB
 from tests.support.models import samples, streamed, worst_error
 from tests.support.observer import Recorder, trainer
 

@@ -9,7 +9,6 @@ from transformers import AutoModelForCausalLM
 
 from benchmarks.contenders.ours import Examples
 from benchmarks.random_models import random_examples, write_random_model
-from engine.files import MIB
 from engine.hardware.target import find_target
 from engine.planning.catalogue import catalogue, load_shape
 from engine.planning.planner import Planner
@@ -19,6 +18,7 @@ from engine.streaming.passes import Runner
 from engine.streaming.selfcheck import self_check
 from engine.training.loop import Trainer
 from engine.training.setup import open_model
+from engine.units import MIB
 from engine.weights.nf4 import cached_nf4
 from engine.weights.skeleton import linears_in
 from tests.support.models import (

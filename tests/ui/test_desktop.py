@@ -9,9 +9,10 @@ from engine.runs.diagnostics import diagnostics
 from engine.runs.events import append_event
 from engine.runs.faults import explain
 from engine.runs.folder import Run
-from engine.settings import Settings
+from engine.settings import Settings, Source
 from tests.support.browser import choose_model, open_page, reload, running_app
 from tests.support.commands import COMMAND, trickletune
+from ui.data.goals import is_sample
 
 
 def test_a_busy_port_a_second_launch_and_what_the_page_offers(chat_model, tmp_path):
@@ -63,3 +64,8 @@ def test_diagnostics_hold_nothing_of_the_users(tmp_path, monkeypatch, fault):
     assert str(tmp_path.parent) not in report
     assert all(part in report for part in ("rank=7", "state: failed", "Processor: ", "torch: "))
     assert ("Fault: KeyError < test_desktop.py:" in report) == isinstance(fault, KeyError)
+
+
+def test_the_sample_of_an_earlier_install_is_still_the_sample(tmp_path):
+    assert is_sample(Source(path=str(tmp_path / "old" / "assets" / "samples" / "captain.jsonl")))
+    assert not is_sample(Source(path=str(tmp_path / "captain.jsonl")))

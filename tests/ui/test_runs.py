@@ -40,6 +40,14 @@ def test_side_by_side_chat(finished):
         page.keyboard.press("Enter")
         expect(page.locator("#chat .asked")).to_have_text(["What is number 99?", "<b>And</b> 98?"])
 
+        expect(page.get_by_role("button", name="Skip")).to_be_hidden()
+        page.get_by_role("tab", name="Train").click()
+        page.get_by_role("button", name="Train more").click()
+        expect(page.get_by_role("button", name="Pause")).to_be_visible()
+        page.get_by_role("button", name="Next: try it").click()
+        expect(page.locator("#try-status")).to_contain_text("Before and after")
+        expect(page.locator("#chat .asked")).to_have_count(0)
+
 
 def test_train_more_overlay_reuse_and_delete(finished):
     adapter = (finished / "adapter" / "adapter_model.safetensors").read_bytes()

@@ -1,5 +1,6 @@
 """The full count of the data: every row, in the chosen model's own tokens where they can be had."""
 
+import traceback
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from engine.data.prepare import Summary
 from engine.errors import Stopped, UserError
 from engine.planning.estimate import count_tokens, guess_tokens, nothing_left
 from engine.settings import Settings
-from engine.tasks import Progress
+from engine.tasks import Progress, TaskKilled
 from engine.weights.hub import fetch_tokenizer
 from ui import markup
 from ui.charts import Figure, lengths_figure
@@ -67,6 +68,12 @@ def _count(settings: Settings, on_progress: Progress) -> Count:
         return Count("")
     except (UserError, OSError) as error:
         return Count(markup.failure(error))
+    except TaskKilled:
+        remedy = "Your files are unchanged. Close other programs, and open this tab again."
+        return Count(markup.verdict("bad", "Counting ended unexpectedly, perhaps for lack of memory.", [remedy]))
+    except RuntimeError as fault:
+        traceback.print_exception(fault)
+        return Count(markup.verdict("bad", markup.OWN_FAULT))
     return _describe(summary, planner.shape.context)
 
 

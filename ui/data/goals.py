@@ -1,6 +1,7 @@
 """What a user may want to teach, with a sample, fitting settings and an honest expectation for each."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from assets import ASSETS
 from engine.settings import Source
@@ -11,7 +12,6 @@ class Goal:
     sample_file: str
     expectation: str
     rank: int
-    epochs: int | None = None
 
     @property
     def sample(self) -> Source:
@@ -29,7 +29,6 @@ GOALS = {
         "It learns how to answer sooner than what is true, and may still make things up. "
         "Ask each question in several ways.",
         rank=32,
-        epochs=3,
     ),
     "A format": Goal(
         "notes_to_json.jsonl",
@@ -44,3 +43,8 @@ GOALS = {
     ),
 }
 FIRST_GOAL = next(iter(GOALS))
+
+
+def is_sample(source: Source) -> bool:
+    """Remembered choices and past runs may name the copy in an earlier version's folder."""
+    return Path(source.path or "").parts[-3:] in {(ASSETS.name, "samples", goal.sample_file) for goal in GOALS.values()}

@@ -15,7 +15,7 @@ from ui.charts import chart
 from ui.data.adding import Way, build_ways
 from ui.data.bubbles import example_html
 from ui.data.counting import Count, Counter
-from ui.data.goals import FIRST_GOAL, GOALS
+from ui.data.goals import FIRST_GOAL, GOALS, is_sample
 from ui.form import Form, Values
 
 _PREVIEWED = 3
@@ -28,7 +28,6 @@ _COLUMNS = {
 }
 _NONE = ("(none)", "")
 _HEADERS = {"Work it out": None, "Column names": True, "An example": False}
-_SAMPLES = [goal.sample.path for goal in GOALS.values()]
 
 Edit = Callable[..., tuple[list[Source], int]]
 """From the sources, the index of the one shown and some widgets' values, to the new sources and index."""
@@ -87,7 +86,7 @@ class DataTab:
             if way.clears is not None:
                 edited.then(lambda: None, outputs=way.clears, show_progress="hidden")
         self._on(self._goal.input, _with_goal, [self._goal])
-        self._goal.input(_goal_settings, self._goal, [self._goal, form["rank"], form["epochs"]], show_progress="hidden")
+        self._goal.input(_goal_settings, self._goal, [self._goal, form["rank"]], show_progress="hidden")
         self._on(self._remove.click, _removed, [self._goal])
         self._on(self._shown.select, lambda sources, _, index: (sources, index), [self._shown])
         self._on(self._share.blur, _with_share, [self._share])
@@ -157,7 +156,7 @@ class DataTab:
         return [
             gr.Dropdown(choices=labels, value=index),
             gr.Textbox(f"{source.share * 100:g}" if source.share else "", visible=len(sources) > 1),
-            gr.Button(visible=source.path not in _SAMPLES),
+            gr.Button(visible=not is_sample(source)),
             *(gr.Dropdown(choices=choices, value=written.get(name or "", ""), visible=has_choice) for name in chosen),
             next(label for label, header in _HEADERS.items() if header is source.header),
             source.sheet or "",
@@ -176,18 +175,18 @@ class DataTab:
 
 
 def _label(source: Source) -> str:
-    if source.path in _SAMPLES:
+    if is_sample(source):
         return f"{source.name} (a model-written sample; your own data replaces it)"
     return f"{source.name} ({source.share:.0%})" if source.share else source.name
 
 
-def _goal_settings(name: str) -> tuple[Any, str, str]:
+def _goal_settings(name: str) -> tuple[Any, str]:
     goal = GOALS[name]
-    return gr.Radio(info=goal.expectation), str(goal.rank), str(goal.epochs or "")
+    return gr.Radio(info=goal.expectation), str(goal.rank)
 
 
 def _with_goal(sources: list[Source], index: int, name: str) -> tuple[list[Source], int]:
-    return ([GOALS[name].sample], 0) if sources[0].path in _SAMPLES else (sources, index)
+    return ([GOALS[name].sample], 0) if is_sample(sources[0]) else (sources, index)
 
 
 def _adding(way: Way) -> Edit:
@@ -195,11 +194,9 @@ def _adding(way: Way) -> Edit:
         new = way.make(*values)
         # The same name again is a corrected version, not more data.
         replaced = {(source.name, source.config, source.split) for source in new}
-        kept = [
-            old for old in sources if old.path not in _SAMPLES and (old.name, old.config, old.split) not in replaced
-        ]
+        kept = [old for old in sources if not is_sample(old) and (old.name, old.config, old.split) not in replaced]
         for old in sources:
-            if old not in kept and old.path not in _SAMPLES:
+            if old not in kept and not is_sample(old):
                 gr.Info(markup.text(f"This replaces the earlier {old.name}. To use both, rename one."))
         return ([*kept, *new], len(kept)) if new else (sources, index)
 

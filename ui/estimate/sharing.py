@@ -7,9 +7,9 @@ from typing import Any
 import gradio as gr
 
 from engine.errors import UserError
-from engine.files import MIB
 from engine.recipes import as_command, as_file, as_python
 from engine.settings import Settings, read_settings_file
+from engine.units import MIB
 from ui import markup
 from ui.downloads import download_folder
 from ui.form import Form, Values

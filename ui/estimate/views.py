@@ -5,12 +5,12 @@ from dataclasses import replace
 
 import plotly.graph_objects as go
 
-from engine.files import GIB, duration_text, size_text
 from engine.planning.catalogue import size_label
 from engine.planning.footprint import copy_bytes, model_bytes, run_bytes
 from engine.planning.outlook import EXAMPLES, by_budget, by_size_and_length, job_seconds
 from engine.planning.planner import Plan, Planner, speed_text
 from engine.planning.stock import Stack, stock_plan
+from engine.units import GIB, duration_text, size_text
 from ui import markup
 from ui.charts import ORANGE, TEAL, Figure, figure
 from ui.methods import METHODS

@@ -7,9 +7,9 @@ from engine.export import ollama
 from engine.export.exporting import export
 from engine.export.origin import Origin
 from engine.export.request import Exported, OnStatus, Request, Status
-from engine.files import size_text
 from engine.runs.folder import Run
 from engine.tasks import run_task
+from engine.units import size_text
 from ui import markup
 from ui.downloads import zipped
 

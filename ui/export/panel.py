@@ -15,10 +15,11 @@ from engine.errors import UserError
 from engine.export import ollama
 from engine.export.origin import size_in_words
 from engine.export.request import OnStatus, Request, plain_name
-from engine.files import disk_usage, size_text
+from engine.files import disk_usage
 from engine.places import exports_folder
 from engine.runs.folder import Run, model_label
 from engine.training.checkpoints import Checkpoints
+from engine.units import size_text
 from engine.weights.hub import use_token
 from ui import markup
 from ui.export.actions import Actions, lm_studio_folder

@@ -10,10 +10,11 @@ import gradio as gr
 import psutil
 
 from engine.errors import UserError
-from engine.files import GIB, disk_usage, size_text
+from engine.files import disk_usage
 from engine.places import choose_home, homes, own_folder
 from engine.runs.folder import Run
 from engine.runs.storage import Stored, stored_things
+from engine.units import GIB, size_text
 from ui import markup
 from ui.follower import Follower
 

@@ -9,13 +9,13 @@ import gradio as gr
 import psutil
 
 from engine.errors import UserError
-from engine.files import GIB
 from engine.hardware.computer import describe_computer
 from engine.hardware.diagnoses import diagnose
 from engine.hardware.target import Target, find_target, speed_facts
 from engine.hardware.torch_builds import install_cuda_build
 from engine.planning.outlook import outlook
 from engine.runs.devices import any_device_in_use, tested_when_idle
+from engine.units import GIB
 from ui import markup
 from ui.events import on_any
 from ui.follower import Follower
@@ -64,7 +64,7 @@ class HardwareTab:
         diagnoses = list(diagnose(computer, target))
         where = "the processor" if target.kind == "cpu" else target.name
         headline = f"Ready to train on {where}, with {target.free_bytes / GIB:.1f} GiB of memory free."
-        details = ["The speed test waits until training has finished."]
+        details: list[str] = []
         if target.rates:
             prospects = outlook(target)
             headline, details = f"{headline} Tier: {prospects.tier}.", prospects.lines

@@ -3,9 +3,9 @@
 import time
 from itertools import pairwise
 
-from engine.files import duration_text, size_text
 from engine.planning.ride import blocks_text
 from engine.runs.trend import Trend
+from engine.units import duration_text, size_text
 from ui import markup
 from ui.follower import RunView
 

@@ -10,7 +10,7 @@ from typing import TextIO
 from charset_normalizer import from_bytes
 
 from engine.errors import UserError
-from engine.files import MIB
+from engine.units import MIB
 
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),  # starts like UTF-16's mark, so it comes first

@@ -10,8 +10,8 @@ from engine.data.formats.encodings import open_text
 from engine.data.formats.records import MAX_FILE_BYTES, Record, starts_like_json
 from engine.data.names import kinds_of_columns
 from engine.errors import UserError
-from engine.files import size_text
 from engine.settings import Source
+from engine.units import size_text
 
 # Imported on use: several are large, and a training process must not pay for them.
 _READERS = {

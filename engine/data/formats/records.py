@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from engine.errors import UserError
-from engine.files import GIB, MIB, size_text
+from engine.units import GIB, MIB, size_text
 
 MAX_FILE_BYTES = 2 * GIB
 MAX_ROW_CHARACTERS = 2_000_000

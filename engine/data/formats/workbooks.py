@@ -14,8 +14,8 @@ from engine.data.formats.records import MAX_SHEET_CELLS, Record, check_unpacked_
 from engine.data.formats.tables import Cells, table_records
 from engine.data.names import kinds_of_columns
 from engine.errors import UserError
-from engine.files import MIB
 from engine.settings import Source
+from engine.units import MIB
 
 _KIND = "an Excel workbook"
 _CELL_WITH_VALUE = re.compile(rb'c [^<>]*?\br="([A-Z]+)(\d+)"[^<>]*(?<!/)>|c r="([A-Z]+)(\d+)"[^<>]*(?<!/)>')

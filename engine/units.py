@@ -1,0 +1,17 @@
+"""Sizes and durations, and how they are written for people."""
+
+GIB = 2**30
+MIB = 2**20
+
+
+def size_text(size: float) -> str:
+    return f"{size / GIB:.1f} GiB" if size >= GIB else f"{size / MIB:.0f} MiB"
+
+
+def duration_text(seconds: float) -> str:
+    minutes = round(seconds / 60)
+    if seconds < 60:
+        return f"{max(1, round(seconds))} s"
+    if minutes >= 48 * 60:
+        return f"{minutes / 60 / 24:,.0f} days"
+    return f"{minutes} min" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
