@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any, Self
 
+from engine.data.formats.documents import SIZE_NOTE
 from engine.data.sources import Row, files_of
 from engine.errors import UserError
 from engine.settings import Source
@@ -65,7 +66,8 @@ class Report:
                     if has_begun:
                         raise
                     refusals.append(error)
-                self.notes += [f"{file.name}: {note}" for note in file.notes]
+                notes = (note for note in file.notes if len(own) == 1 or not note.startswith(SIZE_NOTE))
+                self.notes += [f"{file.name}: {note}" for note in notes]
             if len(refusals) == len(own):
                 raise refusals[0]
             if refusals:

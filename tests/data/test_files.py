@@ -79,7 +79,7 @@ def test_a_folder_is_read_whole_and_says_what_it_passed_over(tmp_path):
         (tmp_path / "docs" / name).write_text(name)
     examples, report = read(tmp_path / "docs")
     assert examples == [{"text": "a.txt"}, {"text": "inner/b.md"}]
-    assert "Files of other kinds are not read: photo.jpg." in report.notes
+    assert report.notes == ["Files of other kinds are not read: photo.jpg."]
 
 
 @pytest.mark.parametrize("suffix", SUFFIXES)

@@ -66,7 +66,7 @@ def test_a_folder_of_documents_by_elevator_with_a_pause_and_a_restart(chat_model
 
     with running_app() as (address, _), open_page(address) as page:
         page.get_by_role("tab", name="Train").click()
-        expect(page.locator("#plan")).to_contain_text(f"Next run: {chat_model} on folder-")
+        expect(page.locator("#plan")).to_contain_text(f"Next run: {chat_model} on notes.txt and 1 more")
         page.get_by_role("button", name="Resume").click()
         expect(page.locator("#status")).to_contain_text("The new model is in", timeout=300_000)
         wait_for_points(page, 400)

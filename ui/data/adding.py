@@ -99,7 +99,8 @@ def _folder_source(paths: list[str] | None) -> list[Source]:
     if not files:
         raise UserError(f"That folder has no file that can be read. These can: {KINDS}.")
     digest = hashlib.sha256(repr([file[:2] for file in files]).encode()).hexdigest()
-    (folder := _place(digest, f"folder-{digest[:4]}")).mkdir(exist_ok=True)
+    label = files[0][0][:40] + (f" and {len(files) - 1} more" if len(files) > 1 else " alone")
+    (folder := _place(digest, label)).mkdir(exist_ok=True)
     seen: Counter[str] = Counter()
     for name, _, path in files:
         seen[name.lower()] += 1

@@ -15,6 +15,7 @@ from engine.data.formats.records import Record, check_unpacked_size, damaged
 from engine.errors import UserError
 from engine.settings import Source
 
+SIZE_NOTE = "It is a document of"
 PART_CHARACTERS = 500_000
 # Not text that was deleted or moved away, nor the second copy that Word keeps of a text box.
 _VISIBLE_RUNS = ".//w:r[not(ancestor::w:del or ancestor::w:moveFrom or ancestor::*[local-name()='Fallback'])]"
@@ -86,4 +87,4 @@ def _parts(pieces: Iterable[str], notes: list[str]) -> Iterator[Record]:
             text, number = text[end:], number + 1
     if text:
         yield Record(number, {"text": text})
-        notes.append(f"It is a document of {lines + (text[-1] != chr(10)):,} lines and {characters:,} characters.")
+        notes.append(f"{SIZE_NOTE} {lines + (text[-1] != chr(10)):,} lines and {characters:,} characters.")
