@@ -11,6 +11,7 @@ import gradio as gr
 from engine.data.examples import Message
 from engine.errors import UserError
 from engine.files import read_json_object, write_json
+from engine.runs.folder import Run
 from engine.tasks import stream_task
 from engine.units import duration_text
 from ui import markup
@@ -119,6 +120,10 @@ class TryTab:
         yield shown | {self._status: "", self._held_out: "", self._back: gr.Button(visible=False)}
         key = ""
         try:
+            if not Run(run).settings.holdout:
+                invitation = "Ask something below, to compare the model before and after."
+                yield {self._status: markup.verdict("info", invitation, ["This run kept no examples aside to show."])}
+                return
             path, key = run / "answers.json", _version(tuning)
             known = read_json_object(path) if path.exists() else {}
             if key not in known and key not in self._begun:

@@ -112,8 +112,6 @@ def compare(run: str, tuning: str) -> None:
     """A task: answer a few held-out prompts before and after tuning, publishing as the answers grow."""
     talker = Talker(Run(Path(run)), Path(tuning))
     prompts = talker.held_out_prompts()
-    if not prompts:
-        raise UserError("This run held no examples out, so there is nothing to compare on. Ask something below.")
     both = [(ids, base) for ids, _ in prompts for base in (True, False)]
     for texts, left in talker.replies(both, _HELD_OUT_REPLY_TOKENS):
         rows = [[question, *texts[2 * index : 2 * index + 2]] for index, (_, question) in enumerate(prompts)]
