@@ -54,12 +54,13 @@ class ExportPanel:
                 self._step = gr.Dropdown(label="Checkpoint", filterable=False)
                 self._parent = gr.Textbox("", label="Save in", placeholder="the app's own folder", max_length=1000)
             self._plan = gr.HTML(elem_id="export-plan")
-            self._status = gr.HTML(elem_id="export-status")
+            with gr.Row():
+                self._status = gr.HTML(elem_id="export-status")
+                self._cancel = gr.Button("Cancel the export", visible=False, scale=0, min_width=190)
             with gr.Row():
                 self._ollama = gr.Button("Add to Ollama", variant="primary", visible=False)
                 self._studio = gr.Button("Add to LM Studio", visible=False)
                 self._save = gr.Button("Export")
-                self._cancel = gr.Button("Cancel the export", visible=False)
             self._download = gr.DownloadButton("Download it as a zip", visible=False)
             with gr.Accordion("Upload this export to Hugging Face", open=False, visible=False) as self._sharing:
                 with gr.Row():
