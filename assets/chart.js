@@ -11,6 +11,7 @@ function draw() {
   if (!window.Plotly) return void setTimeout(draw, 100);
   const style = getComputedStyle(plot);
   figure.layout.font = { color: style.color, family: style.fontFamily };
+  figure.layout.modebar = { bgcolor: "transparent", color: "rgba(128,128,128,0.6)", activecolor: style.color };
   figure.layout.width = plot.parentElement.offsetWidth;
   Plotly.react(plot, figure.data, figure.layout, {
     displaylogo: false,

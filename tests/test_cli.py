@@ -66,6 +66,8 @@ def test_train_then_chat(chat_model, questions, tmp_path):
 
 
 def test_a_job_plans_and_trains_qlora_without_importing_torch(chat_model, questions):
+    flags = ("--model", chat_model, "--data", questions, "--method", "qlora", "--steps", 2, "--holdout", 0, "--json")
+    printed = json.loads(trickletune("estimate", *flags).stdout)  # first, since estimates learn from a run
     script = f"""
 import json, sys
 from trickletune import Settings, TrainingJob
@@ -83,8 +85,6 @@ print(json.dumps([plan.to_json(), kinds, run.adapter.is_dir(), "torch" in sys.mo
         True,
         False,
     )
-    flags = ("--model", chat_model, "--data", questions, "--method", "qlora", "--steps", 2, "--holdout", 0, "--json")
-    printed = json.loads(trickletune("estimate", *flags).stdout)
     assert [printed[key] for key in ("fits", "peak_gib", "parts", "tokens_per_s")] == [
         True,
         plan["peak_gib"],

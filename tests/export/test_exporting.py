@@ -77,7 +77,7 @@ def test_the_command_writes_a_gguf_into_the_empty_working_directory(trained, tmp
     result = trickletune("export", trained.folder, "--format", "gguf", "--quant", "Q8_0", "--out", ".", cwd=out)
     assert sorted(path.name for path in out.iterdir()) == ["Modelfile", "README.md", "my-model-e-q8_0.gguf"]
     assert "Writing" in result.stderr
-    assert "tensors equal the base model plus the adapter" in result.stdout
+    assert "tensors equal the base model plus its tuning" in result.stdout
 
 
 @pytest.mark.parametrize(

@@ -56,7 +56,7 @@ class ExportPanel:
             self._plan = gr.HTML(elem_id="export-plan")
             with gr.Row():
                 self._status = gr.HTML(elem_id="export-status")
-                self._cancel = gr.Button("Cancel the export", visible=False, scale=0, min_width=190)
+                self._cancel = gr.Button("Cancel the export", visible=False, scale=0, min_width=210)
             with gr.Row():
                 self._ollama = gr.Button("Add to Ollama", variant="primary", visible=False)
                 self._studio = gr.Button("Add to LM Studio", visible=False)
