@@ -2,7 +2,8 @@
 
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -11,6 +12,17 @@ _ONEDNN_MUST_WIN_BY = 1.15
 _PROBE_ROUNDS = 5
 _PROBE_TOKENS = 256
 _PROBE_WIDTH = 1024
+
+
+@contextmanager
+def one_thread() -> Iterator[None]:
+    """For timing brief work. Beside a busy program, threads wait milliseconds for each other at every operation."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def median_seconds(work: Callable[[], object], device: str, total_s: float) -> float:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from engine.hardware.computer import ram
+from engine.hardware.kernels import one_thread
 
 TORCH_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 BF16_MUST_WIN_BY = 1.5
@@ -54,7 +55,8 @@ def card_dtype(capability: tuple[int, int], rocm: bool) -> str:
 
 def probe_cpu() -> dict[str, Any]:
     """Time a linear layer's two products: on some CPUs bf16 is quick forward and hundreds of times slower back."""
-    fast = _linear_seconds(torch.bfloat16) * BF16_MUST_WIN_BY < _linear_seconds(torch.float32)
+    with one_thread():
+        fast = _linear_seconds(torch.bfloat16) * BF16_MUST_WIN_BY < _linear_seconds(torch.float32)
     return {"fast_dtype": "bf16" if fast else "fp32"}
 
 

@@ -15,7 +15,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from engine.files import require_space, sync
 from engine.hardware import heap
 from engine.hardware.disk import open_uncached
-from engine.hardware.kernels import by_onednn, faster_matmul, has_onednn, mean_seconds, median_seconds
+from engine.hardware.kernels import by_onednn, faster_matmul, has_onednn, mean_seconds, median_seconds, one_thread
 from engine.hardware.probes import TORCH_DTYPES
 from engine.hardware.process import refuse_hub_kernels
 from engine.hardware.rates import PACKING_TOKENS
@@ -26,18 +26,23 @@ _PIECE_BYTES = 8 * MIB
 _TOKENS, _WIDTH, _RANK = 256, 1024, 16
 _FRESH_MIB = 8
 _SHARES_S = 4
+_EMULATED_FLOP = 1e10  # a thread that is slower than this has no units for the format
 _OPERATIONS_A_BLOCK = 1500  # as many tiny operations take as long as Python does over a block
 
 
 def matmul_ceiling(device: str, dtype: str, total_s: float = 1.5) -> float:
     """FLOP a second, sustained, of a square product that is large enough to be as fast as any."""
     heap.reuse_freed(True)  # or the library's own scratch memory would be new, and slow, each time
-    for size in (128, 1536 if device == "cpu" else 4096):
+
+    def rate(size: int, seconds: float) -> float:
         a, b, out = (torch.randn(size, size).to(device, TORCH_DTYPES[dtype]) for _ in range(3))
-        rate = 2 * size**3 / median_seconds(lambda: torch.mm(a, b, out=out), device, total_s * (size > 128))  # noqa: B023
-        if rate < 1e10 and device == "cpu" and dtype != "fp32":  # emulated, and the large one would take minutes
-            break
-    return rate
+        return 2 * size**3 / median_seconds(lambda: torch.mm(a, b, out=out), device, seconds)
+
+    with one_thread():
+        alone = rate(128, 0.02)
+    if alone < _EMULATED_FLOP and device == "cpu" and dtype != "fp32":  # the large product would take minutes
+        return max(alone, rate(128, 0))
+    return rate(1536 if device == "cpu" else 4096, total_s)
 
 
 def measure_rates(device: str, dtype: str, folder: str) -> dict[str, Any]:
