@@ -2,8 +2,8 @@
 
 The real model may not fit in memory even once, so the proof uses a miniature: the same config and classes with
 small sizes and random weights. Whatever could hide at ordinary values is exaggerated (windows of a few tokens, low
-soft caps, uneven replies, a shared prefix), and the engine must match stock transformers + PEFT run one example at a
-time.
+soft caps, a long-lived recurrent state, uneven replies, a shared prefix), and the engine must match stock
+transformers + PEFT run one example at a time.
 """
 
 import copy
@@ -28,10 +28,14 @@ from engine.streaming.miniature import VOCABULARY, miniature
 from engine.streaming.model import StreamedModel
 from engine.streaming.own_weights import OwnSpec
 from engine.streaming.passes import Runner
+from engine.streaming.recurrent import recurrent_layers
 from engine.weights.skeleton import Unsupported, load_config
 
 TOLERANCE = 1e-3
 _NEGLIGIBLE = 1e-4  # of the largest gradient; some, such as a key's bias, are zero but for rounding
+# Linear attention keeps about 95% of its state from token to token. At transformers' initial rates it keeps almost
+# none, and then rounding alone can move stock's own gradients by more than the tolerance.
+_LOG_DECAY_RATE = -3.0
 
 Trains = Literal["adapter", "rows", "blocks", "everything"]
 """`rows` is an adapter with trained tokens, and `blocks` the own weights of every block."""
@@ -73,6 +77,8 @@ def _compare(config: Any, scratch: Path, device: Device, trains: Trains, matmul:
     stock = AutoModelForCausalLM.from_config(config, dtype=torch.float32, attn_implementation="eager")
     stock.should_save_on_this_rank = lambda _: True  # among several processes, only the first would save it
     with torch.no_grad():
+        for layer in recurrent_layers(stock):
+            layer.get_parameter("A_log").fill_(_LOG_DECAY_RATE)
         for weight in stock.parameters():
             if weight.ndim > 1:
                 weight.normal_(std=weight.shape[-1] ** -0.5)

@@ -1,6 +1,7 @@
 import json
 
 import pytest
+import torch
 from transformers import AutoConfig
 
 from assets import ASSETS
@@ -9,6 +10,7 @@ from engine.planning.shapes import FAMILIES as KNOWN
 from engine.streaming import attention, head, linear
 from engine.streaming.devices import Device
 from engine.streaming.passes import Runner
+from engine.streaming.recurrent import BySegment
 from engine.streaming.selfcheck import self_check
 from tests.support.models import (
     FAMILIES,
@@ -93,3 +95,15 @@ def test_a_fault_in_the_engine_is_caught(tmp_path, monkeypatch, fault):
     monkeypatch.setattr(*target)
     with pytest.raises(UserError, match="gradients were off by"):
         self_check(config_folder(tmp_path, "gemma2"), Device())
+
+
+@pytest.mark.parametrize("seed", range(1, 4))
+def test_linear_attention_passes_whatever_weights_are_drawn(tmp_path, monkeypatch, seed):
+    monkeypatch.setattr(torch, "manual_seed", lambda _: torch.default_generator.manual_seed(seed))
+    assert self_check(config_folder(tmp_path, "qwen3_5_text"), Device()) < 1e-4
+
+
+def test_linear_attention_that_runs_on_into_the_next_example_is_caught(tmp_path, monkeypatch):
+    monkeypatch.setattr(BySegment, "__call__", lambda self, hidden_states, **_: self._own_forward(hidden_states))
+    with pytest.raises(UserError, match="gradients were off by"):
+        self_check(config_folder(tmp_path, "qwen3_5_text"), Device())
