@@ -1,5 +1,6 @@
 import functools
 import os
+import signal
 
 import pytest
 
@@ -9,6 +10,8 @@ from tests.support.programs import free_port
 refuse_hub_kernels()  # as in a worker
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests run side by side, and threads that share a core crawl
 os.environ["OLLAMA_HOST"] = f"127.0.0.1:{free_port()}"  # never the developer's own
+# A shell starts a background job with Ctrl-C ignored, which the commands under test would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)
