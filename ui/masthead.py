@@ -14,8 +14,12 @@ _CLOSED = (
     "<body style='font-family: system-ui; text-align: center; margin-top: 30vh'><h1>Trickletune has closed.</h1>"
     "<p>You can close this window. A run that was training carries on; start Trickletune again to see it."
 )
-# A page of its own, so that nothing goes on asking the server.
-_LEAVE = f"() => location.replace(URL.createObjectURL(new Blob([{json.dumps(_CLOSED)}], {{type: 'text/html'}})))"
+# A page of its own, so that nothing goes on asking the server. `document.open` drops the window's listeners first:
+# Gradio's `beforeunload` one would report each unanswered request as an error.
+_LEAVE = f"""() => {{
+    document.open();
+    location.replace(URL.createObjectURL(new Blob([{json.dumps(_CLOSED)}], {{type: 'text/html'}})));
+}}"""
 
 
 def build_masthead(follower: Follower, on_quit: Callable[[], None]) -> None:

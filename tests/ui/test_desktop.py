@@ -49,6 +49,16 @@ def test_a_busy_port_a_second_launch_and_what_the_page_offers(chat_model, tmp_pa
             assert app.wait(60) == 0
 
 
+def test_quitting_before_a_request_is_answered_logs_no_error():
+    with running_app() as (address, app), open_page(address) as page:
+        page.route("**/queue/data*", lambda unanswered: None)
+        reload(page)
+        page.wait_for_event("request", lambda request: "/queue/data" in request.url)
+        page.get_by_role("button", name="Quit").click()
+        expect(page.get_by_text("Trickletune has closed.")).to_be_visible()
+        assert app.wait(60) == 0
+
+
 @pytest.mark.parametrize("fault", [KeyError("secret row"), OSError(2, "secret", "/home/secret")])
 def test_diagnostics_hold_nothing_of_the_users(tmp_path, monkeypatch, fault):
     monkeypatch.setenv("HF_TOKEN", "hf_secret")
