@@ -21,6 +21,7 @@ PROBE_LIFETIME_S = 60
 # Resident size of a worker with torch, transformers, PEFT and bitsandbytes loaded and warmed up. The figure for
 # GPU builds is a guess. A worker measures itself, and plans again if it is larger; later estimates use that size.
 LIBRARY_BYTES = 415 * MIB
+_UNMEASURED_LIBRARY_BYTES = 440 * MIB  # it varies with the computer and the run: from 410 to 436 MiB on one Xeon
 GPU_BUILD_LIBRARY_BYTES = 900 * MIB
 
 _probed: dict[str, tuple[float, dict[str, Any]]] = {}
@@ -92,7 +93,7 @@ def _gpus(device: str) -> list[dict[str, Any]]:
 def _find(device: str, rank: Rank) -> Target:
     build = torch_build() or "cpu"
     free = ram()[1] // rank.local_size
-    libraries = LIBRARY_BYTES if build in ("cpu", "mps") else GPU_BUILD_LIBRARY_BYTES
+    libraries = _UNMEASURED_LIBRARY_BYTES if build in ("cpu", "mps") else GPU_BUILD_LIBRARY_BYTES
     if gpus := _gpus(device):
         if len(gpus) < rank.local_size:
             raise UserError(

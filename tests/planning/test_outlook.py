@@ -9,6 +9,7 @@ import torch
 from transformers import AutoConfig
 
 from engine.hardware.data_sheets import DataSheet, data_sheets
+from engine.hardware.records import record_run
 from engine.hardware.target import find_target
 from engine.places import own_folder
 from engine.planning.catalogue import catalogue, load_shape
@@ -94,3 +95,10 @@ def test_real_updates_correct_later_estimates_and_a_damaged_record_is_ignored():
     path = own_folder() / "measurements.json"
     path.write_text(json.dumps({name: {"rates": {"old": 1}} for name in json.loads(path.read_text())}))
     assert plan().tokens_per_s is None
+
+
+def test_libraries_get_room_until_a_run_has_measured_them(monkeypatch):
+    monkeypatch.setattr("engine.hardware.target.torch_build", lambda: "cpu")
+    assert find_target("cpu").library_bytes >= 436 * 2**20  # the most that a worker has measured
+    record_run(find_target("cpu").name, 420 * 2**20, None)
+    assert find_target("cpu").library_bytes == 420 * 2**20
