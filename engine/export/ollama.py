@@ -23,9 +23,11 @@ _OWN_HOSTS = {
     "::1": "[::1]",
 }
 _PATIENCE_S = 600
+_GREETING = httpx2.Timeout(15, connect=1)
+"""An Ollama that takes the connection is there, though a busy computer may keep it from answering at once."""
 
 
-def _client(timeout: float) -> httpx2.Client:
+def _client(timeout: float | httpx2.Timeout) -> httpx2.Client:
     """OLLAMA_HOST may name another computer. The model is never sent there."""
     named = os.environ.get("OLLAMA_HOST", "").strip()
     host, port = "127.0.0.1", _PORT
@@ -36,7 +38,7 @@ def _client(timeout: float) -> httpx2.Client:
 
 
 def is_running() -> bool:
-    with suppress(httpx2.HTTPError, ValueError, TypeError), _client(1) as client:
+    with suppress(httpx2.HTTPError, ValueError, TypeError), _client(_GREETING) as client:
         return "version" in client.get("version").json()
     return False
 

@@ -4,8 +4,10 @@ import os
 import shutil
 import signal
 import subprocess
+import threading
 import time
 import zipfile
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 from huggingface_hub import ModelCard
@@ -183,6 +185,20 @@ def test_only_this_computers_ollama_is_used(monkeypatch, named, used):
 def test_without_ollama_it_says_where_to_get_it():
     with pytest.raises(UserError, match="Ollama is not running"):
         ollama.require_new("captain")
+
+
+def test_an_ollama_that_is_slow_to_answer_is_running(monkeypatch):
+    class Busy(BaseHTTPRequestHandler):
+        def do_GET(self):
+            time.sleep(1.5)
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(b'{"version": "0.24.0"}')
+
+    with HTTPServer(("127.0.0.1", 0), Busy) as server:
+        threading.Thread(target=server.handle_request, daemon=True).start()
+        monkeypatch.setenv("OLLAMA_HOST", f"127.0.0.1:{server.server_port}")
+        assert ollama.is_running()
 
 
 def test_storage_offers_exports_but_not_the_users_own_folders(trained):
