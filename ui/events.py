@@ -1,9 +1,14 @@
-"""One handler for several events."""
+"""What Gradio's events lack."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from functools import wraps
+from typing import Any, ParamSpec
 
 import gradio as gr
+from gradio.blocks import Block
+
+_P = ParamSpec("_P")
+_Stream = Iterator[dict[Any, Any]]
 
 
 def on_any(triggers: Sequence[Any], *arguments: Any, **options: Any) -> None:
@@ -13,3 +18,21 @@ def on_any(triggers: Sequence[Any], *arguments: Any, **options: Any) -> None:
     for trigger in triggers:
         if trigger not in own:
             trigger(*arguments, **options)
+
+
+def lasting(handler: Callable[_P, _Stream]) -> Callable[_P, _Stream]:
+    """Repeats each change of properties, such as `gr.Button(visible=False)`, in the handler's later yields.
+
+    Gradio's page patches a yield with the next one in place, so a change that it has not drawn yet would be lost.
+    Plain values are safe, and are not repeated: the user may have typed over them.
+    """
+
+    @wraps(handler)
+    def repeating(*arguments: _P.args, **options: _P.kwargs) -> _Stream:
+        changes: dict[Any, Any] = {}
+        for page in handler(*arguments, **options):
+            whole = changes | page
+            changes = {widget: change for widget, change in whole.items() if isinstance(change, Block)}
+            yield whole
+
+    return repeating

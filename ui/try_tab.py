@@ -15,6 +15,7 @@ from engine.runs.folder import Run
 from engine.tasks import stream_task
 from engine.units import duration_text
 from ui import markup
+from ui.events import lasting
 from ui.export.panel import ExportPanel
 from ui.follower import Follower
 from ui.navigation import go_to
@@ -56,10 +57,11 @@ class TryTab:
         shared = [self._status, self._skip]
         options: dict[str, Any] = {"show_progress": "hidden", "concurrency_limit": None}
         opened = [*shared, self._back, self._body, self._which, self._held_out]
-        gr.on([tab.select, self._which.input], self._open, self._which, opened, trigger_mode="multiple", **options)
         chat = [self._chat, self._turns, self._prompt]
         partner = [self._which, self._partner]
-        gr.on([tab.select, self._which.input], self._meet, partner, [self._partner, *chat[:2]], **options)
+        each_time = options | {"trigger_mode": "multiple"}
+        met = gr.on([tab.select, self._which.input], self._meet, partner, [self._partner, *chat[:2]], **each_time)
+        met.then(self._open, self._which, opened, **each_time)  # as a listener, it would hold up the export panel's
         gr.on([self._send.click, self._prompt.submit], self._ask, [self._which, *chat[1:]], [*shared, *chat], **options)
         self._skip.click(self._cancel, outputs=shared, queue=False)
         self._clear.click(lambda: (*self._cancel(), "", []), outputs=[*shared, *chat[:2]], queue=False)
@@ -109,6 +111,7 @@ class TryTab:
             ) from fault
         yield {self._status: "", self._skip: gr.Button(visible=False)}, None
 
+    @lasting
     def _open(self, which: str) -> Iterator[dict[Any, Any]]:
         try:
             run, tuning, has_best = self._tuning(which)
@@ -145,6 +148,7 @@ class TryTab:
             self._begun.discard(key)
             yield {self._status: markup.failure(error), self._skip: gr.Button(visible=False)}
 
+    @lasting
     def _ask(self, which: str, turns: list[Turn], prompt: str) -> Iterator[dict[Any, Any]]:
         def history(side: int) -> list[Message]:
             said = [(("user", turn[0]), ("assistant", turn[side])) for turn in turns if turn[side]]

@@ -30,6 +30,7 @@ def test_an_adapter_a_gguf_ollama_lm_studio_and_the_hub(questions, tmp_path, mon
         status, name = page.locator("#export-status"), page.get_by_label("Name", exact=True)
         page.get_by_role("tab", name="Try").click()
         expect(name).to_have_value("questions-tiny-instruct")
+        expect(page.locator("#try-status")).to_contain_text("Before and after", timeout=180_000)
         page.get_by_role("button", name="Export", exact=True).click()
         page.get_by_role("button", name="Cancel the export").click()
         expect(status).to_contain_text("Cancelled")

@@ -26,6 +26,9 @@ def test_a_semicolon_csv_from_excel_to_a_model_that_answers_in_ollama(tmp_path):
         expect(page.locator("#plan")).to_contain_text("You have set: lr 0.01.")
         page.get_by_role("button", name="Start training").click()
         page.get_by_role("button", name="Next: try it").click(timeout=180_000)
+        page.get_by_role("button", name="Add to Ollama").wait_for()
+        expect(page.locator("#try-status")).to_contain_text("Before and after", timeout=180_000)
+        expect(page.get_by_role("button", name="Skip")).to_be_hidden()
         page.get_by_role("button", name="Add to Ollama").click()
         expect(page.locator("#export-status")).to_contain_text("Choose classeur-1-tiny-instruct there")
         asked = {"messages": [{"role": "user", "content": "Où est 99?"}], "options": {"temperature": 0}}

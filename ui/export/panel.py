@@ -22,6 +22,7 @@ from engine.training.checkpoints import Checkpoints
 from engine.units import size_text
 from engine.weights.hub import use_token
 from ui import markup
+from ui.events import lasting
 from ui.export.actions import Actions, lm_studio_folder
 from ui.export.work import Work
 from ui.follower import Follower, RunView
@@ -35,7 +36,7 @@ _MEANINGS = {
 }
 _OWN_RESULT = 0
 _LOOK_EVERY_S = 0.4
-# The progress appears where the buttons were, at the foot of the page, which grows for it.
+# The progress, and then the report, appear where the buttons were, at the foot of the page, which grows for it.
 _SCROLL = "() => { setTimeout(() => document.querySelector('#export').scrollIntoView({block: 'end'}), 800); }"
 
 Page = dict[Any, Any]
@@ -84,8 +85,8 @@ class ExportPanel:
             (self._ollama, self._actions.add_to_ollama, None),
             (self._studio, self._actions.save, lm_studio_folder()),
         ):
-            button.click(partial(self._start, action, parent), choices, live, **options)
             button.click(None, js=_SCROLL)
+            button.click(partial(self._start, action, parent), choices, live, **options).then(None, js=_SCROLL)
         sharing = [self._repository, self._token, self._private]
         self._upload.click(self._start_upload, [*sharing, *choices], live, **options)
         self._cancel.click(self._work.cancel, queue=False)
@@ -140,6 +141,7 @@ class ExportPanel:
         self._work.start(partial(self._actions.upload, name, private))
         yield from self._watch(*choices)
 
+    @lasting
     def _watch(self, *choices: Any) -> Iterator[Page]:
         yield self._page(*choices)
         while self._work.is_busy:

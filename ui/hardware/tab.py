@@ -17,7 +17,7 @@ from engine.planning.outlook import outlook
 from engine.runs.devices import any_device_in_use, tested_when_idle
 from engine.units import GIB
 from ui import markup
-from ui.events import on_any
+from ui.events import lasting, on_any
 from ui.follower import Follower
 from ui.hardware.storage import Storage
 
@@ -44,6 +44,7 @@ class HardwareTab:
         self._timer.tick(_gauges, outputs=self._gauges, show_progress="hidden", queue=False)
         tabs.select(_only_while_shown, outputs=self._timer, show_progress="hidden", queue=False)
 
+    @lasting
     def _describe(self, retest: bool = False) -> Iterator[dict[Any, Any]]:
         yield {self._facts: markup.facts(describe_computer().facts()), self._gauges: _gauges()}
         try:
@@ -75,6 +76,7 @@ class HardwareTab:
             self._facts: markup.facts([*computer.facts(), *speed_facts(target)]),
         }
 
+    @lasting
     def _enable_gpu(self) -> Iterator[dict[Any, Any]]:
         try:
             computer = describe_computer()
