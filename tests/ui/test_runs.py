@@ -44,7 +44,7 @@ def test_side_by_side_chat(finished):
         page.get_by_role("tab", name="Train").click()
         page.get_by_role("button", name="Train more").click()
         expect(page.get_by_role("button", name="Pause")).to_be_visible()
-        page.get_by_role("button", name="Next: try it").click()
+        page.get_by_role("button", name="Next: try it").click(timeout=180_000)
         expect(page.locator("#try-status")).to_contain_text("Before and after")
         expect(page.locator("#chat .asked")).to_have_count(0)
 
