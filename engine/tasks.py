@@ -15,6 +15,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Callable, Generator
 from pathlib import Path
 from typing import IO, Any
@@ -26,6 +27,7 @@ from engine.errors import UserError, explain_os_error
 Progress = Callable[[float, float], None]
 """Told how much is done, and of what total (0 when unknown). It may raise to cancel the work."""
 
+_PACE_S = 0.25  # a page that is sent every token falls behind, and is deaf until it has caught up
 _channel: IO[str] | None = None
 
 
@@ -75,11 +77,19 @@ def _to_the_end(task: str, arguments: dict[str, object], kind: str, on_latest: C
 
 
 def stream_task(task: str, /, **arguments: object) -> Generator[Any, None, None]:
-    """Yield what a task last published (at first None), at least twice a second. Closing this ends the task."""
-    latest = None
-    with contextlib.closing(_messages(task, arguments)) as messages:
-        for message in messages:
-            yield (latest := message.get("published", latest))
+    """Yield what a task last published (at first None), a few times a second and at its end. Closing this ends it."""
+    latest, due = None, time.monotonic()
+    try:
+        with contextlib.closing(_messages(task, arguments)) as messages:
+            for message in messages:
+                latest = message.get("published", latest)
+                if time.monotonic() >= due:
+                    yield latest
+                    due = time.monotonic() + _PACE_S
+    except TaskKilled:
+        yield latest
+        raise
+    yield latest
 
 
 def _messages(task: str, arguments: dict[str, object]) -> Generator[dict[str, Any], None, None]:

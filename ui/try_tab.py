@@ -9,7 +9,7 @@ from typing import Any
 import gradio as gr
 
 from engine.data.examples import Message
-from engine.errors import UserError
+from engine.errors import Stopped, UserError
 from engine.files import read_json_object, write_json
 from engine.runs.folder import Run
 from engine.tasks import stream_task
@@ -62,7 +62,8 @@ class TryTab:
         each_time = options | {"trigger_mode": "multiple"}
         met = gr.on([tab.select, self._which.input], self._meet, partner, [self._partner, *chat[:2]], **each_time)
         met.then(self._open, self._which, opened, **each_time)  # as a listener, it would hold up the export panel's
-        gr.on([self._send.click, self._prompt.submit], self._ask, [self._which, *chat[1:]], [*shared, *chat], **options)
+        sent = [self._send.click, self._prompt.submit]  # during a reply, the question waits in its box
+        gr.on(sent, self._ask, [self._which, *chat[1:]], [*shared, *chat], trigger_mode="always_last", **options)
         self._skip.click(self._cancel, outputs=shared, queue=False)
         self._clear.click(lambda: (*self._cancel(), "", []), outputs=[*shared, *chat[:2]], queue=False)
         self._export.connect(tab)
@@ -70,6 +71,9 @@ class TryTab:
     def _cancel(self) -> tuple[str, gr.Button]:
         self._work = object()
         return "", gr.Button(visible=False)
+
+    def _at_rest(self, status: str = "") -> dict[Any, Any]:
+        return {self._status: status, self._skip: gr.Button(visible=False)}
 
     def _tuning(self, which: str) -> tuple[Path, Path, bool]:
         """The run, what to try of it, and whether there is a best checkpoint to choose."""
@@ -93,13 +97,13 @@ class TryTab:
         return gr.skip() if present == partner else (present, "", [])
 
     def _generate(self, task: str, doing: str, **arguments: Any) -> Iterator[tuple[dict[Any, Any], Any]]:
-        """Yields the status, and what the task has published. The last status is empty, unless it was skipped."""
+        """Yields the status, and what the task has published. The last status is empty. Skipping raises `Stopped`."""
         work = self._work = object()
         try:
             with contextlib.closing(stream_task(f"engine.runs.chat:{task}", **arguments)) as stream:
                 for published in stream:
                     if self._work is not work or self._follower.is_training:  # a new run needs the device
-                        return
+                        raise Stopped
                     left = published and published["seconds_left"]
                     words = f"{doing} At most {duration_text(left)} more." if left else "Opening the model..."
                     status = markup.verdict("info", words) + markup.progress_bar(0, 0)
@@ -109,7 +113,7 @@ class TryTab:
             raise UserError(
                 "The model ended unexpectedly, perhaps for lack of memory. Close other programs, and ask again."
             ) from fault
-        yield {self._status: "", self._skip: gr.Button(visible=False)}, None
+        yield self._at_rest(), None
 
     @lasting
     def _open(self, which: str) -> Iterator[dict[Any, Any]]:
@@ -144,9 +148,11 @@ class TryTab:
                     "good", "Before and after: how it starts to answer what it never saw in training."
                 )
                 yield {self._status: headline, self._held_out: _side_by_side(known[key])}
+        except Stopped:
+            yield self._at_rest()
         except (UserError, OSError) as error:
             self._begun.discard(key)
-            yield {self._status: markup.failure(error), self._skip: gr.Button(visible=False)}
+            yield self._at_rest(markup.failure(error))
 
     @lasting
     def _ask(self, which: str, turns: list[Turn], prompt: str) -> Iterator[dict[Any, Any]]:
@@ -155,9 +161,10 @@ class TryTab:
             pairs = [*(pair for exchange in said for pair in exchange), ("user", prompt)]
             return [{"role": role, "content": content} for role, content in pairs]
 
+        if not prompt.strip():  # after a reply, this is the second half of a double click
+            yield self._at_rest("" if turns else markup.verdict("info", "Type something to ask first."))
+            return
         try:
-            if not prompt.strip():
-                raise UserError("Type something to ask first.")
             run, tuning, _ = self._tuning(which)
             turn = [prompt, "", ""]
             yield {self._prompt: "", self._chat: _side_by_side([*turns, turn])}
@@ -165,9 +172,11 @@ class TryTab:
             for status, published in self._generate("converse", "Replying.", run=str(run), tuning=str(tuning), **sides):
                 turn = [prompt, *published["texts"]] if published else turn
                 yield status | {self._chat: _side_by_side([*turns, turn]), self._turns: [*turns, turn]}
+        except Stopped:
+            yield self._at_rest()
         except (UserError, OSError) as error:
             restored = {self._prompt: prompt, self._chat: _side_by_side(turns), self._turns: turns}
-            yield restored | {self._status: markup.failure(error), self._skip: gr.Button(visible=False)}
+            yield restored | self._at_rest(markup.failure(error))
 
 
 def _version(tuning: Path) -> str:

@@ -89,9 +89,15 @@ def wait_for_points(page, count, timeout=120_000):
     )
 
 
+def type_in(box, text):
+    """Gradio resets a tab's or a section's boxes one frame after it first draws them. A click outwaits that frame."""
+    box.click()
+    box.fill(text)
+
+
 def choose_model(page, model):
     expect(page.locator("#estimate")).to_contain_text("Fits")
-    page.get_by_label("Model", exact=True).fill(str(model))
+    type_in(page.get_by_label("Model", exact=True), str(model))
     page.get_by_label("Model", exact=True).press("Enter")
 
 

@@ -7,7 +7,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.browser import chart_points, choose_model, open_page, pick, running_app
+from tests.support.browser import chart_points, choose_model, open_page, pick, running_app, type_in
 from tests.support.hub import stand_in_hub
 from tests.support.hub_datasets import hub_datasets
 
@@ -68,7 +68,7 @@ def test_a_goal_pasted_text_a_typed_table_and_a_data_set_reach_the_run(chat_mode
         expect(page.locator("#preview")).to_contain_text("First of October")
 
         page.get_by_role("tab", name="Paste").click()
-        page.get_by_label("Text to learn").fill("The tide came in. " * 50)
+        type_in(page.get_by_label("Text to learn"), "The tide came in. " * 50)
         page.get_by_role("button", name="Add this text").click()
         expect(page.locator("#preview")).to_contain_text("The tide came in.")
 
@@ -81,16 +81,16 @@ def test_a_goal_pasted_text_a_typed_table_and_a_data_set_reach_the_run(chat_mode
         expect(page.locator("#preview .learned")).to_have_text("assistant (learned)007")
 
         page.get_by_role("tab", name="Hugging Face").click()
-        page.get_by_placeholder("Type a few words").fill("sums")
+        type_in(page.get_by_placeholder("Type a few words"), "sums")
         page.keyboard.press("Enter")
         expect(page.locator("#hub-status")).to_contain_text("1 found")
         pick(page, "Data set", "org/sums")
         expect(page.get_by_label("Split", exact=True)).to_have_value("train")
-        page.get_by_role("spinbutton", name="Rows").fill("250")
+        type_in(page.get_by_role("spinbutton", name="Rows"), "250")
         page.get_by_role("button", name="Add this data set").click()
         expect(page.locator("#preview")).to_contain_text("Add 2")
         expect(page.locator("#data")).to_contain_text("252 of 252 rows are used")
-        page.get_by_label("Share, %").fill("50")
+        type_in(page.get_by_label("Share, %"), "50")
         page.keyboard.press("Enter")
         expect(page.locator("#data-details")).to_contain_text("To make up its share")
 

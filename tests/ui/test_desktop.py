@@ -10,7 +10,7 @@ from engine.runs.events import append_event
 from engine.runs.faults import explain
 from engine.runs.folder import Run
 from engine.settings import Settings, Source
-from tests.support.browser import choose_model, open_page, reload, running_app
+from tests.support.browser import choose_model, open_page, reload, running_app, type_in
 from tests.support.commands import COMMAND, trickletune
 from ui.data.goals import is_sample
 
@@ -34,7 +34,7 @@ def test_a_busy_port_a_second_launch_and_what_the_page_offers(chat_model, tmp_pa
 
             page.get_by_role("tab", name="Estimate").click()
             choose_model(page, chat_model)
-            page.get_by_label("Memory limit").fill("3.25")
+            type_in(page.get_by_label("Memory limit"), "3.25")
             while "3.25" not in "".join(path.read_text() for path in tmp_path.glob("home/choices.json")):
                 expect(page.locator("#estimate")).to_contain_text("3.25 GiB allowed")
             reload(page)

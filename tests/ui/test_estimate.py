@@ -13,7 +13,7 @@ import pytest
 from playwright.sync_api import expect
 
 from engine.hardware.computer import cpu_name
-from tests.support.browser import chart_points, choose_model, open_page, pick, reload, running_app
+from tests.support.browser import chart_points, choose_model, open_page, pick, reload, running_app, type_in
 from tests.support.commands import ROOT
 from tests.support.hub import stand_in_hub
 
@@ -28,7 +28,7 @@ def test_from_the_speed_test_to_a_measured_plan(chat_model, tmp_path):
         (drive := tmp_path / "drive").mkdir()
         page.get_by_role("button", name="Storage").click()
         expect(page.locator("#stored")).to_contain_text("in all")
-        page.get_by_label("Keep new models and runs in").fill(str(drive))
+        type_in(page.get_by_label("Keep new models and runs in"), str(drive))
         page.keyboard.press("Enter")
         page.get_by_role("button", name="Use it").click()
         expect(page.locator("#storage")).to_contain_text(f"New files go to {drive}")
@@ -38,7 +38,7 @@ def test_from_the_speed_test_to_a_measured_plan(chat_model, tmp_path):
         expect(page.locator("#recommendation")).to_contain_text("Recommended for this computer")
         choose_model(page, "Qwen/Qwen3-32B")
         pick(page, "Computer", "GeForce GTX 1650, 4 GiB")
-        page.get_by_label("Memory limit").fill("2")
+        type_in(page.get_by_label("Memory limit"), "2")
         expect(page.locator("#estimate")).to_contain_text("Does not fit")
         page.get_by_role("button", name="Use a memory limit of").click()
         expect(page.locator("#needs")).to_contain_text("from a data sheet")
@@ -90,11 +90,11 @@ def test_the_space_runs_without_torch_and_touches_no_file(chat_model, tmp_path, 
     ):
         choose_model(page, chat_model)
         expect(page.locator("#estimate")).to_contain_text("is not a Hugging Face model id")
-        page.get_by_label("Model", exact=True).fill("org/tiny")
+        type_in(page.get_by_label("Model", exact=True), "org/tiny")
         page.keyboard.press("Enter")
         expect(page.locator("#estimate")).to_contain_text("All 3 of")
         pick(page, "Computer", "Mac M2, 16 GiB")
-        page.get_by_role("textbox", name="Length").fill("512")
+        type_in(page.get_by_role("textbox", name="Length"), "512")
         expect(page.locator("#link textarea")).to_have_value(re.compile("seq_len=512.*Mac"))
         expect(page.locator("#estimate")).to_contain_text("8.40 GiB allowed")
         reload(page, page.locator("#link textarea").input_value() + "&method=<b>&ram=nan")

@@ -6,7 +6,7 @@ import gguf
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.browser import open_page, pick, reload, running_app
+from tests.support.browser import open_page, pick, reload, running_app, type_in
 from tests.support.commands import trickletune
 from tests.support.exports import save_chat_model
 from tests.support.hub import TOKEN
@@ -36,7 +36,7 @@ def test_an_adapter_a_gguf_ollama_lm_studio_and_the_hub(questions, tmp_path, mon
         expect(status).to_contain_text("Cancelled")
         assert not exports.exists()
 
-        name.fill("<b>Sea</b> ../dog")
+        type_in(name, "<b>Sea</b> ../dog")
         expect(page.locator("#export-plan")).to_contain_text(str(exports / "b-sea-b-dog"))
         page.get_by_role("button", name="Add to Ollama").dblclick()
         expect(status).to_contain_text("Added to Ollama. Choose b-sea-b-dog there")
@@ -65,7 +65,7 @@ def test_an_adapter_a_gguf_ollama_lm_studio_and_the_hub(questions, tmp_path, mon
 
         assert not hub.repositories
         page.get_by_role("button", name="Upload this export").click()
-        page.get_by_label("Token with write access").fill(TOKEN)
+        type_in(page.get_by_label("Token with write access"), TOKEN)
         page.get_by_role("button", name="Upload", exact=True).click()
         expect(status).to_contain_text("Only you can see it")
         assert hub.private == {f"{ACCOUNT}/questions-tiny-instruct"}

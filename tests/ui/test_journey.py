@@ -12,7 +12,7 @@ import psutil
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.browser import chart_points, choose_model, open_page, reload, running_app, wait_for_points
+from tests.support.browser import chart_points, choose_model, open_page, reload, running_app, type_in, wait_for_points
 from tests.support.commands import write_jsonl
 
 
@@ -24,10 +24,10 @@ def test_train_stop_and_download(chat_model, tmp_path):
         expect(page.locator("#hardware")).to_contain_text("Ready to train on", timeout=60_000)
         page.get_by_role("button", name="Next: choose a model").click()
         choose_model(page, chat_model)
-        page.get_by_label("Memory limit").fill("0.1")
+        type_in(page.get_by_label("Memory limit"), "0.1")
         expect(page.locator("#estimate")).to_contain_text("Does not fit")
         expect(page.get_by_role("button", name="Use a memory limit of")).to_be_visible()
-        page.get_by_label("Memory limit").fill("")
+        type_in(page.get_by_label("Memory limit"), "")
         expect(page.locator("#estimate")).to_contain_text("All 3 of the model's blocks stay in memory")
         expect(page.locator("#memory-chart .bars .point").first).to_be_visible()
 
@@ -37,7 +37,7 @@ def test_train_stop_and_download(chat_model, tmp_path):
 
         page.get_by_role("button", name="Next: train").click()
         page.get_by_role("button", name="Advanced").click()
-        page.get_by_role("textbox", name="Updates Stop after").fill("100000")
+        type_in(page.get_by_role("textbox", name="Updates Stop after"), "100000")
         page.get_by_role("button", name="Start training").dblclick()
         wait_for_points(page, 3)
         reload(page)
@@ -92,7 +92,7 @@ def test_a_run_outlives_the_app_a_pause_and_its_worker(chat_model, tmp_path):
         expect(page.locator("#estimate")).to_contain_text("All 3 of")
         page.get_by_role("tab", name="Train").click()
         page.get_by_role("button", name="Advanced").click()
-        page.get_by_role("textbox", name="Updates Stop after").fill("5000")
+        type_in(page.get_by_role("textbox", name="Updates Stop after"), "5000")
         page.get_by_role("button", name="Start training").click()
         wait_for_points(page, 3)
         [worker], seen = psutil.Process(app.pid).children(), chart_points(page)

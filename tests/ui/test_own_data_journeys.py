@@ -4,7 +4,7 @@ import pytest
 from playwright.sync_api import expect
 
 from assets import ASSETS
-from tests.support.browser import chart_points, choose_model, open_page, running_app, wait_for_points
+from tests.support.browser import chart_points, choose_model, open_page, running_app, type_in, wait_for_points
 from tests.support.exports import save_chat_model
 from tests.support.programs import ollama
 
@@ -22,7 +22,7 @@ def test_a_semicolon_csv_from_excel_to_a_model_that_answers_in_ollama(tmp_path):
         expect(page.locator("#data")).to_contain_text("30 of 30 rows are used")
         page.get_by_role("button", name="Next: train").click()
         page.get_by_role("button", name="Advanced").click()
-        page.get_by_role("textbox", name="Learning rate The").fill("0.01")  # for a random model
+        type_in(page.get_by_role("textbox", name="Learning rate The"), "0.01")  # for a random model
         expect(page.locator("#plan")).to_contain_text("You have set: lr 0.01.")
         page.get_by_role("button", name="Start training").click()
         page.get_by_role("button", name="Next: try it").click(timeout=180_000)
@@ -56,7 +56,7 @@ def test_a_folder_of_documents_by_elevator_with_a_pause_and_a_restart(chat_model
         expect(page.locator("#data-details")).to_contain_text("photo.jpg")
         page.get_by_role("button", name="Next: train").click()
         page.get_by_role("button", name="Advanced").click()
-        page.get_by_role("textbox", name="Updates Stop after").fill("400")
+        type_in(page.get_by_role("textbox", name="Updates Stop after"), "400")
         page.get_by_role("button", name="Start training").click()
         wait_for_points(page, 2)
         expect(page.locator("#status .strip i.elevator")).to_have_count(2)

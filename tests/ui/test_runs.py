@@ -6,7 +6,7 @@ import pytest
 from playwright.sync_api import expect
 
 from engine.runs.folder import Run
-from tests.support.browser import chart_points, choose_model, open_page, pick, running_app, wait_for_points
+from tests.support.browser import chart_points, choose_model, open_page, pick, running_app, type_in, wait_for_points
 from tests.support.commands import EXACT, events, trickletune
 from tests.support.hub import TOKEN, stand_in_hub
 from ui.train.curves import MOST_POINTS
@@ -26,7 +26,7 @@ def test_side_by_side_chat(finished):
     with running_app() as (address, _), open_page(address) as page:
         page.get_by_role("tab", name="Try").click()
         page.get_by_role("button", name="Skip").click()
-        page.get_by_placeholder("Ask both models").fill("What is number 99?")
+        type_in(page.get_by_placeholder("Ask both models"), "What is number 99?")
         page.get_by_role("button", name="Send").click()
         expect(page.locator("#chat .learned")).to_have_text("After (tuned)the sea")
         expect(page.get_by_role("button", name="Skip")).to_be_hidden()
@@ -36,9 +36,13 @@ def test_side_by_side_chat(finished):
         assert [c for c in shown if c.isalnum()][:3] == [c for c in base if c.isalnum()][:3]
         assert not shown.startswith("the sea")
 
-        page.get_by_placeholder("Ask both models").fill("<b>And</b> 98?")
+        type_in(page.get_by_placeholder("Ask both models"), "<b>And</b> 98?")
         page.keyboard.press("Enter")
-        expect(page.locator("#chat .asked")).to_have_text(["What is number 99?", "<b>And</b> 98?"])
+        asked = ["What is number 99?", "<b>And</b> 98?"]
+        expect(page.locator("#chat .asked")).to_have_text(asked)
+        type_in(page.get_by_placeholder("Ask both models"), "Sent while it replies")
+        page.keyboard.press("Enter")
+        expect(page.locator("#chat .asked")).to_have_text([*asked, "Sent while it replies"], timeout=180_000)
 
         expect(page.get_by_role("button", name="Skip")).to_be_hidden()
         page.get_by_role("tab", name="Train").click()
@@ -112,7 +116,7 @@ def test_a_token_opens_a_gated_model_and_is_written_nowhere(chat_model, tmp_path
         choose_model(page, "org/gated-instruct")
         expect(page.locator("#estimate")).to_contain_text("is gated")
         page.get_by_role("button", name="Advanced").click()
-        page.get_by_label("Hugging Face access token").fill(f" {TOKEN} ")
+        type_in(page.get_by_label("Hugging Face access token"), f" {TOKEN} ")
         expect(page.locator("#estimate")).to_contain_text("All 3 of")
         page.get_by_role("tab", name="Train").click()
         page.get_by_role("radio", name="Quick test").check()

@@ -31,8 +31,8 @@ class Counter:
     def __init__(self) -> None:
         self._latest = object()
 
-    def count(self, settings: Settings) -> Iterator[Count]:
-        """Progress, and then the result."""
+    def count(self, settings: Settings) -> Iterator[Count | None]:
+        """Progress, and then the result; or None, if a newer count has begun."""
         this = self._latest = object()
         rows = 0.0
 
@@ -51,8 +51,7 @@ class Counter:
                     so_far = f" {rows:,.0f} so far." if rows else ""
                     yield Count(markup.verdict("info", f"Counting the rows...{so_far}") + markup.progress_bar(0, 0))
                 wait([result], timeout=0.3)
-        if self._latest is this:
-            yield result.result()
+        yield result.result() if self._latest is this else None
 
 
 def _count(settings: Settings, on_progress: Progress) -> Count:

@@ -164,12 +164,15 @@ class DataTab:
             preview,
         ]
 
-    def _count(self, values: Values) -> Iterator[tuple[Any, ...]]:
+    def _count(self, values: Values) -> Iterator[Any]:
         try:
             counts = self._counter.count(self._form.settings(values))
         except UserError as error:
             counts = iter([Count(markup.failure(error))])
         for count in counts:
+            if count is None:
+                yield gr.skip()
+                return
             button = gr.Button(f"Raise the length limit to {count.better_limit}", visible=bool(count.better_limit))
             yield count.verdict, count.details, count.chart, button, count.better_limit
 
