@@ -75,6 +75,7 @@ def test_a_goal_pasted_text_a_typed_table_and_a_data_set_reach_the_run(chat_mode
         page.get_by_role("tab", name="Type").click()
         for column, text in enumerate(["Agent?", "007"]):
             page.locator(f"#typed [data-row='0'][data-col='{column}']").dblclick()
+            expect(page.locator("#typed textarea")).to_be_focused()
             page.keyboard.type(text)
             page.keyboard.press("Enter")
         page.get_by_role("button", name="Use this table").click()
