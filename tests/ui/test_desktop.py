@@ -59,6 +59,15 @@ def test_quitting_before_a_request_is_answered_logs_no_error():
         assert app.wait(60) == 0
 
 
+def test_an_answer_arrives_although_its_stream_was_closed_too_early():
+    with running_app() as (address, _), open_page(address) as page:
+        closed = {"body": 'data: {"msg":"close_stream","event_id":null}\n\n', "content_type": "text/event-stream"}
+        expect(page.locator("#hardware")).to_contain_text("Ready to train on")
+        page.route("**/queue/data*", lambda stream: stream.fulfill(**closed), times=30)  # more than loading opens
+        reload(page)
+        expect(page.locator("#hardware")).to_contain_text("Ready to train on")
+
+
 @pytest.mark.parametrize("fault", [KeyError("secret row"), OSError(2, "secret", "/home/secret")])
 def test_diagnostics_hold_nothing_of_the_users(tmp_path, monkeypatch, fault):
     monkeypatch.setenv("HF_TOKEN", "hf_secret")

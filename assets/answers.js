@@ -1,0 +1,41 @@
+// Gradio's server closes the stream of answers when it owes none. If the page hears that a new request was accepted
+// before it hears of the closing, it opens no new stream, and that request hangs. Here the stream goes on instead.
+(() => {
+  const send = window.fetch;
+  const accepted = new Set();
+  const answered = new Set();
+
+  function anyOwed() {
+    for (const id of accepted) if (answered.delete(id)) accepted.delete(id);
+    return accepted.size > 0;
+  }
+
+  async function* messages(response, reopen) {
+    let reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+    let unfinished = "";
+    for (let chunk; !(chunk = await reader.read()).done; ) {
+      const texts = (unfinished + chunk.value).split("\n\n");
+      unfinished = texts.pop();
+      for (const text of texts) {
+        const { msg, event_id } = JSON.parse(text.slice("data:".length));
+        if (msg === "process_completed") answered.add(event_id);
+        if (msg === "close_stream" && anyOwed()) {
+          reader = (await reopen()).body.pipeThrough(new TextDecoderStream()).getReader();
+        } else yield `${text}\n\n`;
+      }
+    }
+  }
+
+  window.fetch = async (request, options) => {
+    const response = await send(request, options);
+    const path = response.ok ? response.url.split("?")[0] : "";
+    if (path.endsWith("/queue/join")) accepted.add((await response.clone().json()).event_id);
+    if (!path.endsWith("/queue/data")) return response;
+    const source = messages(response, () => send(request, options));
+    const pull = async (stream) => {
+      const { value, done } = await source.next();
+      done ? stream.close() : stream.enqueue(new TextEncoder().encode(value));
+    };
+    return new Response(new ReadableStream({ pull }, { highWaterMark: 0 }), response);
+  };
+})();
