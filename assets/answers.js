@@ -28,7 +28,7 @@
 
   window.fetch = async (request, options) => {
     const response = await send(request, options);
-    const path = response.ok ? response.url.split("?")[0] : "";
+    const path = response.ok ? String(request.url ?? request).split("?")[0] : "";
     if (path.endsWith("/queue/join")) accepted.add((await response.clone().json()).event_id);
     if (!path.endsWith("/queue/data")) return response;
     const source = messages(response, () => send(request, options));
