@@ -4,6 +4,7 @@
   const send = window.fetch;
   const accepted = new Set();
   const answered = new Set();
+  const textOf = (response) => response.body.pipeThrough(new TextDecoderStream()).getReader();
 
   function anyOwed() {
     for (const id of accepted) if (answered.delete(id)) accepted.delete(id);
@@ -11,7 +12,7 @@
   }
 
   async function* messages(response, reopen) {
-    let reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+    let reader = textOf(response);
     let unfinished = "";
     for (let chunk; !(chunk = await reader.read()).done; ) {
       const texts = (unfinished + chunk.value).split("\n\n");
@@ -19,9 +20,8 @@
       for (const text of texts) {
         const { msg, event_id } = JSON.parse(text.slice("data:".length));
         if (msg === "process_completed") answered.add(event_id);
-        if (msg === "close_stream" && anyOwed()) {
-          reader = (await reopen()).body.pipeThrough(new TextDecoderStream()).getReader();
-        } else yield `${text}\n\n`;
+        if (msg === "close_stream" && anyOwed()) reader = textOf(await reopen());
+        else yield `${text}\n\n`;
       }
     }
   }
