@@ -17,9 +17,9 @@ from trickletune.engine.api.job import TrainingJob
 from trickletune.engine.events import Step
 from trickletune.engine.hardware.target import find_target, speed_tested
 from trickletune.engine.planning.catalogue import public_shape
-from trickletune.engine.planning.estimate import estimate
 from trickletune.engine.planning.stock import Stack, stock_plan
 from trickletune.engine.settings import Settings
+from trickletune.engine.workers.verdicts import estimate
 
 _GSM8K, _ALPACA, _TEXT = "gsm8k_train.jsonl", "alpaca_instructions.json", "tiny_shakespeare.txt"
 _SMALLEST = 0.01  # stands for the smallest budget that is said to fit

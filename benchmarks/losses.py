@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from trickletune.engine.data.order import split
 from trickletune.engine.data.packing import Sample
 from trickletune.engine.data.store import TokenStore
 from trickletune.engine.objectives.accumulation import summed_loss
@@ -22,7 +21,7 @@ def engine_loss(model: StreamedModel, samples: Sequence[Sample]) -> float:
 
 def held_out(run: Run) -> Sequence[Sample]:
     store = TokenStore(run.data_folder)
-    return store.read(split(store.groups, run.settings.holdout or 0, run.settings.seed)[1])
+    return store.read(store.split(run.settings.holdout or 0, run.settings.seed)[1])
 
 
 @torch.no_grad()

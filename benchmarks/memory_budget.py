@@ -11,7 +11,6 @@ from itertools import count
 from pathlib import Path
 
 import numpy as np
-from trickletune.engine.data.order import split
 from trickletune.engine.events import Step
 from trickletune.engine.planning.estimate import count_tokens
 from trickletune.engine.runs.folder import Run
@@ -31,8 +30,8 @@ def longest_rows(data: Path, into: Path) -> Settings:
         raise SystemExit("Every line of the file must be one usable example.")
     into.write_text("".join(rows[index] for index in np.argsort(-lengths)[:5]), encoding="utf-8")
     settings = replace(SETTINGS, data=str(into), holdout=0.2, steps=1, save_every=1)
-    groups = count_tokens(settings)[1].groups
-    return replace(settings, seed=next(seed for seed in count() if split(groups, 0.2, seed)[1].tolist() == [4]))
+    store = count_tokens(settings)[1]
+    return replace(settings, seed=next(seed for seed in count() if store.split(0.2, seed)[1].tolist() == [4]))
 
 
 def measure(label: str, settings: Settings) -> None:

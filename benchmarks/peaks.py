@@ -13,9 +13,9 @@ from typing import Any
 
 from trickletune.engine.api.recipes import as_file
 from trickletune.engine.planning.catalogue import catalogue
-from trickletune.engine.planning.estimate import estimate
 from trickletune.engine.settings import Settings
 from trickletune.engine.weights.hub import fetch_model
+from trickletune.engine.workers.verdicts import estimate
 
 from benchmarks.gnu_time import peak_gib
 from benchmarks.random_models import write_random_model

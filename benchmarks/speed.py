@@ -14,7 +14,6 @@ from pathlib import Path
 
 import numpy as np
 from trickletune.assets import ASSETS
-from trickletune.engine.data.order import split
 from trickletune.engine.files import sync
 from trickletune.engine.hardware.target import find_target
 from trickletune.engine.places import home
@@ -57,7 +56,7 @@ class Cases:
         """Return a job of so many updates on the file's first rows, or else on all of it with a tenth held out."""
         settings = Settings(model=model, data=str(self.data / file), system_prompt=system_prompt, seq_len=2048)
         store = count_tokens(settings)[1]
-        training, held_out = (np.arange(batch * updates), np.arange(0)) if updates else split(store.groups, 0.1, 0)
+        training, held_out = (np.arange(batch * updates), np.arange(0)) if updates else store.split(0.1, 0)
 
         def examples(indices: list[int]) -> list[Example]:
             samples = store.read(indices)

@@ -32,7 +32,7 @@ from trickletune.engine.hardware.gpus import read_nvidia
 from trickletune.engine.hardware.ownership import tested_when_idle
 from trickletune.engine.hardware.ranks import torchrun_rank
 from trickletune.engine.hardware.target import find_target
-from trickletune.engine.inference.chat import reply
+from trickletune.engine.inference.chat import open_answerer
 from trickletune.engine.planning.catalogue import load_shape
 from trickletune.engine.planning.outlook import outlook
 from trickletune.engine.planning.planner import Plan
@@ -40,6 +40,7 @@ from trickletune.engine.planning.stock import Stack, StockPlan, stock_plan
 from trickletune.engine.runs.fingerprint import relocate_model
 from trickletune.engine.runs.folder import Run
 from trickletune.engine.runs.repair import check_before_use, repair_finished_run
+from trickletune.engine.runs.result import result_of
 from trickletune.engine.runs.resuming import rewind
 from trickletune.engine.settings import RULES, SOURCE_RULES, Rule, Settings, Source, read_settings_file, rules_of
 from trickletune.engine.units import GIB, size_text
@@ -126,7 +127,8 @@ def _parser() -> argparse.ArgumentParser:
     exporting.add_argument("--format", required=True, choices=FORMATS)
     exporting.add_argument("--out", required=True, type=Path, metavar="DIR", help="a new folder, or an adapter's .zip")
     exporting.add_argument("--quant", type=str.lower, choices=QUANT_BYTES, help="for gguf; f16 unless set")
-    exporting.add_argument("--step", type=int, metavar="N", help="the checkpoint of that update")
+    for sub in (chat, exporting):
+        sub.add_argument("--step", type=int, metavar="N", help="that update's checkpoint, instead of the run's result")
     return parser
 
 
@@ -249,9 +251,14 @@ def _chat(arguments: argparse.Namespace) -> None:
     if arguments.max_new_tokens < 1:
         raise UserError("--max-new-tokens must be 1 or more.")
     run = Run(arguments.run)
-    for repair in check_before_use(run, result=not arguments.base):
+    for repair in check_before_use(run, result=not arguments.base and arguments.step is None):
         print(repair, file=sys.stderr)
-    print(reply(run, arguments.prompt, arguments.base, arguments.max_new_tokens, **_settings_from_flags(arguments)))
+    result = None if arguments.base else result_of(run, arguments.step)
+    answerer = open_answerer(run, result, **_settings_from_flags(arguments))
+    [reply] = answerer.answer([[{"role": "user", "content": arguments.prompt}]], arguments.max_new_tokens)
+    if result:
+        print(f"The reply is from {result.description}.", file=sys.stderr)
+    print(reply)
 
 
 def _export(arguments: argparse.Namespace) -> None:

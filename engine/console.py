@@ -17,6 +17,7 @@ from trickletune.engine.planning.planner import Plan, speed_text
 from trickletune.engine.planning.stages import blocks_text
 from trickletune.engine.planning.stock import StockPlan
 from trickletune.engine.runs.folder import Run
+from trickletune.engine.runs.result import Result
 from trickletune.engine.tasks import Progress, as_typed
 
 
@@ -43,10 +44,10 @@ def print_plan(plan: Plan | StockPlan) -> None:
 
 
 def where_it_is(run: Run) -> str:
-    """Say where a run's result is."""
-    if run.model:
-        return f"The model is in {run.model}"
-    return f"The adapter is in {run.adapter}" if run.adapter else "Nothing had been learned yet."
+    """Say which update is a run's result, and where it is."""
+    if not (folder := run.model or run.adapter):
+        return "Nothing had been learned yet."
+    return f"The result is {Result(run, folder).description}. The {folder.name} is in {folder}"
 
 
 @contextmanager
@@ -93,6 +94,8 @@ class RunPrinter:
                 self._step = event.step
             case events.Evaluated() if event.loss is not None and math.isfinite(event.loss):
                 say(f"Held-out loss {event.loss:.4f}, perplexity {event.perplexity:.2f}.")
+            case events.Recalled():
+                say(event.sentence)
             case events.StageStarted() if self._run.settings.training_method.trains_in_stages:
                 say(f"The elevator is at {blocks_text(event.trained)}, in sweep {event.sweep} of {event.sweeps}.")
             case events.Planned():
@@ -105,7 +108,10 @@ class RunPrinter:
     def _print_ending(self, ending: events.Ending) -> None:
         if isinstance(ending, events.RunFinished | events.RunStopped):
             say(f"{ending.kind.title()}. {where_it_is(self._run)}")
-        if self._step and not isinstance(ending, events.RunFinished):
+        can_go_on = (
+            ending.resumable if isinstance(ending, events.RunFailed) else not isinstance(ending, events.RunFinished)
+        )
+        if self._step and can_go_on:
             say(f"To carry on from the last checkpoint: {as_typed(['trickletune', 'resume', str(self._run.folder)])}")
 
 

@@ -28,6 +28,10 @@ class BrokeDown(UserError):
     """Training cannot go on with these settings, so resuming would not help."""
 
 
+class Overflowed(UserError):
+    """The model's numbers outgrew fp16. Resuming goes on in fp32."""
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     """Return whether an error means that memory ran out. Most of torch's allocators say so only in their message."""
     phrases = ("out of memory", "can't allocate memory", "not enough memory", "CUBLAS_STATUS_ALLOC_FAILED")

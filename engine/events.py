@@ -132,6 +132,27 @@ class Evaluated(Event):
     loss: float | None
     perplexity: float | None
     seconds: float
+    parts: list[float] = field(default_factory=list)
+    """What each family of held-out examples adds to `loss`, in the same order at every evaluation of a run."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recalled(Event):
+    """After update `step`, the model gave back `recalled` of `asked` replies that it was taught, word for word."""
+
+    kind = "recall"
+    step: int
+    asked: int
+    recalled: int
+    token_share: float
+    """The share of those replies' tokens that it would have chosen itself."""
+
+    @property
+    def sentence(self) -> str:
+        return (
+            f"Asked {self.asked:,} of the questions that it was taught, it gives {self.recalled:,} of the replies word "
+            f"for word, and {self.token_share:.0%} of their word pieces."
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -174,6 +195,9 @@ class BlockEntered(Event):
 class Ending(Event):
     """The last event of a worker that was not killed."""
 
+    earlier_result: int | None = None
+    """The update whose checkpoint is the run's result, if that is not the last one."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class RunFinished(Ending):
@@ -204,6 +228,8 @@ class RunFailed(Ending):
     message: str
     expected: bool = False
     resumable: bool = True
+    overflowed: bool = False
+    """True if the numbers outgrew fp16, so that a resume must go on in fp32."""
 
 
 STORED_KINDS: dict[str, type[Event]] = {
@@ -218,6 +244,7 @@ STORED_KINDS: dict[str, type[Event]] = {
         StageStarted,
         Step,
         Evaluated,
+        Recalled,
         Saving,
         Saved,
         LayoutTuned,

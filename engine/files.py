@@ -33,6 +33,18 @@ def disk_usage(path: Path) -> tuple[int, int]:
     return 0, 0
 
 
+def drive_of(path: Path) -> int | None:
+    """Return a number that is equal for paths on one drive, whether or not they exist yet."""
+    path = path.absolute()
+    return next((place.stat().st_dev for place in (path, *path.parents) if place.exists()), None)
+
+
+def files_in(folder: Path) -> list[Path]:
+    """Return the files in a folder and below it, apart from hidden ones."""
+    paths = (path for path in sorted(folder.rglob("*")) if path.is_file())
+    return [path for path in paths if not any(part.startswith(".") for part in path.relative_to(folder).parts)]
+
+
 def require_space(path: Path, size: int, purpose: str) -> None:
     """Refuse to go on unless the drive that holds `path` has `size` bytes free."""
     _, free = disk_usage(path)
@@ -105,7 +117,7 @@ def atomic_folder(final: Path) -> Iterator[Path]:
     temporary.mkdir(parents=True)
     try:
         yield temporary
-        for path in (*temporary.iterdir(), temporary):
+        for path in (*temporary.rglob("*"), temporary):
             sync(path)
     except BaseException:
         shutil.rmtree(temporary, ignore_errors=True)

@@ -130,7 +130,9 @@ class Source:
     hub: str | None = setting(None, str, "A Hugging Face data set's id.")
     config: str | None = setting(None, str, "Which part of the data set.")
     split: str | None = setting(None, str, "Which split of the data set; train unless set.")
-    max_rows: int | None = setting(None, int, f"Read no more rows; {HUB_ROWS:,} for a data set unless set.", low=1)
+    max_rows: int | None = setting(
+        None, int, f"Use no more rows; of a data set, {HUB_ROWS:,} at random unless set.", low=1
+    )
     share: float | None = setting(None, float, "Its share of the examples seen, from 0 to 1.", low=0.001, high=1)
 
     prompt_column: str | None = setting(None, str, _PROMPT_COLUMN_HELP)
@@ -210,6 +212,7 @@ class Settings:
     targets: str = setting("all", str, "Which of the model's linear layers get an adapter.", "attention", "all")
     rslora: bool = setting(False, bool, "Scale the adapter by the rank's square root (rsLoRA).")
     from_adapter: str | None = setting(None, str, "Continue from this PEFT LoRA folder, with its rank and targets.")
+    replay: bool = setting(True, bool, "When continuing a run, mix in its examples, so that they are not forgotten.")
     quantize_head: bool = setting(False, bool, "With qlora, also shrink the output layer to 4 bits.")
     train_tokens: bool = setting(
         False, bool, "Also teach the chat markers, so that a base model can learn to use them."

@@ -1,5 +1,6 @@
 import pytest
 from trickletune.engine.inference.chat import RunChat, open_answerer
+from trickletune.engine.runs.result import result_of
 
 from tests.support.exports import save_chat_model, untrained_run
 
@@ -17,7 +18,7 @@ def run(tmp_path, monkeypatch):
 
 def test_conversations_answered_together_get_the_replies_that_they_get_alone(run):
     conversations = [asked("Who keeps the light?"), asked("Why?")]
-    tuned, base = (open_answerer(run, base) for base in (False, True))
+    tuned, base = (open_answerer(run, result) for result in (result_of(run), None))
     together = tuned.answer(conversations, 6)
     assert together == [tuned.answer([conversation], 6)[0] for conversation in conversations]
     assert len({*together, *base.answer(conversations, 6)}) == 4

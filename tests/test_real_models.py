@@ -12,7 +12,6 @@ from peft import PeftModel
 from playwright.sync_api import expect
 from trickletune.assets import ASSETS
 from trickletune.engine.api.job import TrainedRun
-from trickletune.engine.data.order import split
 from trickletune.engine.data.store import TokenStore
 from trickletune.engine.inference.chat import Prompt, RunChat
 from trickletune.engine.weights.hub import fetch_model
@@ -71,7 +70,7 @@ def captain(tmp_path_factory):
 def test_the_first_journey_shows_the_held_out_loss_that_peft_finds(captain):
     assert max(event["done"] for event in events(captain.folder, "progress")) > 250e6  # the download
     store, settings = TokenStore(captain.data_folder), captain.settings
-    held_out = store.read(split(store.groups, settings.holdout, settings.seed)[1])
+    held_out = store.read(store.split(settings.holdout, settings.seed)[1])
     tuned = PeftModel.from_pretrained(stock_base(fetch_model(SMALL)), captain.adapter)
     with torch.no_grad():
         after = stock_loss(tuned, held_out).item()

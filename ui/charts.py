@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote
 
 import gradio as gr
 import plotly
@@ -14,6 +13,8 @@ import plotly.graph_objects as go
 from trickletune.assets import ASSETS
 
 PLOTLY_JS = Path(plotly.__file__).resolve().parent / "package_data" / "plotly.min.js"
+PLOTLY_ROUTE = "/plotly.min.js"
+"""Where the page finds that file. Gradio's own address for it would show where the app is installed."""
 
 Figure = dict[str, Any]
 
@@ -25,7 +26,7 @@ _PART_COLOURS = ("#94a3b8", "#0d9488", "#2563eb", "#7c3aed", "#db2777", "#ca8a04
 
 def plotly_head() -> str:
     """Return the tag that loads Plotly from the installed package, so that the page needs no other host."""
-    return f'<script src="/gradio_api/file={quote(PLOTLY_JS.as_posix())}"></script>'
+    return f'<script src="{PLOTLY_ROUTE}"></script>'
 
 
 def chart(elem_id: str) -> gr.HTML:

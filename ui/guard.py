@@ -9,7 +9,7 @@ import re
 from starlette.datastructures import Headers
 from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
-from trickletune.ui.charts import PLOTLY_JS
+from trickletune.ui.charts import PLOTLY_ROUTE
 
 _LOOPBACK_HOST = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:\d+)?", re.IGNORECASE)
 _POLICY_VIOLATION = 1008  # a WebSocket's closing code
@@ -25,7 +25,7 @@ _READABLE_ROUTES = (
     r"/robots\.txt",
     # Gradio's own scripts and styles, and Plotly's script.
     r"/(assets|static|svelte)/.+",
-    re.escape(f"/gradio_api/file={PLOTLY_JS.as_posix()}"),
+    re.escape(PLOTLY_ROUTE),
     # What Gradio's client asks as it connects, and the stream of the handlers' answers.
     r"/gradio_api/(info|app_id|startup-events|queue/data|heartbeat/\w+)",
 )

@@ -3,7 +3,6 @@
 import time
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
 
 from trickletune.engine import events
 from trickletune.engine.evaluation.trend import Trend, judge
@@ -35,6 +34,7 @@ class RunView:
     """The time spent on saving checkpoints so far."""
     steps: list[events.Step] = field(default_factory=list)
     evals: list[events.Evaluated] = field(default_factory=list)
+    recall: events.Recalled | None = None
     notes: list[str] = field(default_factory=list)
     ending: events.Ending | None = None
     stopping: bool = False
@@ -62,6 +62,8 @@ class RunView:
                 self.blocks, self.resident = event.blocks, event.resident
             case events.Evaluated():
                 self.evals.append(event)
+            case events.Recalled():
+                self.recall = event
             case events.Saved():
                 self.saving_s += event.seconds
             case events.Note():
@@ -98,15 +100,6 @@ class RunView:
         return judge([step.loss for step in self.steps], [(event.step, event.loss) for event in self.evals])
 
     @property
-    def best_step(self) -> int:
-        """The update after which the held-out loss was lowest, or 0 if none has been evaluated."""
-        scored = [(event.loss, event.step) for event in self.evals if event.step and event.loss is not None]
-        return min(scored)[1] if scored else 0
-
-    @property
-    def better_checkpoint(self) -> Path | None:
-        """The checkpoint to prefer to the last update, if there is one."""
-        folder = self.run.checkpoints.folder(self.best_step)
-        stopped_early = self.is_finished and len(self.steps) < self.planned_steps
-        worse_since = (stopped_early or self.trend in ("memorising", "diverging")) and self.best_step < len(self.steps)
-        return folder if worse_since and folder.exists() else None
+    def version(self) -> str:
+        """A key that changes whenever the run has trained more, or has ended anew."""
+        return f"{self.run.folder}/{len(self.steps)}/{self.ending and self.ending.time}"

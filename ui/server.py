@@ -9,15 +9,19 @@ from contextlib import suppress
 
 import gradio as gr
 from starlette.middleware import Middleware
+from starlette.responses import FileResponse
+from starlette.routing import Route
 from trickletune.assets import ASSETS
 from trickletune.engine.data.formats.records import MAX_FILE_BYTES
 from trickletune.engine.errors import UserError
-from trickletune.ui.charts import PLOTLY_JS, plotly_head
+from trickletune.ui.charts import PLOTLY_JS, PLOTLY_ROUTE, plotly_head
 from trickletune.ui.estimate.public import build_public_page
 from trickletune.ui.guard import EstimatorRoutesOnly, LocalOnly
 from trickletune.ui.instance import Instance
+from trickletune.ui.transfers import close_transfers, open_transfers
 
 _FONTS = ("system-ui", "-apple-system", "Segoe UI", "sans-serif")  # Gradio's default fonts come from another host
+_SCRIPTS = ("answers.js", "typed_ids.js")
 _INLINE_HEIGHT = 760
 _QUIT_DELAY_S = 1.5  # lets the answer to Quit reach the page before the server closes
 
@@ -28,7 +32,6 @@ def serve(port: int | None, browser: bool, estimator_only: bool = False) -> None
         raise UserError(f"The port must be from 1 to 65535, not {port}.")
     os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
-    gr.set_static_paths([PLOTLY_JS])
     on_space, quitting = bool(os.environ.get("SPACE_ID")), threading.Event()
     instance = None if on_space or estimator_only else Instance()
     if instance and (address := instance.claim()):
@@ -39,6 +42,7 @@ def serve(port: int | None, browser: bool, estimator_only: bool = False) -> None
         if instance:
             from trickletune.ui.page import build_page  # needs libraries that the estimator does without
 
+            open_transfers()
         page = build_page(quitting.set) if instance else build_public_page()
         guards = []
         if not on_space:
@@ -58,6 +62,7 @@ def serve(port: int | None, browser: bool, estimator_only: bool = False) -> None
             time.sleep(_QUIT_DELAY_S)
         page.close(verbose=False)
         if instance:
+            close_transfers()
             instance.release()
 
     if instance:
@@ -71,6 +76,7 @@ def serve(port: int | None, browser: bool, estimator_only: bool = False) -> None
 
 def _launch(page: gr.Blocks, port: int | None, guards: list[Middleware], on_space: bool) -> str:
     """Start Gradio's server, on another port if that one is taken, and return its address."""
+    scripts = "".join(f"<script>{(ASSETS / name).read_text(encoding='utf-8')}</script>" for name in _SCRIPTS)
     try:
         _, address, _ = page.launch(
             server_name=None if on_space else "127.0.0.1",  # a Space names its own
@@ -79,11 +85,11 @@ def _launch(page: gr.Blocks, port: int | None, guards: list[Middleware], on_spac
             inline=False,
             prevent_thread_lock=True,
             quiet=True,
-            app_kwargs={"middleware": guards},
+            app_kwargs={"middleware": guards, "routes": [Route(PLOTLY_ROUTE, lambda request: FileResponse(PLOTLY_JS))]},
             max_file_size=MAX_FILE_BYTES,
             theme=gr.themes.Soft(primary_hue="teal", font=_FONTS, font_mono=("ui-monospace", "monospace")),
             css_paths=ASSETS / "app.css",
-            head=f"<script>{(ASSETS / 'answers.js').read_text(encoding='utf-8')}</script>{plotly_head()}",
+            head=scripts + plotly_head(),
             favicon_path=ASSETS / "icon.png",
             pwa=True,
             footer_links=[],

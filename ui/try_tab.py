@@ -9,22 +9,25 @@ from typing import Any
 import gradio as gr
 from trickletune.engine.app_files import read_cache_file
 from trickletune.engine.data.examples import Message
+from trickletune.engine.data.store import TokenStore
 from trickletune.engine.errors import Stopped, UserError
 from trickletune.engine.files import write_json
 from trickletune.engine.inference.tasks import Comparison, compare, converse
+from trickletune.engine.runs.examples import examples_to_show
 from trickletune.engine.runs.fingerprint import require_model
 from trickletune.engine.runs.folder import Run
 from trickletune.engine.runs.repair import check_before_use, restore_examples
+from trickletune.engine.runs.result import result_of
 from trickletune.engine.tasks import stream_task
 from trickletune.engine.units import duration_text
 from trickletune.ui import markup
+from trickletune.ui.checkpoint_choice import CheckpointChoice
 from trickletune.ui.events import repeat_property_updates
 from trickletune.ui.export.panel import ExportPanel
 from trickletune.ui.follower import Follower
 from trickletune.ui.navigation import go_to
 
 _REPLY_TOKENS = 256
-_FINAL, _BEST = "The last update", "The best checkpoint"
 
 Turn = list[str]
 """A question, the base model's answer and the tuned model's."""
@@ -44,7 +47,7 @@ class TryTab:
             self._skip = gr.Button("Skip", visible=False, scale=0, min_width=90)
         self._back = go_to(gr.Button("Go to the Train tab", variant="primary", visible=False), "train")
         with gr.Column(visible=False) as self._body:
-            self._which = gr.Radio([_FINAL, _BEST], value=_FINAL, label="Tuned model", visible=False)
+            self._checkpoint = CheckpointChoice(follower)
             self._held_out = gr.HTML(elem_id="held-out")
             self._chat = gr.HTML(elem_id="chat")
             with gr.Row(equal_height=True):
@@ -53,7 +56,7 @@ class TryTab:
                 )
                 self._send = gr.Button("Send", variant="primary", min_width=90)
                 self._clear = gr.Button("New chat", min_width=90)
-        self._export = ExportPanel(follower)
+        self._export = ExportPanel(follower, self._checkpoint.step)
         self._turns = gr.State([])
         self._chat_model = gr.State(None)
         """Identifies the tuned model that the chat so far was held with."""
@@ -61,16 +64,18 @@ class TryTab:
     def connect(self, tab: gr.Tab) -> None:
         shared = [self._status, self._skip]
         options: dict[str, Any] = {"show_progress": "hidden", "concurrency_limit": None}
-        opened = [*shared, self._back, self._body, self._which, self._held_out]
+        opened = [*shared, self._back, self._body, self._held_out]
         chat = [self._chat, self._turns, self._prompt]
-        chat_model = [self._which, self._chat_model]
-        each_time = options | {"trigger_mode": "multiple"}
-        entered = [tab.select, self._which.input]
-        cleared = gr.on(entered, self._clear_stale_chat, chat_model, [self._chat_model, *chat[:2]], **each_time)
-        # This streams, so as a listener of the tab it would hold up the export panel's listener.
-        cleared.then(self._open, self._which, opened, **each_time)
+        step = self._checkpoint.step
+        each_time: dict[str, Any] = options | {"trigger_mode": "multiple"}
+        for entered in (self._checkpoint.connect(tab).then, step.select):
+            cleared = entered(
+                self._clear_stale_chat, [step, self._chat_model], [self._chat_model, *chat[:2]], **each_time
+            )
+            # This streams, so as a listener of the tab it would hold up the export panel's listener.
+            cleared.then(self._open, step, opened, **each_time)
         sent = [self._send.click, self._prompt.submit]  # during a reply, the question waits in its box
-        gr.on(sent, self._ask, [self._which, *chat[1:]], [*shared, *chat], trigger_mode="always_last", **options)
+        gr.on(sent, self._ask, [step, *chat[1:]], [*shared, *chat], trigger_mode="always_last", **options)
         self._skip.click(self._cancel, outputs=shared, queue=False)
         self._clear.click(lambda: (*self._cancel(), "", []), outputs=[*shared, *chat[:2]], queue=False)
         self._export.connect(tab)
@@ -84,8 +89,8 @@ class TryTab:
         """Return the outputs for when nothing is being generated."""
         return {self._status: status, self._skip: gr.Button(visible=False)}
 
-    def _tuned_weights(self, which: str) -> tuple[Path, Path, bool]:
-        """Return the run's folder, the result or checkpoint to try, and whether there is a best one to choose."""
+    def _tuned_weights(self, step: int) -> tuple[Path, Path]:
+        """Return the run's folder, and that of the chosen checkpoint or result. Neither is verified yet."""
         view = self._follower.snapshot()
         if view and not view.ending:
             raise UserError(
@@ -93,13 +98,12 @@ class TryTab:
             )
         if view is None or (tuned_weights := view.run.tuned_weights) is None:
             raise UserError("There is nothing to try yet. Train a model first, or open a past run on the Train tab.")
-        best = view.better_checkpoint
-        return view.run.folder, best if best and which == _BEST else tuned_weights, best is not None
+        return view.run.folder, view.run.checkpoints.folder(step) if step else tuned_weights
 
-    def _clear_stale_chat(self, which: str, chat_model: str | None) -> Any:
+    def _clear_stale_chat(self, step: int, chat_model: str | None) -> Any:
         """Clear the chat if the tuned model is another one, so that one model's replies never pass for another's."""
         try:
-            run, tuned_weights, _ = self._tuned_weights(which)
+            run, tuned_weights = self._tuned_weights(step)
             current = f"{run}/{_version(tuned_weights)}"
         except (UserError, OSError):
             return gr.skip()
@@ -127,34 +131,30 @@ class TryTab:
         yield self._idle(), None
 
     @repeat_property_updates
-    def _open(self, which: str) -> Iterator[dict[Any, Any]]:
-        """Show both models' answers to held-out prompts, from `answers.json` or else by generating them."""
+    def _open(self, step: int) -> Iterator[dict[Any, Any]]:
+        """Show both models' answers to a few of the run's prompts, from `answers.json` or else by generating them."""
         try:
-            run, tuned_weights, has_best = self._tuned_weights(which)
+            run, _ = self._tuned_weights(step)
         except UserError as error:
             empty = {self._body: gr.Column(visible=False), self._back: gr.Button(visible=True)}
             yield empty | {self._status: markup.verdict("info", str(error))}
             return
-        shown = {self._body: gr.Column(visible=True), self._which: gr.Radio(visible=has_best)}
+        shown = {self._body: gr.Column(visible=True)}
         yield shown | {self._status: "", self._held_out: "", self._back: gr.Button(visible=False)}
         key = ""
         try:
             require_model(Run(run))
-            notes = check_before_use(Run(run))
-            run, tuned_weights, _ = self._tuned_weights(which)  # a repair may have changed it
-            if not Run(run).settings.holdout:
-                invitation = "Ask something below, to compare the model before and after."
-                notes.append("This run kept no examples aside to show.")
-                yield {self._status: markup.verdict("info", invitation, notes)}
-                return
+            tuned_weights, notes = _verified(Run(run), step)
+            if note := restore_examples(Run(run)):  # only these prompts need the tokens
+                notes.append(note)
+            _, are_held_out = examples_to_show(Run(run), TokenStore(Run(run).data_folder))
+            which = "it never saw in training" if are_held_out else "it was taught"
             path, key = run / "answers.json", _version(tuned_weights)
             known = read_cache_file(path, dict[str, list[Turn]]) or {}
             if key not in known and key not in self._started:
-                if note := restore_examples(Run(run)):  # only the held-out prompts need the tokens
-                    notes.append(note)
                 self._started.add(key)
                 rows: list[Turn] = []
-                doing = "Answering questions that it never saw in training."
+                doing = f"Answering questions that {which}."
                 for status, published in self._generate(doing, stream_task(compare, run, tuned_weights)):
                     rows = published.rows if published else rows
                     yield status | {self._held_out: _side_by_side(rows)}
@@ -162,9 +162,7 @@ class TryTab:
                         known[key] = rows
                         write_json(path, known)
             if key in known:
-                headline = markup.verdict(
-                    "good", "Before and after: how it starts to answer what it never saw in training.", notes
-                )
+                headline = markup.verdict("good", f"Before and after: how it starts to answer what {which}.", notes)
                 yield {self._status: headline, self._held_out: _side_by_side(known[key])}
         except Stopped:
             yield self._idle()
@@ -173,7 +171,7 @@ class TryTab:
             yield self._idle(markup.failure(error))
 
     @repeat_property_updates
-    def _ask(self, which: str, turns: list[Turn], prompt: str) -> Iterator[dict[Any, Any]]:
+    def _ask(self, step: int, turns: list[Turn], prompt: str) -> Iterator[dict[Any, Any]]:
         """Stream both models' replies. Each model sees its own earlier replies, and not the other's."""
 
         def history(side: int) -> list[Message]:
@@ -186,11 +184,10 @@ class TryTab:
             yield self._idle("" if turns else markup.verdict("info", "Type something to ask first."))
             return
         try:
-            run, tuned_weights, _ = self._tuned_weights(which)
+            run, _ = self._tuned_weights(step)
             turn = [prompt, "", ""]
             yield {self._prompt: "", self._chat: _side_by_side([*turns, turn])}
-            check_before_use(Run(run))
-            run, tuned_weights, _ = self._tuned_weights(which)  # a repair may have changed it
+            tuned_weights, _ = _verified(Run(run), step)
             replies = stream_task(converse, run, tuned_weights, history(1), history(2), _REPLY_TOKENS)
             for status, published in self._generate("Replying.", replies):
                 turn = published.rows[0] if published else turn
@@ -200,6 +197,12 @@ class TryTab:
         except (UserError, OSError) as error:
             restored = {self._prompt: prompt, self._chat: _side_by_side(turns), self._turns: turns}
             yield restored | self._idle(markup.failure(error))
+
+
+def _verified(run: Run, step: int) -> tuple[Path, list[str]]:
+    """Return the folder that chat and export would use for this choice, and a note on each repair that it needed."""
+    notes = check_before_use(run, result=not step)
+    return result_of(run, step or None).tuned_weights, notes
 
 
 def _version(tuned_weights: Path) -> str:

@@ -12,7 +12,7 @@ from trickletune.engine.events import Event, Note, RunFailed
 from trickletune.engine.export.exporting import export
 from trickletune.engine.export.request import Exported, OnStatus, Request
 from trickletune.engine.places import damaged_places_warning, home
-from trickletune.engine.planning.estimate import estimate, exact_planner, preflight
+from trickletune.engine.planning.estimate import exact_planner, preflight
 from trickletune.engine.planning.planner import Plan
 from trickletune.engine.runs.fingerprint import relocate_model
 from trickletune.engine.runs.folder import Run
@@ -21,6 +21,7 @@ from trickletune.engine.runs.resuming import rewind
 from trickletune.engine.settings import Settings
 from trickletune.engine.tasks import Progress, no_progress
 from trickletune.engine.workers.launch import follow, start_worker
+from trickletune.engine.workers.verdicts import estimate, require_disk
 
 _log = logging.getLogger("trickletune")
 
@@ -102,7 +103,7 @@ def new_run(
     for note in notes:
         on_note(note)
     planner, store, _ = exact_planner(settings, on_progress)
-    preflight(planner, store, Path(settings.out or home()))
+    require_disk(planner, preflight(planner, store, Path(settings.out or home())))
     with Run.reserve(settings) as run:
         for note in notes:
             run.event_log.append(Note(message=note))

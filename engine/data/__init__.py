@@ -6,6 +6,9 @@ examples.py         a record to an example: a conversation or a text
 chat_format.py      a conversation to the model's own prompt and reply
 tokenise.py         an example to samples: token ids with a loss mask
 store.py            the samples on disk, which prepare.py builds once and caches
-order.py            the held-out split, and the samples of each update
+earlier.py          the examples of a continued run, which are replayed
+twins.py, facts.py  which examples are near-twins, and which state a fact
+split.py            which examples are held out
+order.py            the samples of each update
 packing.py          an update's samples to passes and micro-batches
 """

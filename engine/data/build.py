@@ -1,83 +1,198 @@
 """Builds a token store and its summary from a run's sources. It runs in the task that `prepare` starts."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from trickletune.engine.data.chat_format import SpecialTokenFormat, TemplateFormat, choose_format, has_reasoning
+from trickletune.engine.data.chat_format import ChatFormat, SpecialTokenFormat, TemplateFormat, choose_format
+from trickletune.engine.data.context import UsualContext
+from trickletune.engine.data.earlier import EarlierRun, NewExamples
 from trickletune.engine.data.encoder import load_encoder
-from trickletune.engine.data.examples import Example
-from trickletune.engine.data.prepare import Limits, Summary
+from trickletune.engine.data.facts import find_facts
+from trickletune.engine.data.prepare import Ingredients
 from trickletune.engine.data.report import Report, hash64
-from trickletune.engine.data.store import SUMMARY_FILE, Details, NewSample, record_checksums, write_store
+from trickletune.engine.data.sources import Row
+from trickletune.engine.data.split import HELD_OUT, LEARNED, TRAITS
+from trickletune.engine.data.store import (
+    SUMMARY_FILE,
+    TOKENIZER_FOLDER,
+    TRAITS_FILE,
+    Details,
+    NewSample,
+    TokenStore,
+    record_checksums,
+    write_store,
+)
+from trickletune.engine.data.summary import Summary
 from trickletune.engine.data.tokenise import Tokeniser
+from trickletune.engine.data.tokenizer_files import overlay_tokenizer, template_in
+from trickletune.engine.data.twins import find_families
+from trickletune.engine.errors import UserError
 from trickletune.engine.files import write_json
 from trickletune.engine.hardware.process import hide_package
-from trickletune.engine.settings import Settings
 from trickletune.engine.tasks import Progress
 
 _ROWS_BETWEEN_REPORTS = 500
 
 
-def build(progress: Progress, folder: Path, settings: Settings, tokenizer: Path, limits: Limits) -> None:
-    """Read and tokenise every source into `folder`, a row at a time, so that memory does not grow with the data."""
+def build(progress: Progress, folder: Path, ingredients: Ingredients) -> None:
+    """Read and tokenise every source into `folder`, a row at a time, so that the texts are never all in memory."""
     hide_package("torch")  # transformers would import it, which takes seconds and is not needed here
-    encoder = load_encoder(tokenizer)
-    chat_format = choose_format(encoder, settings.model, settings.chat_format, settings.trains_special_tokens)
-    token_occurs = np.zeros(1 + max(encoder.tokenizer.get_vocab().values()), dtype=bool)
-    tokenise, report = Tokeniser(chat_format, limits.chat, limits.text), Report()
-    lengths: Counter[int] = Counter()
-    shared: dict[str, Any] | None = None
+    _Builder(folder, ingredients, progress).build()
 
-    def samples() -> Iterator[NewSample]:
-        nonlocal shared
-        for source, row in report.read(settings.all_sources, settings.system_prompt):
+
+class _Builder:
+    """Writes one store: the run's own samples, then any that it replays, and then what is known of them all."""
+
+    def __init__(self, folder: Path, ingredients: Ingredients, progress: Progress) -> None:
+        self._folder, self._ingredients, self._progress = folder, ingredients, progress
+        self._settings, self._limits = ingredients.settings, ingredients.limits
+        self._earlier = EarlierRun(ingredients.earlier_run) if ingredients.earlier_run else None
+        self._report, self._context = Report(), UsualContext()
+        self._format = self._choose_format()
+        self._token_occurs = np.zeros(1 + max(self._format.encoder.tokenizer.get_vocab().values()), dtype=bool)
+        self._lengths: Counter[int] = Counter()
+        self._replayed = np.zeros(0, np.int64)
+        """The indices, in the earlier run's store, of the samples that are replayed."""
+        self._replays_conversations = False
+
+    def build(self) -> None:
+        samples = self._with_replay(self._own_samples(), self._earlier) if self._earlier else self._own_samples()
+        write_store(self._folder, map(self._note_tokens, samples))
+        self._require_embeddings()
+        self._write_traits()
+        shared, chat_format = self._shared_context(), self._format
+        summary = Summary(
+            report=self._report,
+            limit=self._limits.text if shared is None else self._limits.chat,
+            full_lengths=sorted(self._lengths.items()),
+            chat_format=chat_format.name,
+            has_conversations=shared is not None,
+            shared=shared,
+            markers=sorted(token for token in chat_format.encoder.added.values() if self._token_occurs[token]),
+            stop_id=chat_format.stop_id if isinstance(chat_format, TemplateFormat) else None,
+            template=chat_format.template if isinstance(chat_format, SpecialTokenFormat) else None,
+        )
+        self._mention_an_unused_template(summary)
+        write_json(self._folder / SUMMARY_FILE, asdict(summary))
+        record_checksums(self._folder)
+
+    def _choose_format(self) -> ChatFormat:
+        """Return the format that the user asked for or else, if the run continues something, the one that that had."""
+        settings, tokenizer, inherited = self._settings, self._ingredients.tokenizer, "auto"
+        if adapters_own := self._ingredients.adapter_tokenizer:
+            if template_in(adapters_own) != template_in(tokenizer):
+                inherited = "template"
+            tokenizer = overlay_tokenizer(tokenizer, adapters_own, self._folder / TOKENIZER_FOLDER)
+        if self._earlier and self._earlier.summary.has_conversations:
+            inherited = self._earlier.summary.chat_format
+        wanted = inherited if settings.chat_format == "auto" else settings.chat_format
+        return choose_format(load_encoder(tokenizer), settings.model, wanted, settings.trains_special_tokens)
+
+    def _own_samples(self) -> Iterator[NewSample]:
+        """Yield the samples of the run's sources. A conversation with no system prompt gets the earlier run's."""
+        report, system_prompt = self._report, self._settings.system_prompt
+        if self._earlier and system_prompt is None:
+            system_prompt = self._earlier.summary.system_prompt(self._earlier.settings)
+        tokenise = Tokeniser(self._format, self._limits.chat, self._limits.text)
+        for source, row in report.read(self._settings.all_sources, system_prompt):
             assert row.example
             if report.rows % _ROWS_BETWEEN_REPORTS == 0:
-                progress(report.rows, 0)
+                self._progress(report.rows, 0)
             result = tokenise(row.example)
-            for sample in result.samples:
-                token_occurs[sample.ids] = True
             if result.problem:
                 report.add("shortened" if result.samples else "skipped", result.problem, row.number)
             for change in result.changes:
                 report.add("adjusted", change, row.number)
             if "text" in row.example:  # each window is a group of its own, so that part of one document can be held out
-                lengths.update(map(len, result.samples))
+                self._lengths.update(map(len, result.samples))
                 details = Details(row.label, None, row.other_columns)
-                for sample in result.samples:
-                    yield NewSample(sample, hash64(sample.ids.tobytes()), source, details)
+                yield from (NewSample(each, hash64(each.ids.tobytes()), source, details) for each in result.samples)
                 continue
             if result.full_length:
-                lengths[result.full_length] += 1
-            shared = _shared_context(shared, row.example)
+                self._lengths[result.full_length] += 1
+            self._context.add(row.example, report.file, row.number)
             for sample, answer in zip(result.samples, result.answers, strict=True):
-                yield NewSample(sample, hash64(row.identity), source, Details(row.label, answer, row.other_columns))
+                yield NewSample(sample, hash64(row.identity), source, _conversation_details(row, answer))
 
-    write_store(folder, samples())
-    has_conversations = shared is not None
-    summary = Summary(
-        report=report,
-        limit=limits.chat if has_conversations else limits.text,
-        full_lengths=sorted(lengths.items()),
-        chat_format=chat_format.name,
-        has_conversations=has_conversations,
-        shared=shared,
-        markers=sorted(token for token in encoder.added.values() if token_occurs[token]),
-        stop_id=chat_format.stop_id if isinstance(chat_format, TemplateFormat) else None,
-        template=chat_format.template if isinstance(chat_format, SpecialTokenFormat) else None,
-    )
-    write_json(folder / SUMMARY_FILE, asdict(summary))
-    record_checksums(folder)
+    def _with_replay(self, own: Iterable[NewSample], earlier: EarlierRun) -> Iterator[NewSample]:
+        """Yield the run's own samples, and then the earlier run's, whose source is one past the last."""
+        new = NewExamples()
+        for sample in own:
+            new.add(sample)
+            yield sample
+        if not new.tokens:  # the run is refused for having no example
+            return
+        has_same_format = earlier.summary.chat_format == self._format.name
+        if earlier.summary.has_conversations and not has_same_format:
+            self._report.notes.append(
+                "The earlier run's conversations are in another chat format, so are not replayed."
+            )
+        self._replayed = earlier.to_replay(new, self._limits.chat, has_same_format)
+        for sample in earlier.samples(self._replayed.tolist(), len(self._settings.all_sources)):
+            self._replays_conversations |= not sample.sample.is_plain_text
+            yield sample
+
+    def _note_tokens(self, new: NewSample) -> NewSample:
+        self._token_occurs[new.sample.ids] = True
+        return new
+
+    def _require_embeddings(self) -> None:
+        """Refuse examples that use a token which was added to the tokenizer, but not to the model."""
+        rows = self._ingredients.embedding_rows
+        if rows and (beyond := rows + np.flatnonzero(self._token_occurs[rows:])).size:
+            token = self._format.encoder.decode([int(beyond[0])])
+            raise UserError(
+                f"The examples use the token {token!r}, which the tokenizer of {self._settings.model} has, but for "
+                f"which the model has no embedding (it has {rows:,}). Put the model's original tokenizer files back."
+            )
+
+    def _write_traits(self) -> None:
+        """Write each sample's family and whether it is a fact, with the side that its family had in the earlier run."""
+        store, earlier = TokenStore(self._folder), self._earlier
+        own = len(store) - len(self._replayed)
+        traits = np.zeros(len(store), TRAITS)
+
+        def own_details() -> Iterable[Details]:
+            return islice(store.details(), own)
+
+        if earlier is None:
+            traits["family"] = find_families(store.groups, own_details)
+        else:  # the earlier run's examples come first, so that a new twin joins their family
+            groups = np.concatenate([earlier.store.groups, store.groups[:own]])
+            families = find_families(groups, lambda: chain(earlier.store.details(), own_details()))
+            old, new = np.split(families, [len(earlier.store)])
+            traits["family"] = np.concatenate([new, old[self._replayed]])
+            traits["earlier_side"][np.isin(traits["family"], old[earlier.is_held_out])] = HELD_OUT
+            traits["earlier_side"][np.isin(traits["family"], old[~earlier.is_held_out])] = LEARNED
+            traits["replayed"][own:], traits["fact"][own:] = True, earlier.store.facts[self._replayed]
+        traits["fact"][:own] = find_facts(traits["family"][:own], own_details)
+        (self._folder / TRAITS_FILE).write_bytes(traits.tobytes())
+
+    def _shared_context(self) -> dict[str, Any] | None:
+        """Return the context of the run's own conversations, with the replayed ones' wherever they have none."""
+        own = self._context.settle(self._report)
+        if not (self._earlier and self._replays_conversations):
+            return own
+        return (self._earlier.summary.shared or {}) | {name: value for name, value in (own or {}).items() if value}
+
+    def _mention_an_unused_template(self, summary: Summary) -> None:
+        is_set_aside = summary.chat_format == "plain" and self._format.encoder.tokenizer.chat_template
+        if is_set_aside and summary.has_conversations and self._settings.chat_format == "auto" and not self._earlier:
+            self._report.notes.append(
+                "The model's chat template is set aside for plain text, because the model does not stop on the "
+                "template's end-of-turn token, as is usual in a base model. If it is a chat model, set chat-format "
+                "to template."
+            )
 
 
-def _shared_context(so_far: dict[str, Any] | None, conversation: Example) -> dict[str, Any]:
-    """Return the system prompt, tools and thinking that this conversation has in common with all the earlier ones."""
-    first, last = conversation["messages"][0], conversation["messages"][-1]
-    context = {"system": first["content"] if first["role"] == "system" else None, "tools": conversation.get("tools")}
-    if has_reasoning(last):
-        context["thinking"] = True
-    return context if so_far is None else {key: value for key, value in so_far.items() if context.get(key) == value}
+def _conversation_details(row: Row, answer: str) -> Details:
+    assert row.example
+    turns = row.example["messages"]
+    prompt = "\n".join(turn["content"] for turn in turns if turn["role"] in ("user", "tool"))
+    others = [turn["content"] for turn in turns if turn["role"] == "assistant" and turn["content"] != answer]
+    return Details(row.label, answer, row.other_columns, prompt, "\n".join(others))

@@ -5,7 +5,6 @@ precede it in use. A reply's tokens are never searched for inside a longer encod
 and the reply is encoded as its continuation.
 """
 
-import re
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
@@ -16,19 +15,19 @@ from trickletune.engine.data.examples import Message
 from trickletune.engine.data.special_tokens import special_token_template
 from trickletune.engine.errors import UserError
 
-_INSTRUCT_NAME = re.compile(r"instruct|chat|[-_]it\b", re.IGNORECASE)
+_CHATML_END = "<|im_end|>"
 # These are the probe conversations. Their odd texts are easy to find in what a template writes.
 _QUESTION = {"role": "user", "content": "Qq1"}
 _ANSWER = {"role": "assistant", "content": "Aa2"}
 _SYSTEM = {"role": "system", "content": "Ss3"}
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
-_TOOLS = [{"type": "function", "function": {"name": "look", "description": "Tt4", "parameters": _PARAMETERS}}]
-_CALL = {
+PROBE_TOOLS = [{"type": "function", "function": {"name": "look", "description": "Tt4", "parameters": _PARAMETERS}}]
+PROBE_CALL = {
     "role": "assistant",
     "content": "",
     "tool_calls": [{"function": {"name": "look", "arguments": {"key": "Cc5"}}}],
 }
-_RESULT = {"role": "tool", "content": "Rr6"}
+PROBE_RESULT = {"role": "tool", "content": "Rr6"}
 
 
 class CannotFormat(Exception):
@@ -158,7 +157,9 @@ class TemplateFormat(ChatFormat):
         self.takes_system = self._renders([_SYSTEM, _QUESTION], "Ss3")
         self.takes_later_system = self._renders([_QUESTION, _ANSWER, _SYSTEM, _QUESTION], "Ss3")
         self.takes_repeats = self._renders([_QUESTION, _QUESTION, _ANSWER, _ANSWER, _QUESTION])
-        self.takes_tools = self._renders(native_calls([_QUESTION, _CALL, _RESULT]), "Tt4", "Cc5", "Rr6", tools=_TOOLS)
+        self.takes_tools = self._renders(
+            native_calls([_QUESTION, PROBE_CALL, PROBE_RESULT]), "Tt4", "Cc5", "Rr6", tools=PROBE_TOOLS
+        )
 
     def _renders(self, messages: list[Message], *expected: str, tools: Tools | None = None) -> bool:
         """Return whether the template accepts these messages, and writes out each of the expected texts."""
@@ -234,6 +235,7 @@ def choose_format(
         template = TemplateFormat(encoder)
     except CannotFormat as error:
         raise UserError(f"The chat template of {model} does not work ({error}). Set chat-format to plain.") from error
-    # Some base models ship their instruct sibling's template. The sign is that its stop token is not their EOS.
-    is_base = template.stop_id not in encoder.eos_ids and not _INSTRUCT_NAME.search(model.rpartition("/")[2])
+    # Qwen's base models ship their instruct sibling's ChatML template. The sign is that its stop token is not their
+    # EOS. A model's name is no evidence, since a folder may be called anything.
+    is_base = template.stop_id not in encoder.eos_ids and template.stop_id == encoder.added.get(_CHATML_END)
     return PlainFormat(encoder) if wanted == "auto" and is_base and not trains_special_tokens else template

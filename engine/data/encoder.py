@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+from trickletune.engine.data.tokenizer_files import template_in
 from trickletune.engine.errors import UserError
 from trickletune.engine.files import read_json_object
 from trickletune.engine.weights.hub import TOKENIZER_FILES
@@ -94,6 +95,9 @@ def load_encoder(folder: Path) -> Encoder:
         raise UserError(f"{folder} has no tokenizer files. Copy them in from the original model.")
     try:
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+        # transformers reads chat_template.json only for a processor, and takes our note on documents for a template.
+        template = template_in(folder)
+        tokenizer.chat_template = template and (tokenizer.chat_template or template)
         return Encoder(tokenizer, _model_eos(folder))
     except UserError:
         raise

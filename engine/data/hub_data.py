@@ -1,7 +1,12 @@
-"""Streams a Hugging Face data set, up to a cap, into a JSON Lines file that is read like any other."""
+"""Streams a sample of a Hugging Face data set into a JSON Lines file that is read like any other.
 
+Data sets are often sorted, by label for one, so the sample is drawn at random from all that can be read in fair time.
+"""
+
+import heapq
 import json
 import os
+import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,8 +21,14 @@ from trickletune.engine.cache import build_once, cache_folder
 from trickletune.engine.errors import UserError
 from trickletune.engine.settings import Source
 from trickletune.engine.tasks import Progress, no_progress, run_task, run_with_progress
+from trickletune.engine.units import MIB
 from trickletune.engine.weights.hub import is_hub_id
 
+# Sampling reads so many bytes for each row that it keeps, spread over up to so many of the data set's files.
+_BYTES_READ_PER_ROW, _LEAST_BYTES_READ = 100 * 1024, 64 * MIB
+_FILES_READ = 16
+_ROWS_BETWEEN_REPORTS = 500
+_NOTE_FILE = "note.txt"
 _OFFLINE = "Hugging Face could not be reached. Check the internet connection, or use a file on this computer."
 
 
@@ -52,18 +63,19 @@ def list_parts(dataset: str, config: str | None) -> tuple[list[str], list[str]]:
     return run_task(_list_parts_task, dataset, config)
 
 
-def fetch_rows(source: Source, on_progress: Progress = no_progress) -> Path:
-    """Return the file that holds a source's rows. They are fetched once, so later runs work offline."""
-    request = {"dataset": source.hub, "config": source.config, "split": source.split, "rows": source.max_rows}
+def fetch_rows(source: Source, on_progress: Progress = no_progress, preview: bool = False) -> tuple[Path, str]:
+    """Return the file that holds a source's rows, and a sentence on how they were chosen, if some were left out.
+
+    They are fetched once, so later runs work offline. A `preview` has the first rows, which come at once.
+    """
+    request = [source.hub, source.config, source.split, source.max_rows, preview]
 
     def fetch(into: Path) -> None:
-        assert source.hub and source.max_rows
-        rows = into / "rows.jsonl"
-        run_with_progress(
-            on_progress, _stream_rows_task, source.hub, source.config, source.split, source.max_rows, rows
-        )
+        note = run_with_progress(on_progress, _stream_rows_task, source, preview, into / "rows.jsonl")
+        (into / _NOTE_FILE).write_text(note, encoding="utf-8")
 
-    return build_once(cache_folder("datasets", request), fetch) / "rows.jsonl"
+    folder = build_once(cache_folder("datasets", request), fetch)
+    return folder / "rows.jsonl", (folder / _NOTE_FILE).read_text(encoding="utf-8")
 
 
 # The rest runs in a task's process, because importing `datasets` is slow and takes much memory.
@@ -76,10 +88,10 @@ def _list_parts_task(dataset: str, config: str | None) -> tuple[list[str], list[
         return configs, datasets.get_dataset_split_names(dataset, config if config in configs else configs[0])
 
 
-def _stream_rows_task(
-    progress: Progress, dataset: str, config: str | None, split: str | None, rows: int, path: Path
-) -> None:
-    """Write the first rows of a split to a JSON Lines file, leaving out pictures and other binary data."""
+def _stream_rows_task(progress: Progress, source: Source, preview: bool, path: Path) -> str:
+    """Write a sample of a split to a JSON Lines file, without pictures and other binary data, and return the note."""
+    assert source.hub and source.max_rows
+    dataset, config, split = source.hub, source.config, source.split
     with _datasets(dataset) as datasets:
         configs = datasets.get_dataset_config_names(dataset)
         if config is None and len(configs) > 1:
@@ -92,13 +104,61 @@ def _stream_rows_task(
             raise UserError(f"{dataset} has no split called {split!r}. Choose one of: {', '.join(splits)}.")
         data, features = splits[split], splits[split].features or {}
         labels = {name: kind.names for name, kind in features.items() if isinstance(kind, datasets.ClassLabel)}
+        data = data.decode(False) if features else data
+        if preview:
+            rows, note = list(islice(data, source.max_rows)), ""
+        else:
+            rows, note = _sample(data, source.max_rows, progress)
         with path.open("w", encoding="utf-8") as file:
-            for number, row in enumerate(islice(data.decode(False) if features else data, rows), 1):
+            for row in rows:
                 for name, names in labels.items():  # store a class by its name; unlabelled rows hold -1
                     row[name] = names[row[name]] if row[name] in range(len(names)) else None
-                file.write(json.dumps(row, default=lambda v: None if isinstance(v, bytes) else str(v)) + "\n")
-                if number % 500 == 0:
-                    progress(number, rows)
+                file.write(json.dumps(row, default=str) + "\n")
+    return note
+
+
+def _sample(data: Any, wanted: int, progress: Progress) -> tuple[list[dict[str, Any]], str]:
+    """Return rows that are drawn at random from a streamed split, in its own order, and a sentence on the draw.
+
+    Each row gets a random key, and those with the highest keys so far are kept (reservoir sampling).
+    """
+    files = min(_FILES_READ, data.num_shards)
+    bytes_left, is_whole = max(_LEAST_BYTES_READ, wanted * _BYTES_READ_PER_ROW), True
+    chance, read = random.Random(0), 0
+    kept: list[tuple[float, int, dict[str, Any]]] = []
+    for number in range(files):
+        stop_at = bytes_left - bytes_left // (files - number)
+        # This part is a run of files, of which a large data set has time for only the first.
+        for row in data.shard(files, number, contiguous=True):
+            if bytes_left < stop_at and read >= wanted * (number + 1) / files:
+                is_whole = False
+                break
+            read, bytes_left = read + 1, bytes_left - sum(map(_cell_bytes, row.values()))
+            keep = heapq.heappush if len(kept) < wanted else heapq.heappushpop
+            keep(kept, (chance.random(), read, _without_binary(row)))
+            if read % _ROWS_BETWEEN_REPORTS == 0:
+                progress(read, 0)
+    rows = [row for _, _, row in sorted(kept, key=lambda entry: entry[1])]
+    if is_whole:
+        return rows, f"{wanted:,} of its {read:,} rows are drawn at random." if read > wanted else ""
+    return rows, (
+        f"It is too large to read whole, so {len(rows):,} rows are drawn at random from {read:,}, which come from the "
+        f"start of {files} of its {data.num_shards:,} files. Ask for more rows to have more of it read."
+    )
+
+
+def _cell_bytes(cell: Any) -> int:
+    if isinstance(cell, dict | list):
+        return sum(map(_cell_bytes, cell.values() if isinstance(cell, dict) else cell))
+    return len(cell) if isinstance(cell, str | bytes) else 8
+
+
+def _without_binary(cell: Any) -> Any:
+    if isinstance(cell, dict):
+        return {name: _without_binary(value) for name, value in cell.items()}
+    if isinstance(cell, list):
+        return list(map(_without_binary, cell))
+    return None if isinstance(cell, bytes) else cell
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Chooses which samples are held out, and which make up each update. All of it follows from the seed."""
+"""Chooses the samples that make up each update, which follow from the seed."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -6,26 +6,8 @@ from itertools import count, islice
 
 import numpy as np
 from numpy.typing import NDArray
-from trickletune.engine.errors import UserError
 
 Indices = NDArray[np.int64]
-
-
-def split(groups: NDArray[np.uint64], share: float, seed: int) -> tuple[Indices, Indices]:
-    """Return the indices of the training samples and of the held-out ones, which are about `share` of them.
-
-    Groups are shuffled first, because files are often sorted. A group, such as a row with its duplicates, is never
-    divided, because the model would then be tested on what it was trained on.
-    """
-    if not share:
-        return np.arange(len(groups)), np.arange(0)
-    _, member_of, sizes = np.unique(groups, return_inverse=True, return_counts=True)
-    if len(sizes) < 2:
-        raise UserError("There is only one distinct example, so none can be held out. Add more, or set holdout to 0.")
-    order = np.random.default_rng([seed, 0]).permutation(len(sizes))
-    taken = np.searchsorted(np.cumsum(sizes[order]), max(1, round(share * len(groups))), side="right")
-    held = np.isin(member_of, order[: np.clip(taken, 1, len(sizes) - 1)])
-    return np.flatnonzero(~held), np.flatnonzero(held)
 
 
 def total_updates(samples: int, batch: int, epochs: float | None, steps: int | None) -> int:
@@ -38,13 +20,14 @@ def repeats(sources: NDArray[np.int32], shares: Sequence[float | None]) -> NDArr
     """Return how often each source's samples come up in an epoch, so that the shares hold and every sample is seen.
 
     `sources` gives each sample's source. Sources without a share divide what is left in proportion to their sizes.
+    Samples that are replayed from an earlier run have a source one past the last, and come up once.
     """
-    sizes = np.bincount(sources, minlength=len(shares)).astype(float)
+    sizes, replayed = np.split(np.bincount(sources, minlength=len(shares)).astype(float), [len(shares)])
     wanted = np.array([share or 0.0 for share in shares])
     unset = np.where(wanted == 0, sizes, 0)
     wanted += (1 - wanted.sum()) * unset / max(1, unset.sum())
     times: NDArray[np.float64] = np.divide(wanted, sizes, out=np.zeros_like(sizes), where=sizes > 0)
-    return times / times[sizes > 0].min() if sizes.any() else times
+    return np.append(times / times[sizes > 0].min() if sizes.any() else times, np.ones_like(replayed))
 
 
 def oversampling_factor(sources: NDArray[np.int32], shares: Sequence[float | None]) -> float:
@@ -59,8 +42,8 @@ class Order:
         self, training: Indices, sources: NDArray[np.int32], shares: Sequence[float | None], seed: int
     ) -> None:
         self._seed = seed
-        self._members = [training[sources[training] == source] for source in range(len(shares))]
         times = repeats(sources[training], shares)
+        self._members = [training[sources[training] == source] for source in range(len(times))]
         self._counts = [round(len(members) * each) for members, each in zip(self._members, times, strict=True)]
         self.epoch_samples = sum(self._counts)
 

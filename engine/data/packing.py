@@ -37,6 +37,11 @@ class Sample:
         """The number of tokens that the loss covers."""
         return int(self.loss_mask[1:].sum())
 
+    @property
+    def is_plain_text(self) -> bool:
+        """Whether it is a window of a document, which has no prompt."""
+        return bool(self.loss_mask[2:].all())
+
 
 @dataclass(frozen=True)
 class PrefixGroup:

@@ -21,7 +21,7 @@ class Finding:
     """The rows of one file to which the same thing happened for the same reason."""
 
     outcome: str
-    """What happened to them: skipped, shortened, duplicate or adjusted."""
+    """What happened to them: skipped, shortened, duplicate, adjusted or unusual."""
     reason: str
     file: str
     """The file's name, or nothing if the data has only one file."""
@@ -93,9 +93,9 @@ class Report:
             self.text_characters += len(row.example.get("text", ""))
             yield row
 
-    def add(self, outcome: str, reason: str, row: int) -> None:
-        """Record what happened to a row of the current file."""
-        key = (outcome, reason, self.file)
+    def add(self, outcome: str, reason: str, row: int, file: str | None = None) -> None:
+        """Record what happened to a row of that file, or else of the current one."""
+        key = (outcome, reason, self.file if file is None else file)
         finding = next((old for old in reversed(self.findings) if (old.outcome, old.reason, old.file) == key), None)
         if finding is None:
             self.findings.append(finding := Finding(*key))
@@ -120,10 +120,10 @@ class Report:
             f"Aim for {FEW_ROWS} different examples or more, or about ten pages of text."
         )
 
-    def lines(self) -> list[str]:
-        """Return the whole report as sentences for the user."""
+    def lines(self, sides: str = "") -> list[str]:
+        """Return the whole report as sentences for the user. `sides` says how many are learned and how many tested."""
         headline = f"{self.used:,} of {self.rows:,} {'row is' if self.rows == 1 else 'rows are'} used."
-        return [headline, *map(str, self.findings), *self.notes, *filter(None, [self.warning])]
+        return [f"{headline} {sides}".strip(), *map(str, self.findings), *self.notes, *filter(None, [self.warning])]
 
 
 def hash64(identity: bytes) -> int:

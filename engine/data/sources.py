@@ -49,6 +49,8 @@ class DataFile:
     """Sentences about how it was read. They are complete only once every row has been read."""
     unreadable_names: list[str] = field(default_factory=list)
     """On a folder's first file, the names of the folder's files that are of no readable kind."""
+    sampling_note: str = ""
+    """For a Hub data set, how its rows were drawn."""
 
     def _open(self) -> tuple[DetectedColumns, Iterator[Record]]:
         """Detect the columns from the first records, and return them with an iterator over all the records."""
@@ -84,7 +86,9 @@ class DataFile:
             row = self._row(record, detected, system_prompt)
             problems[row.problem] += 1
             yield row
-        if problems.total() == self.source.max_rows:
+        if self.sampling_note:
+            self.notes.append(self.sampling_note)
+        elif problems.total() == self.source.max_rows and not self.source.hub:
             self.notes.append(f"Only the first {self.source.max_rows:,} rows are read.")
         if not problems[""]:
             reason = problems.most_common(1)[0][0]
@@ -131,10 +135,11 @@ def _first_answer(answers: Any) -> Any:
     return answers
 
 
-def files_of(source: Source, on_progress: Progress = no_progress) -> list[DataFile]:
+def files_of(source: Source, on_progress: Progress = no_progress, preview: bool = False) -> list[DataFile]:
     """Return a source's files. A Hub data set is first fetched into one, and a folder's hidden files are ignored."""
     if source.hub:
-        return [DataFile(fetch_rows(source, on_progress), source.name, source)]
+        path, note = fetch_rows(source, on_progress, preview)
+        return [DataFile(path, source.name, source, sampling_note=note)]
     root = Path(source.path or "")
     if not root.is_dir():
         return [DataFile(root, source.name, source)]

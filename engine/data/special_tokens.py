@@ -2,11 +2,7 @@
 
 import json
 from collections.abc import Collection
-from pathlib import Path
 
-from trickletune.engine.files import read_json_object, write_json
-
-TEMPLATE_FILE = "chat_template.jinja"
 # For ChatML, Llama 3, Gemma and Gemma 4: the text before a turn's role, after the role and after the turn, and then
 # the special tokens that those need.
 _TURN_FORMATS = (
@@ -34,15 +30,3 @@ def special_token_template(added_tokens: Collection[str], with_bos: bool) -> str
                 + ("{% if add_generation_prompt %}{{ " + prompt + " }}{% endif %}")
             )
     return None
-
-
-def record_format(folder: Path, template: str | None, stop_id: int | None) -> None:
-    """Write the template and the stop token into a model's folder, so that other programs use it as it was trained."""
-    if template:
-        (folder / TEMPLATE_FILE).write_text(template, encoding="utf-8", newline="\n")
-    path = folder / "generation_config.json"
-    config = read_json_object(path) if path.exists() else {}
-    known = config.get("eos_token_id", read_json_object(folder / "config.json").get("eos_token_id"))
-    known = [known] if isinstance(known, int) else known or []
-    if stop_id is not None and stop_id not in known:
-        write_json(path, config | {"eos_token_id": [*known, stop_id]})

@@ -4,15 +4,17 @@ A store is a folder of these files:
 
     tokens.arrow    An Arrow table with the columns `input_ids` and `learned` (the loss mask), which `datasets` opens.
     index.bin       For each sample, its byte offsets in tokens.arrow, its group, its length and its source.
-    details.jsonl   For each sample, its label, its expected answer and the other columns of its row.
-    summary.json    What is known of the data as a whole (`prepare.Summary`).
+    details.jsonl   For each sample, its label, its prompt, its expected answer and the other columns of its row.
+    traits.bin      For each sample, its family of near-twins and whether it states a fact (`split.TRAITS`).
+    split.json      The indices of the held-out samples. Only a run's copy has it, since runs share one cached store.
+    tokenizer/      The tokenizer that was used, if it came with the starting adapter and is not the model's own.
+    summary.json    What is known of the data as a whole (`summary.Summary`).
     store.json      The format's version, and the SHA-256 of each file above.
 
-Version 1 has neither details.jsonl nor store.json.
+Version 1 has only tokens.arrow, index.bin and summary.json. Its split is derived from its groups.
 
 Arrow keeps a column's values side by side and uncompressed, so the trainer reads a sample by its offsets. It pays
-neither for importing pyarrow nor for mapping the file. The split is not stored: it depends on a run's `holdout` and
-`seed`, and runs share one cached store. `TokenStore.split` derives it from the stored groups.
+neither for importing pyarrow nor for mapping the file.
 """
 
 import hashlib
@@ -27,8 +29,9 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 from trickletune.engine.app_files import DamagedFile, read_app_file
-from trickletune.engine.data.order import Indices, split
+from trickletune.engine.data.order import Indices
 from trickletune.engine.data.packing import Sample
+from trickletune.engine.data.split import TRAITS, split_by_content, split_by_shuffling
 from trickletune.engine.errors import UserError
 from trickletune.engine.files import file_digest, write_json
 from trickletune.engine.tasks import run_task
@@ -37,6 +40,9 @@ STORE_VERSION = 2
 TOKENS_FILE = "tokens.arrow"
 INDEX_FILE = "index.bin"
 DETAILS_FILE = "details.jsonl"
+TRAITS_FILE = "traits.bin"
+SPLIT_FILE = "split.json"
+TOKENIZER_FOLDER = "tokenizer"
 SUMMARY_FILE = "summary.json"
 MANIFEST_FILE = "store.json"
 
@@ -72,6 +78,14 @@ class Details:
     """The text of the last reply in the sample. Plain text has none."""
     columns: dict[str, Any] = field(default_factory=dict)
     """The columns that the example was not made from, under their own names."""
+    prompt: str | None = None
+    """The text of the conversation's questions and tool results. Plain text has none."""
+    other_replies: str = ""
+    """The text of the conversation's replies apart from `answer`."""
+
+    @property
+    def replies(self) -> str:
+        return f"{self.other_replies}\n{self.answer or ''}".strip()
 
 
 class NewSample(NamedTuple):
@@ -103,7 +117,7 @@ class StoredExample:
 
 
 class TokenStore:
-    """Reads a store. Only the index, at 32 bytes a sample, is held in memory."""
+    """Reads a store. Only the index and the traits, at 43 bytes a sample, are held in memory."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -111,6 +125,12 @@ class TokenStore:
         self.lengths: NDArray[np.int64] = self._entries["length"].astype(np.int64)
         self.groups: NDArray[np.uint64] = self._entries["group"]
         self.sources: NDArray[np.int32] = self._entries["source"]
+        self._has_traits = (folder / TRAITS_FILE).exists()
+        traits = np.fromfile(folder / TRAITS_FILE, TRAITS) if self._has_traits else np.zeros(len(self), TRAITS)
+        self._traits = traits
+        self.families: NDArray[np.uint64] = traits["family"] if self._has_traits else self.groups
+        self.facts: NDArray[np.int8] = traits["fact"]
+        self.replayed: NDArray[np.bool_] = traits["replayed"]
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -127,15 +147,25 @@ class TokenStore:
                 samples.append(Sample(ids, np.frombuffer(file.read(length), np.uint8) > 0, index))
         return samples
 
-    def split(self, holdout: float, seed: int) -> tuple[Indices, Indices]:
-        """Return the indices of the training samples and of the held-out ones, for a run with these settings."""
-        return split(self.groups, holdout, seed)
+    def split(self, holdout: float, seed: int, spare_facts: bool = False) -> tuple[Indices, Indices]:
+        """Return the indices of the training and the held-out samples: as stored, or else as these settings give."""
+        if (stored := self.stored_split()) is not None:
+            held = np.isin(np.arange(len(self)), stored)
+        elif self._has_traits:
+            held = split_by_content(self._traits, holdout, seed, spare_facts)
+        else:
+            held = split_by_shuffling(self.groups, holdout, seed)
+        return np.flatnonzero(~held), np.flatnonzero(held)
+
+    def stored_split(self) -> list[int] | None:
+        """Return the indices of the held-out samples, if this store has recorded them."""
+        return _read_object(self.folder, SPLIT_FILE)["held_out"] if (self.folder / SPLIT_FILE).exists() else None
 
     def examples(self, holdout: float = 0, seed: int = 0) -> Iterator[StoredExample]:
         """Yield every example in order, with the split that a run with these settings gives it."""
         held_out = set(self.split(holdout, seed)[1].tolist())
         seen_of_group: Counter[int] = Counter()
-        for index, (group, details) in enumerate(zip(self.groups.tolist(), self._details(), strict=True)):
+        for index, (group, details) in enumerate(zip(self.groups.tolist(), self.details(), strict=True)):
             yield StoredExample(
                 id=f"{group:016x}-{seen_of_group[group]}",
                 split="held out" if index in held_out else "train",
@@ -145,8 +175,8 @@ class TokenStore:
             )
             seen_of_group[group] += 1
 
-    def _details(self) -> Iterator[Details]:
-        if not (self.folder / MANIFEST_FILE).exists():  # version 1 kept none
+    def details(self) -> Iterator[Details]:
+        if not (self.folder / DETAILS_FILE).exists():  # version 1 kept none
             yield from (Details() for _ in range(len(self)))
             return
         with (self.folder / DETAILS_FILE).open(encoding="utf-8") as file:
@@ -210,9 +240,15 @@ def _as_json(cell: object) -> str | None:
 
 def record_checksums(folder: Path) -> None:
     """Write store.json, with the checksum of each of the store's files as it is now."""
-    names = [name for name in (TOKENS_FILE, INDEX_FILE, DETAILS_FILE, SUMMARY_FILE) if (folder / name).exists()]
-    checksums = {name: file_digest(folder / name) for name in names}
+    paths = (path for path in sorted(folder.rglob("*")) if path.is_file() and path != folder / MANIFEST_FILE)
+    checksums = {path.relative_to(folder).as_posix(): file_digest(path) for path in paths}
     write_json(folder / MANIFEST_FILE, asdict(_Manifest(STORE_VERSION, checksums)))
+
+
+def record_split(folder: Path, held_out: Iterable[int]) -> None:
+    """Store the split in a run's copy of a store. From then on, no setting changes it."""
+    write_json(folder / SPLIT_FILE, {"held_out": list(map(int, held_out))})
+    record_checksums(folder)
 
 
 def verify_store(folder: Path) -> str:

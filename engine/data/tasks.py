@@ -3,15 +3,14 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from trickletune.engine.settings import Settings
 from trickletune.engine.tasks import Progress
 
 if TYPE_CHECKING:
-    from trickletune.engine.data.prepare import Limits
+    from trickletune.engine.data.prepare import Ingredients
 
 
-def tokenise_into(progress: Progress, folder: Path, settings: Settings, tokenizer: Path, limits: "Limits") -> None:
+def tokenise_into(progress: Progress, folder: Path, ingredients: "Ingredients") -> None:
     """Build a token store in `folder`."""
     from trickletune.engine.data.build import build
 
-    build(progress, folder, settings, tokenizer, limits)
+    build(progress, folder, ingredients)

@@ -1,40 +1,74 @@
 """Exports the adapter alone, as PEFT's folder or a zip of it. This module needs no torch."""
 
+import re
 import shutil
 import zipfile
 from pathlib import Path
+from typing import Any
 
-from trickletune.engine.data.prepare import Summary
-from trickletune.engine.data.special_tokens import TEMPLATE_FILE
-from trickletune.engine.export.card import write_card
+import numpy as np
+from safetensors.numpy import load_file, save_file
 from trickletune.engine.export.origin import Origin
 from trickletune.engine.export.request import Findings, misread
-from trickletune.engine.files import file_digest, read_json_object, write_json
-from trickletune.engine.planning.adapters import WEIGHTS_FILE, describe_adapter
+from trickletune.engine.files import file_digest, files_in, read_json_object, write_json
+from trickletune.engine.planning.adapters import (
+    CONFIG_FILE,
+    MULTIMODAL_PREFIX,
+    TEXT_PREFIX,
+    WEIGHTS_FILE,
+    describe_adapter,
+    multimodal_key,
+)
+from trickletune.engine.weights.checkpoint import read_header
 
 
-def write_adapter(origin: Origin, licence: dict[str, str], folder: Path) -> Findings:
-    """Copy the adapter with its card and any chat template that it learned, and check the copy."""
-    shutil.copyfile(origin.tuned_weights / WEIGHTS_FILE, folder / WEIGHTS_FILE)
-    config = read_json_object(origin.tuned_weights / "adapter_config.json")
-    write_json(folder / "adapter_config.json", config | {"base_model_name_or_path": origin.base_name})
-    if template := Summary.open(origin.run.data_folder).template:
-        (folder / TEMPLATE_FILE).write_text(template, encoding="utf-8", newline="\n")
-    write_card(origin, "adapter", licence, folder)
-    saved = describe_adapter(folder)
-    if file_digest(folder / WEIGHTS_FILE) != file_digest(origin.tuned_weights / WEIGHTS_FILE):
+def write_adapter(origin: Origin, model: Path | None, folder: Path) -> Findings:
+    """Copy the adapter's weights and config, and check the copy. `model` holds the base model's config, if known."""
+    weights, copy, notes = origin.tuned_weights / WEIGHTS_FILE, folder / WEIGHTS_FILE, []
+    config = read_json_object(origin.tuned_weights / CONFIG_FILE) | {"base_model_name_or_path": origin.base_name}
+    if model and _was_trained_on_text_half(weights, model):
+        is_equal = _write_for_both_classes(weights, copy, config)
+        notes.append(
+            "It holds each weight under two names, for the text-only class and for the one that sees pictures."
+        )
+    else:
+        is_equal = file_digest(shutil.copyfile(weights, copy)) == file_digest(weights)
+    if not is_equal:
         raise misread(WEIGHTS_FILE)
-    return Findings([f"It is a LoRA adapter of rank {saved.rank}, and its {saved.weights:,} weights equal the run's."])
+    write_json(folder / CONFIG_FILE, config)
+    saved = describe_adapter(folder)
+    return Findings(
+        [f"It is a LoRA adapter of rank {saved.rank}, and its {saved.weights:,} weights equal the run's."], notes
+    )
 
 
-def zip_up(folder: Path, name: str) -> Path:
-    """Replace a folder's files with one archive of them."""
-    files, path = sorted(folder.iterdir()), folder / name
+def _was_trained_on_text_half(weights: Path, model: Path) -> bool:
+    """Return whether the model's own class sees pictures, while its adapter names the text-only class's layers."""
+    is_multimodal = "text_config" in read_json_object(model / "config.json")
+    return is_multimodal and any(key.startswith(f"{TEXT_PREFIX}layers.") for key in read_header(weights))
+
+
+def _write_for_both_classes(weights: Path, copy: Path, config: dict[str, Any]) -> bool:
+    """Write each tensor under both classes' keys, widen the config to match, and return whether the copy reads back.
+
+    PEFT finds an adapter's tensors by their exact keys, and where it finds none, the adapter changes nothing.
+    """
+    tensors = load_file(weights)
+    tensors |= {multimodal_key(key): values for key, values in tensors.items() if key.startswith(TEXT_PREFIX)}
+    save_file(tensors, copy, {"format": "pt"})
+    if isinstance(pattern := config["target_modules"], str):
+        either = re.escape(MULTIMODAL_PREFIX.removeprefix(TEXT_PREFIX))
+        config["target_modules"] = pattern.replace(r"model\.layers", rf"model\.(?:{either})?layers", 1)
+    written = load_file(copy)
+    return written.keys() == tensors.keys() and all(np.array_equal(written[key], tensors[key]) for key in tensors)
+
+
+def zip_folder(folder: Path, path: Path) -> None:
+    """Write an archive of a folder's files, and check it."""
+    files = files_in(folder)
     with zipfile.ZipFile(path, "w") as archive:  # stored, since weights hardly compress
         for file in files:
-            archive.write(file, file.name)
-            file.unlink()
+            archive.write(file, file.relative_to(folder))
     with zipfile.ZipFile(path) as archive:
         if damaged := archive.testzip():
             raise misread(damaged)
-    return path

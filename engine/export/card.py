@@ -4,28 +4,35 @@ import json
 import re
 from pathlib import Path
 
-from trickletune.engine.data.prepare import Summary
-from trickletune.engine.events import Evaluated, Step
+from trickletune.engine.data.summary import Summary
+from trickletune.engine.events import Evaluated, Recalled, Step
 from trickletune.engine.export.origin import Origin
 from trickletune.engine.planning.adapters import describe_adapter
 from trickletune.engine.runs.storage import CARD_MARK
 
 _TITLES = {"adapter": "A LoRA adapter for", "merged": "A fine-tune of", "gguf": "A fine-tune, in GGUF, of"}
 _SETTINGS = ("method", "lr", "schedule", "warmup", "weight_decay", "batch", "seq_len", "seed")
+_ASKING = """
+messages = [{{"role": "user", "content": "YOUR_MESSAGE"}}]
+inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True, return_tensors="pt")
+output = model.generate(**inputs, max_new_tokens=256, do_sample=False{stop})
+print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :]))"""
 _LOADING = {
     "adapter": """```python
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 base = {base}
-tokenizer = AutoTokenizer.from_pretrained(base)
+tokenizer = AutoTokenizer.from_pretrained("THIS_FOLDER")
 model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), "THIS_FOLDER")
+{asking}
 ```""",
     "merged": """```python
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 tokenizer = AutoTokenizer.from_pretrained("THIS_FOLDER")
 model = AutoModelForCausalLM.from_pretrained("THIS_FOLDER")
+{asking}
 ```""",
     "gguf": """For Ollama, run this in the model's folder:
 
@@ -40,6 +47,8 @@ For LM Studio, move the folder into `~/.lmstudio/models/trickletune/`.""",
 def write_card(origin: Origin, format: str, licence: dict[str, str], folder: Path) -> None:
     """Write README.md, with the base model's licence, how to load and prompt the export, its results and settings."""
     is_lora = not origin.run.settings.training_method.trains_base_weights
+    summary = Summary.open(origin.run.data_folder)
+    asking = _ASKING.format(stop="" if summary.stop_id is None else f", eos_token_id={summary.stop_id}")
     header = {
         "base_model": origin.hub_id,
         **licence,
@@ -54,8 +63,8 @@ def write_card(origin: Origin, format: str, licence: dict[str, str], folder: Pat
         f"# {_TITLES[format]} {_code(origin.base_name)}",
         f"{CARD_MARK} The base model {terms}. Its terms apply to this model too.",
         "## How to load it",
-        _LOADING[format].format(base=json.dumps(origin.base_name).replace("`", "\\x60")),
-        *_prompting(origin),
+        _LOADING[format].format(base=json.dumps(origin.base_name).replace("`", "\\x60"), asking=asking),
+        *_prompting(origin, summary),
         "## Results",
         _table("Measure", _results(origin)),
         "## Settings",
@@ -64,20 +73,19 @@ def write_card(origin: Origin, format: str, licence: dict[str, str], folder: Pat
     (folder / "README.md").write_text("\n\n".join(parts) + "\n", encoding="utf-8", errors="replace", newline="\n")
 
 
-def _prompting(origin: Origin) -> list[str]:
-    summary = Summary.open(origin.run.data_folder)
-    if summary.template:
-        parts = [
-            "It has learned a chat format that the base model lacks. Prompt it through the template that it comes with."
-        ]
-    elif summary.chat_format != "plain":
-        parts = ["Prompt it through the base model's chat template."]
-    elif summary.has_conversations:
-        parts = ["Prompt it in this format, and not with a chat template:", _block("### User:\n...\n\n### Assistant:")]
-    else:
+def _prompting(origin: Origin, summary: Summary) -> list[str]:
+    if summary.chat_format == "plain" and not summary.has_conversations:
         return ["It was trained on documents. Give it the start of a text, and it continues."]
+    parts = ["Prompt it through the chat template that it comes with, which may differ from the base model's."]
+    if summary.chat_format == "plain":
+        parts += ["That template writes this format:", _block("### User:\n...\n\n### Assistant:")]
+    if (summary.shared or {}).get("tools"):
+        parts.append("The template lists the tools that it was trained with, unless you pass others.")
     if system := summary.system_prompt(origin.run.settings):
-        parts += ["It was trained with this system prompt:", _block(system)]
+        parts += [
+            "It was trained with this system prompt, which the template adds unless you give another:",
+            _block(system),
+        ]
     return parts
 
 
@@ -92,6 +100,8 @@ def _results(origin: Origin) -> dict[str, object]:
     for step in sorted({0, max(losses, default=0)}):
         if (loss := losses.get(step)) is not None:  # it was measured, and finite
             results[f"Held-out loss {f'after update {step:,}' if step else 'before'}"] = f"{loss:.4f}"
+    for recall in (event for event in log.of(Recalled) if event.step == last):
+        results["Taught replies that it gives word for word"] = f"{recall.recalled} of {recall.asked}"
     return results
 
 

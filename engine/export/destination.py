@@ -39,7 +39,7 @@ def atomic_export(out: Path, is_file: bool) -> Iterator[Path]:
         temporary.mkdir()
         yield temporary
         files = sorted(temporary.iterdir())
-        for path in (*files, temporary):
+        for path in (*temporary.rglob("*"), temporary):
             sync(path)
         require_free(out, is_file)
         if parent == out:

@@ -8,13 +8,21 @@ from trickletune.engine.export.destination import atomic_export
 from trickletune.engine.export.origin import Origin
 from trickletune.engine.export.request import Exported, OnStatus, Request, Status, plain_name
 from trickletune.engine.export.tasks import write_export
+from trickletune.engine.files import files_in
 from trickletune.engine.runs.folder import Run
 from trickletune.engine.tasks import TaskKilled, watch_task
 
 
 def export(request: Request, on_status: OnStatus = lambda status: None) -> Exported:
     """Write the export in a process of its own, and return what reading it back found."""
-    origin = Origin.choose(Run(request.run), request.step)
+    run = Run(request.run)
+    with run.checkpoints.holding() as hold_only:  # the run may still be training
+        origin = Origin.choose(run, request.step)
+        hold_only(origin.step)
+        return _export(request, origin, on_status)
+
+
+def _export(request: Request, origin: Origin, on_status: OnStatus) -> Exported:
     if request.format == "adapter" and (settings := origin.run.settings).training_method.trains_base_weights:
         raise UserError(
             f"The method {settings.method} trains the model's own weights, so this run has no adapter. "
@@ -41,5 +49,6 @@ def export(request: Request, on_status: OnStatus = lambda status: None) -> Expor
                 "The export ended unexpectedly, perhaps for lack of memory. Nothing was written, and the run is safe. "
                 "Close other programs, and export again."
             ) from fault
-        size = sum(path.stat().st_size for path in temporary.iterdir())
-    return Exported(**vars(findings), path=out, size=size)
+        size = sum(path.stat().st_size for path in files_in(temporary))
+    findings.notes.insert(0, f"It holds {origin.description}.")
+    return Exported(**vars(findings), path=out, size=size, step=origin.step)

@@ -1,6 +1,5 @@
 """The merged model: the source's own files, with training's change added to its weights."""
 
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,15 +8,14 @@ import torch
 from trickletune.engine.export.meter import Meter
 from trickletune.engine.export.request import Findings, misread
 from trickletune.engine.export.rounding import Fidelity, loses_weight_change
+from trickletune.engine.export.small_files import copy_small_files, scrubbed
 from trickletune.engine.export.tuned import TunedModel, Weight
 from trickletune.engine.files import read_json_object, write_json
 from trickletune.engine.weights.checkpoint import Span
 from trickletune.engine.weights.mapping import DTYPES, read_span
 from trickletune.engine.weights.matrices import DenseMatrix
 from trickletune.engine.weights.meta_model import MetaModel
-from trickletune.engine.weights.saving import Pending, copied, copy_small_files, write_weights
-
-_PATH = re.compile(r"[/\\~]|[A-Za-z]:")
+from trickletune.engine.weights.saving import Pending, copied, write_weights
 
 
 @dataclass(frozen=True)
@@ -75,20 +73,8 @@ def write_merged(model: TunedModel, folder: Path, meter: Meter) -> Findings:
 
 def _copy_small_files(model: TunedModel, folder: Path, wider: bool) -> None:
     copy_small_files(model.original.source.small_files, folder)
-    for path in folder.glob("*config.json"):
-        stored = read_json_object(path)
-        wanted = _without_paths(_config(model, wider) if path.name == "config.json" else stored)
-        if wanted != stored:
-            write_json(path, wanted)
-
-
-def _without_paths(config: dict[str, Any]) -> dict[str, Any]:
-    """Drop any path from a config. Older versions of transformers noted where they had loaded a model from."""
-    return {
-        key: _without_paths(value) if isinstance(value, dict) else value
-        for key, value in config.items()
-        if not (key.endswith(("name_or_path", "_file")) and _PATH.match(str(value)))
-    }
+    if (wanted := scrubbed(_config(model, wider))) != read_json_object(folder / "config.json"):
+        write_json(folder / "config.json", wanted)
 
 
 def _config(model: TunedModel, wider: bool) -> dict[str, Any]:

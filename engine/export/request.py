@@ -62,13 +62,18 @@ class Findings:
     ollama: dict[str, Any] | None = None
     """The Modelfile's content, in the terms of Ollama's API."""
 
+    def joined(self, other: "Findings") -> "Findings":
+        return Findings([*self.checks, *other.checks], [*self.notes, *other.notes], self.ollama or other.ollama)
+
 
 @dataclass(kw_only=True)
 class Exported(Findings):
-    """A finished export. `path`, `size`, `checks` and `notes` are public."""
+    """A finished export. `path`, `size`, `step`, `checks` and `notes` are public."""
 
     path: Path
     size: int
+    step: int | None = None
+    """The update that it holds, if that is known."""
 
 
 class CannotWrite(UserError):

@@ -6,6 +6,7 @@ import httpx2
 import huggingface_hub as hf
 from huggingface_hub import errors
 from trickletune.engine.errors import UserError
+from trickletune.engine.files import files_in
 from trickletune.engine.tasks import Progress
 from trickletune.engine.weights.hub import is_hub_id
 
@@ -42,10 +43,10 @@ def _upload(api: hf.HfApi, folder: Path, name: str, private: bool) -> str:
         raise UserError(f"{model} already holds files, and nothing is ever overwritten. Choose another name.")
     if bool(found.private) != private:
         raise UserError(f"{model} exists, and is {'private' if found.private else 'public'}. Choose another name.")
-    sizes = {path.name: path.stat().st_size for path in folder.iterdir() if path.name[0] != "." and path.is_file()}
+    sizes = {path.relative_to(folder).as_posix(): path.stat().st_size for path in files_in(folder)}
     additions = [hf.CommitOperationAdd(file, folder / file) for file in sizes]
     api.create_commit(model, additions, commit_message="Add the model")  # one commit, so that it appears whole
-    there = {entry.path: getattr(entry, "size", None) for entry in api.list_repo_tree(model)}
+    there = {entry.path: getattr(entry, "size", None) for entry in api.list_repo_tree(model, recursive=True)}
     if lost := sorted(file for file, size in sizes.items() if there.get(file) != size):
         raise UserError(f"{lost[0]} did not arrive whole at {model}. Delete the model there, and upload again.")
     return model

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from trickletune.engine.data.examples import Message
-from trickletune.engine.data.order import split
 from trickletune.engine.data.store import TokenStore
 from trickletune.engine.errors import UserError
 from trickletune.engine.hardware.imports import importing_torch
@@ -23,10 +22,11 @@ from trickletune.engine.inference.prompts import Prompter
 from trickletune.engine.observer import Unobserved
 from trickletune.engine.planning.catalogue import load_shape
 from trickletune.engine.planning.planner import Planner
+from trickletune.engine.runs.examples import examples_to_show
 from trickletune.engine.runs.fingerprint import model_folder
 from trickletune.engine.runs.folder import Run
+from trickletune.engine.runs.result import Result
 
-_HELD_OUT_SHOWN = 3
 _TEXT_PROMPT_TOKENS = 24
 _PLACEHOLDER = "Qq1"  # a question that is easy to find again in a rendered prompt
 
@@ -58,16 +58,18 @@ class RunChat:
             self.prompter = Prompter(run, self._folder)
         self._format = self.prompter.format
 
-    def held_out_prompts(self) -> list[tuple[list[int], str]]:
-        """Return a few prompts that training never saw: each one's tokens, and its question as a person reads it."""
+    def prompts_to_show(self) -> list[tuple[list[int], str]]:
+        """Return a few held-out prompts or, if there are none, a few that were taught.
+
+        Each comes as its tokens, and as its question in the way that a person reads it.
+        """
         store, encoder = TokenStore(self._run.data_folder), self._format.encoder
-        _, held_out = split(store.groups, self._settings.holdout or 0, self._settings.seed)
+        indices, _ = examples_to_show(self._run, store)
         rendered = encoder.decode(self.prompter.ids([{"role": "user", "content": _PLACEHOLDER}]))
         before, _, after = rendered.partition(_PLACEHOLDER)
         prompts = []
-        for sample in store.read(held_out[:_HELD_OUT_SHOWN]):
-            is_text = bool(sample.loss_mask[2:].all())
-            ids = sample.ids[: _TEXT_PROMPT_TOKENS if is_text else int(sample.loss_mask.argmax())].tolist()
+        for sample in store.read(indices):
+            ids = sample.ids[: _TEXT_PROMPT_TOKENS if sample.is_plain_text else int(sample.loss_mask.argmax())].tolist()
             prompts.append((ids, encoder.decode(ids).removeprefix(before).removesuffix(after)))
         return prompts
 
@@ -76,6 +78,9 @@ class RunChat:
         shape, longest = load_shape(str(self._folder)), max(len(prompt.ids) for prompt in prompts)
         if longest >= shape.context:
             raise UserError(f"The prompt has {longest:,} tokens, and the model reads {shape.context:,}. Shorten it.")
+        if (last_token := max(max(prompt.ids) for prompt in prompts)) >= shape.vocab:
+            token = self._format.encoder.decode([last_token])
+            raise UserError(f"The prompt has the token {token!r}, for which the model has no embedding. Reword it.")
         max_new_tokens = min(max_new_tokens, shape.context - longest)
         settings = replace(self._settings, seq_len=max(8, longest), batch=len(prompts), dropout=0)
         target, rounds = find_target(settings.device), self._rounds(prompts)
@@ -139,14 +144,6 @@ class LocalAnswerer:
         return finished.texts
 
 
-def open_answerer(run: Run, base: bool, **changes: Any) -> Answerer:
-    """Return the run's base model or its tuned model. `changes` override the run's settings."""
-    chat = RunChat(run, None if base else run.tuned_weights, **changes)
-    if run.tuned_weights is None and not base:
-        raise UserError(f"{run.folder} has learned nothing yet. Let its training finish first.")
-    return LocalAnswerer(chat, base)
-
-
-def reply(run: Run, prompt: str, base: bool, max_new_tokens: int, **changes: Any) -> str:
-    """Return the reply to one question."""
-    return open_answerer(run, base, **changes).answer([[{"role": "user", "content": prompt}]], max_new_tokens)[0]
+def open_answerer(run: Run, result: Result | None, **changes: Any) -> Answerer:
+    """Return the run's model with that result or, given none, its base model. `changes` override the run's settings."""
+    return LocalAnswerer(RunChat(run, result.tuned_weights if result else None, **changes), base=result is None)

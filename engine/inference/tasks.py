@@ -38,11 +38,11 @@ def converse(
 
 
 def compare(publish: Publish[Comparison], run: Path, tuned_weights: Path) -> None:
-    """Answer a few held-out prompts before and after tuning."""
+    """Answer a few of the run's own prompts before and after tuning."""
     from trickletune.engine.inference.chat import Prompt, RunChat
 
     chat = RunChat(Run(run), tuned_weights)
-    prompts = chat.held_out_prompts()
+    prompts = chat.prompts_to_show()
     both = [Prompt(ids, base) for ids, _ in prompts for base in (True, False)]
     for texts, left in chat.stream(both, _HELD_OUT_REPLY_TOKENS):
         rows = [[question, *texts[2 * index : 2 * index + 2]] for index, (_, question) in enumerate(prompts)]

@@ -22,6 +22,11 @@ Totals = Mapping[str, float]
 """Named numbers that can be summed over passes and ranks."""
 
 
+def part_name(sample: int) -> str:
+    """Return the name of the metric in which an evaluation may report the loss of the sample with that key."""
+    return f"loss of {sample}"
+
+
 def add_up(parts: Iterable[Totals]) -> dict[str, float]:
     sums: dict[str, float] = {}
     for part in parts:

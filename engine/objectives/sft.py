@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from trickletune.engine.data.packing import Sample
-from trickletune.engine.objectives.objective import LogProbs, LossGroup, PassLoss, Prepared, Totals
+from trickletune.engine.objectives.objective import LogProbs, LossGroup, PassLoss, Prepared, Totals, part_name
 from trickletune.engine.streaming.backbone import Backbone
 
 
@@ -25,7 +25,9 @@ class Sft:
         return totals["tokens"]
 
     def loss(self, log_probs: LogProbs, groups: Sequence[LossGroup], totals: Totals) -> PassLoss:
-        return PassLoss(-log_probs.values.sum(), metrics={})
+        by_sample = {} if log_probs.values.requires_grad else log_probs.by_sample()
+        parts = {part_name(sample.key): -float(values.sum()) for sample, values in by_sample.items()}
+        return PassLoss(-log_probs.values.sum(), parts)
 
     def score(self, metrics: Totals) -> float:
         return metrics["loss"]

@@ -1,6 +1,7 @@
 """Describes a saved PEFT adapter without importing torch, and refuses one that the engine cannot continue from."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,8 +10,12 @@ from trickletune.engine.files import read_json_object
 from trickletune.engine.weights.checkpoint import read_header
 
 WEIGHTS_FILE = "adapter_model.safetensors"
+CONFIG_FILE = "adapter_config.json"
 ROWS_KEY = ".token_adapter.trainable_tokens_delta"
 """PEFT's suffix for an embedding table's trained rows. Despite the name, it holds their values and not a change."""
+
+TEXT_PREFIX, MULTIMODAL_PREFIX = "base_model.model.model.", "base_model.model.model.language_model."
+"""How an adapter's keys start on a text-only class, and on the class that also sees pictures, as Qwen3.5 has both."""
 
 _UNSUPPORTED_VARIANTS = {
     "use_dora": "DoRA",
@@ -51,7 +56,7 @@ class SavedAdapter:
 
 def describe_adapter(folder: Path) -> SavedAdapter:
     """Read a saved adapter's configuration and size, and refuse one that the engine cannot continue from."""
-    if not (folder / "adapter_config.json").is_file() or not (folder / WEIGHTS_FILE).is_file():
+    if not (folder / CONFIG_FILE).is_file() or not (folder / WEIGHTS_FILE).is_file():
         if not folder.exists():
             remedy = "The folder is not there: it may have been moved or deleted. Put it back, or clear from-adapter."
         elif any(folder.glob("*.bin")):
@@ -59,7 +64,7 @@ def describe_adapter(folder: Path) -> SavedAdapter:
         else:
             remedy = "Choose a run's adapter folder."
         raise UserError(f"{folder} does not hold adapter_config.json and {WEIGHTS_FILE}. {remedy}")
-    config = read_json_object(folder / "adapter_config.json")
+    config = read_json_object(folder / CONFIG_FILE)
     used = [name for key, name in _UNSUPPORTED_VARIANTS.items() if config.get(key)]
     if config.get("peft_type") != "LORA":
         used.append(str(config.get("peft_type")))
@@ -69,7 +74,8 @@ def describe_adapter(folder: Path) -> SavedAdapter:
         used.append(f"the {config['init_lora_weights']} initialisation")
     if used:
         raise UserError(f"The adapter in {folder} uses {used[0]}. Choose a plain LoRA or rsLoRA adapter.")
-    tensors = read_header(folder / WEIGHTS_FILE)
+    stored = read_header(folder / WEIGHTS_FILE)
+    tensors = {key: stored[key] for key in without_aliases(stored)}
     return SavedAdapter(
         rank=config.get("r", 8),
         alpha=config.get("lora_alpha", 8),
@@ -78,6 +84,15 @@ def describe_adapter(folder: Path) -> SavedAdapter:
         weights=sum(math.prod(tensor.shape) for tensor in tensors.values()),
         has_rows=bool(config.get("trainable_token_indices")),
     )
+
+
+def without_aliases(keys: Collection[str]) -> set[str]:
+    """Return an adapter's keys, without those that an export repeats for the class that also sees pictures."""
+    return set(keys) - {multimodal_key(key) for key in keys if key.startswith(TEXT_PREFIX)}
+
+
+def multimodal_key(key: str) -> str:
+    return MULTIMODAL_PREFIX + key.removeprefix(TEXT_PREFIX)
 
 
 def is_attention(module_name: str) -> bool:

@@ -1,7 +1,7 @@
 """Chooses the settings that the user left open, scaled to the model and the amount of data."""
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from trickletune.engine.planning.shapes import ModelShape
@@ -9,18 +9,36 @@ from trickletune.engine.planning.stages import training_stages
 from trickletune.engine.settings import Settings
 
 
+@dataclass(frozen=True)
+class ExampleCounts:
+    """How many examples a run has, by the kinds that its defaults depend on."""
+
+    own: int
+    facts: int = 0
+    """Those of its own that state a fact, as `data/facts.py` judges."""
+    brief_facts: int = 0
+    replayed: int = 0
+    """Those that it takes over from the run that it continues."""
+    oversampling: float = 1
+    """How much longer an epoch is than the number of examples, because some repeat to make up a source's share."""
+
+
 class _Preset(NamedTuple):
-    """How long a preset trains."""
+    """How long a preset trains. docs/performance.md has the measurements behind these."""
 
     updates: int
-    """The number of updates to aim for. Fewer than about 60 change a model little."""
+    """The number of updates to aim for."""
     updates_per_stage: int
     """The number to aim for in each of the elevator's stages, if that makes more."""
     min_epochs: int
     max_epochs: int
+    fact_epochs: int
+    """How often to repeat facts, however many there are. Unlike a manner, a fact gains nothing from the other rows."""
 
 
-_PRESETS = {"balanced": _Preset(60, 4, 1, 8), "thorough": _Preset(180, 12, 3, 16)}
+_PRESETS = {"balanced": _Preset(60, 4, 1, 8, 20), "thorough": _Preset(180, 12, 3, 16, 40)}
+_MOSTLY_FACTS = 0.9
+_FACT_BATCH_FACTOR = 6  # with so many epochs, an epoch needs fewer updates, and larger ones are quicker
 _QUICK_UPDATES = 10
 _DEFAULT_BATCH = 8
 _MIN_UPDATES_PER_EPOCH = 16  # the batch shrinks to give this many
@@ -32,25 +50,28 @@ _MIN_EXAMPLES_TO_HOLD_OUT = 10
 _SMALL_MODEL_WEIGHTS = 600_000_000
 
 
-def with_defaults(settings: Settings, shape: ModelShape, examples: int | None, oversampling_factor: float) -> Settings:
+def with_defaults(settings: Settings, shape: ModelShape, counts: ExampleCounts | None) -> Settings:
     """Return a copy with the batch size, alpha and learning rate; and, given the examples, the holdout and epochs.
 
-    `oversampling_factor` is how much longer an epoch is than the number of examples, because some repeat to make up a
-    share.
+    The epochs go by the run's own examples, so that those are learned as well as they would be with none replayed.
     """
     batch, holdout, epochs, steps = settings.batch, settings.holdout, settings.epochs, settings.steps
     stages = len(training_stages(settings, shape.layers))
     follows_preset = epochs is None and steps is None and settings.max_tokens is None
     if follows_preset and settings.preset == "quick":
         steps = max(_QUICK_UPDATES, stages)
-    if examples is not None:
+    if counts is not None:
         if holdout is None:
-            holdout = _default_holdout(examples, steps, batch or _DEFAULT_BATCH)
-        training = max(1, round(examples * (1 - holdout)))
-        batch = batch or _default_batch(training)
+            holdout = _default_holdout(counts, steps, batch or _DEFAULT_BATCH)
+        training = max(1, round(counts.own * (1 - holdout)))
+        repeats_facts = follows_preset and steps is None and counts.brief_facts >= _MOSTLY_FACTS * counts.own
+        own_batch = batch or _default_batch(training)
+        batch = batch or _default_batch((training + counts.replayed) * (_FACT_BATCH_FACTOR if repeats_facts else 1))
         if follows_preset and steps is None:
-            updates_per_epoch = math.ceil(round(training * oversampling_factor) / batch)
-            epochs = _default_epochs(_PRESETS[settings.preset], updates_per_epoch, stages)
+            preset = _PRESETS[settings.preset]
+            epochs = _default_epochs(preset, math.ceil(round(training * counts.oversampling) / own_batch), stages)
+            if repeats_facts:
+                epochs = max(preset.fact_epochs, math.ceil(stages * preset.updates_per_stage * batch / training))
     method = settings.training_method
     default_lr = method.small_model_lr if shape.matrix_weights < _SMALL_MODEL_WEIGHTS else method.lr
     return replace(
@@ -64,9 +85,10 @@ def with_defaults(settings: Settings, shape: ModelShape, examples: int | None, o
     )
 
 
-def _default_holdout(examples: int, steps: int | None, batch: int) -> float:
-    """Return the share to hold out: a tenth, or less where evaluating that many would slow the run."""
-    if examples < _MIN_EXAMPLES_TO_HOLD_OUT:
+def _default_holdout(counts: ExampleCounts, steps: int | None, batch: int) -> float:
+    """Return the share to hold out: a tenth, less where testing so many would slow the run, and none of facts."""
+    examples = counts.own
+    if examples < _MIN_EXAMPLES_TO_HOLD_OUT or counts.facts >= _MOSTLY_FACTS * examples:
         return 0.0
     affordable = (steps or math.inf) * batch / _TRAINED_PER_HELD_OUT
     return min(_MAX_HELD_OUT_SHARE, min(_MAX_HELD_OUT, max(_MIN_HELD_OUT, affordable)) / examples)

@@ -7,17 +7,21 @@ from itertools import islice
 from pathlib import Path
 
 import numpy as np
-from trickletune.engine.data.order import oversampling_factor, repeats, split
-from trickletune.engine.data.prepare import Limits, NotPrepared, Summary, prepare
+from trickletune.engine.data.earlier import continued_run
+from trickletune.engine.data.order import Indices, oversampling_factor, repeats
+from trickletune.engine.data.prepare import Ingredients, Limits, NotPrepared, prepare
 from trickletune.engine.data.report import Report
 from trickletune.engine.data.store import TokenStore
+from trickletune.engine.data.summary import Summary
 from trickletune.engine.errors import UserError
 from trickletune.engine.files import require_space
 from trickletune.engine.hardware.ranks import own_rank
 from trickletune.engine.hardware.target import Target, find_target
 from trickletune.engine.planning.adapters import describe_adapter
 from trickletune.engine.planning.catalogue import load_shape
+from trickletune.engine.planning.defaults import ExampleCounts
 from trickletune.engine.planning.footprint import run_bytes
+from trickletune.engine.planning.length_limit import cuts_most, limit_for_nearly_all
 from trickletune.engine.planning.planner import Plan, Planner
 from trickletune.engine.settings import Settings
 from trickletune.engine.tasks import Progress, no_progress
@@ -30,11 +34,27 @@ _ROWS_GUESSED_FROM = 20_000
 
 
 def _planner(settings: Settings, target: Target | None = None) -> tuple[Planner, Limits]:
-    """Return a planner that knows no examples yet, and the length limits to tokenise with."""
+    """Return a planner that knows no examples yet, and the widest length limits that the settings allow."""
     planner = Planner(
         settings, load_shape(settings.model), target or find_target(settings.device, own_rank(settings.processes))
     )
-    return planner, Limits(planner.length_limit(), planner.length_limit(plain_text=True))
+    return planner, Limits(settings.seq_len or planner.shape.context, planner.length_limit(plain_text=True))
+
+
+def _tokenised(
+    settings: Settings, on_progress: Progress = no_progress, build: bool = True, target: Target | None = None
+) -> tuple[Planner, TokenStore, Summary]:
+    """Tokenise with the widest limits. If the user set none and the longest examples do not fit, do so again."""
+    first, limits = _planner(settings, target)
+    tokenizer = fetch_tokenizer(settings.model, ask_hub=build)
+    ingredients = Ingredients(_for_tokenising(settings), tokenizer, limits, continued_run(settings), first.shape.vocab)
+    store, summary = prepare(ingredients, on_progress, build)
+    planner = planner_for_store(settings, store, summary, target=first.target)
+    if settings.seq_len is None and len(store) and (limit := planner.limit_for_examples()) < limits.chat:
+        lower = Limits(limit, min(limit, limits.text))
+        store, summary = prepare(replace(ingredients, limits=lower), on_progress, build)
+        planner = planner_for_store(settings, store, summary, target=first.target)
+    return planner, store, summary
 
 
 def _for_tokenising(settings: Settings) -> Settings:
@@ -47,14 +67,13 @@ def count_tokens(settings: Settings, on_progress: Progress = no_progress) -> tup
     """Tokenise the data, fetching the tokenizer if need be, and return a planner that knows the exact lengths."""
     if not settings.all_sources:
         raise UserError("No data was chosen. Give a file of examples to learn from.")
-    _, limits = _planner(settings)
-    store, summary = prepare(_for_tokenising(settings), fetch_tokenizer(settings.model), limits, on_progress)
+    planner, store, summary = _tokenised(settings, on_progress)
     if None not in settings.shares and abs((total := sum(filter(None, settings.shares))) - 1) > 0.015:
         summary.report.notes.append(f"The shares add up to {total:.0%}, so they are scaled to make 100%.")
-    for source, times in zip(settings.all_sources, repeats(store.sources, settings.shares), strict=True):
+    for source, times in zip(settings.all_sources, repeats(store.sources, settings.shares), strict=False):
         if times > 1.05:
             summary.report.notes.append(f"To make up its share, {source.name} is used {times:.1f} times an epoch.")
-    return planner_for_store(settings, store, summary), store, summary
+    return planner, store, summary
 
 
 def planner_for_store(
@@ -64,15 +83,36 @@ def planner_for_store(
     shape = load_shape(str(folder or settings.model))
     target = target or find_target(settings.device, own_rank(settings.processes))
     planner = Planner(replace(settings, seq_len=summary.limit), shape, target, special_tokens=tuple(summary.markers))
-    return planner.for_examples(store)
+    return replace(planner.for_examples(store), whole_lengths=summary.conversation_lengths())
 
 
 def exact_planner(settings: Settings, on_progress: Progress = no_progress) -> tuple[Planner, TokenStore, Summary]:
-    """Do as `count_tokens` does, but refuse data of which no example is left."""
+    """Do as `count_tokens` does, but refuse data of which too little is left."""
     planner, store, summary = count_tokens(settings, on_progress)
-    if not len(store):
-        raise UserError(nothing_left(summary, planner.shape.context))
+    require_examples(settings, summary, planner.shape.context)
     return planner, store, summary
+
+
+def planned_split(planner: Planner, store: TokenStore) -> tuple[Indices, Indices]:
+    """Return the samples that a new run would learn, by default with every fact, and those that it would hold out."""
+    settings = planner.fitter().settings
+    return store.split(settings.holdout or 0, settings.seed, spare_facts=planner.settings.holdout is None)
+
+
+def sides_text(planner: Planner, store: TokenStore) -> str:
+    """Say how many examples a new run would learn, and how many it would only be tested on."""
+    learned, tested = (store.replayed[indices] for indices in planned_split(planner, store))
+    if (~tested).any():
+        text = (
+            f"Examples learned: {(~learned).sum():,}. Kept aside to be tested on, and not learned: {(~tested).sum():,}."
+        )
+    else:
+        text = f"Examples learned: {(~learned).sum():,}. None is kept aside to be tested on"
+        states_facts = planner.settings.holdout is None and store.facts[~store.replayed].any()
+        text += ", since that would lose what it says. The run is judged by what it recalls." if states_facts else "."
+    if store.replayed.any():
+        text += f" From the earlier run, {learned.sum():,} are learned again, and {tested.sum():,} are tested on."
+    return text
 
 
 def preflight(planner: Planner, store: TokenStore, folder: Path, saved: int = 0) -> Plan:
@@ -81,14 +121,27 @@ def preflight(planner: Planner, store: TokenStore, folder: Path, saved: int = 0)
     `folder` is the run's, and `saved` is the number of checkpoints that it has already.
     """
     plan = planner.require_fit()
-    split(store.groups, plan.settings.holdout or 0, plan.settings.seed)  # raises if nothing can be held out
-    tokens = sum(path.stat().st_size for path in store.folder.iterdir())
+    planned_split(planner, store)  # raises if nothing can be held out
+    tokens = sum(path.stat().st_size for path in store.folder.rglob("*"))
     stored = sum(path.stat().st_size for path in (folder / STORE).glob("*")) if saved else 0
     require_space(folder, tokens + run_bytes(plan, planner.shape, len(store), saved) - stored, "This run")
     return plan
 
 
-def nothing_left(summary: Summary, context: int) -> str:
+def require_examples(settings: Settings, summary: Summary, context: int) -> None:
+    """Refuse data of which no example is left, or of which the model cannot read most examples whole."""
+    lengths = summary.conversation_lengths()
+    if settings.seq_len is None and cuts_most(lengths, context):
+        raise UserError(
+            f"{(lengths > context).sum():,} of {len(lengths):,} examples are longer than the {context:,} tokens that "
+            f"{settings.model} can read, so it would never learn where their replies end. Choose a model that reads "
+            f"{limit_for_nearly_all(lengths):,} tokens, or shorten or split the examples."
+        )
+    if not summary.report.used:
+        raise UserError(_nothing_left(summary, context))
+
+
+def _nothing_left(summary: Summary, context: int) -> str:
     """Explain why tokenising left no example, and what to change."""
     reasons = " ".join(str(finding) for finding in summary.report.findings if finding.outcome == "skipped")
     if not summary.full_lengths:
@@ -106,7 +159,7 @@ def guess_tokens(
 ) -> tuple[Planner, Summary]:
     """Guess the examples' lengths from the size of their text, for when there is no tokenizer or no time to run it."""
     planner, limits = _planner(settings, target)
-    limit = limits.text
+    limit, has_conversations = limits.text, False
     report = Report()
     lengths: Counter[int] = Counter()
     sources: list[int] = []
@@ -117,12 +170,20 @@ def guess_tokens(
             lengths[limits.text] += windows
             sources += [source] * windows
         else:
-            limit = limits.chat
+            has_conversations = True
         lengths[max(2, tokens)] += 1
         sources.append(source)
-    planner = replace(planner, oversampling=oversampling_factor(np.array(sources, dtype=np.int32), settings.shares))
-    planner = replace(planner, settings=replace(settings, seq_len=limit), lengths=np.array(list(lengths.elements())))
-    return planner, Summary(report, limit, sorted((length, count) for length, count in lengths.items() if count))
+    histogram = sorted((length, count) for length, count in lengths.items() if count)
+    summary = Summary(report, limit, histogram, has_conversations=has_conversations)
+    planner = replace(
+        planner,
+        lengths=np.array(list(lengths.elements())),
+        whole_lengths=summary.conversation_lengths(),
+        counts=ExampleCounts(len(sources), oversampling=oversampling_factor(np.array(sources), settings.shares)),
+    )
+    if has_conversations:
+        limit = settings.seq_len or planner.limit_for_examples()
+    return replace(planner, settings=replace(settings, seq_len=limit)), replace(summary, limit=limit)
 
 
 def planner_for(settings: Settings, tokenise: bool = True, target: Target | None = None) -> tuple[Planner, list[str]]:
@@ -131,24 +192,14 @@ def planner_for(settings: Settings, tokenise: bool = True, target: Target | None
     Without `tokenise`, the lengths are exact only if they are in the cache. `target` is another computer to plan for.
     """
     settings = replace(settings, device="auto") if target else settings
-    planner, limits = _planner(settings, target)
     if not settings.all_sources:
-        return planner, []
+        return _planner(settings, target)[0], []
     if has_tokenizer(settings.model):
         with suppress(NotPrepared):
-            tokenizer = fetch_tokenizer(settings.model, tokenise)
-            store, summary = prepare(_for_tokenising(settings), tokenizer, limits, build=tokenise)
-            if not len(store):
-                raise UserError(nothing_left(summary, planner.shape.context))
-            return planner_for_store(settings, store, summary, target=planner.target), []
+            planner, _, summary = _tokenised(settings, build=tokenise, target=target)
+            require_examples(settings, summary, planner.shape.context)
+            return planner, []
     planner, summary = guess_tokens(settings, _ROWS_GUESSED_FROM, target)
     guessed = "The examples' lengths are a guess until they are counted, on the Data tab or before training."
     partly = f"Only the first {_ROWS_GUESSED_FROM:,} rows are counted so far, so a whole epoch will take longer."
     return planner, [guessed, partly] if summary.report.rows >= _ROWS_GUESSED_FROM else [guessed]
-
-
-def estimate(settings: Settings, tokenise: bool = True) -> Plan:
-    """Return the plan for some settings. Of the model, this downloads only its config."""
-    planner, guesses = planner_for(settings, tokenise)
-    plan = planner.plan()
-    return replace(plan, notes=[*plan.notes, *guesses])

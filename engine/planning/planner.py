@@ -6,7 +6,7 @@ plan lists changes that would make it fit. The user's settings are never changed
 
 import math
 import statistics
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,15 +14,17 @@ import numpy as np
 from numpy.typing import NDArray
 from trickletune.engine.data.order import oversampling_factor, total_updates
 from trickletune.engine.data.packing import group_by_prefix
+from trickletune.engine.data.split import BRIEF_FACT
 from trickletune.engine.data.store import TokenStore
 from trickletune.engine.errors import UserError
 from trickletune.engine.hardware.rates import Phase, kind_of_work
 from trickletune.engine.hardware.target import Target
 from trickletune.engine.methods import QLORA
 from trickletune.engine.planning.adapters import describe_adapter
-from trickletune.engine.planning.defaults import with_defaults
+from trickletune.engine.planning.defaults import ExampleCounts, with_defaults
 from trickletune.engine.planning.fitting import Fitter, soft_limit
 from trickletune.engine.planning.layout import Layout
+from trickletune.engine.planning.length_limit import automatic_limit, cut_text, cuts_most
 from trickletune.engine.planning.memory import device_parts, host_bytes, phase_peaks, scratch_bytes
 from trickletune.engine.planning.notes import plan_notes
 from trickletune.engine.planning.shapes import ModelShape
@@ -75,11 +77,19 @@ class Plan:
     settings: Settings
     """A copy of the user's settings, with the planner's choices filled in."""
     layout: Layout
+    obstacle: str | None = None
+    """What the user must still do before a run that fits can start, such as giving an access token."""
 
     @property
     def kind_of_work(self) -> str:
         """The name under which the speed of real runs of this plan is recorded, such as "train qlora"."""
         return kind_of_work(next(iter(self.phases)), self.settings.method)
+
+    def blocked_by(self, obstacle: str | None) -> Self:
+        """Return the plan with an obstacle, if there is one, at the start of its verdict."""
+        if not (obstacle and self.fits):
+            return self
+        return replace(self, obstacle=obstacle, verdict=f"{obstacle} Apart from that: {self.verdict}")
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -109,13 +119,23 @@ class Planner:
     """`TypicalUpdate` describes these two, and `for_examples` measures them."""
     earlier_pass_size: tuple[int, int] | None = None
     """A resumed run's earlier `pass_tokens` and `micro_tokens`. See `Fitter.earlier_pass_size`."""
-    oversampling: float = 1
-    """How much longer an epoch is than the number of examples, because some repeat to make up a source's share."""
+    counts: ExampleCounts | None = None
+    """What kinds of example there are. Unless it is given, all the `lengths` are taken for the run's own."""
+    whole_lengths: NDArray[np.int64] = field(default_factory=lambda: np.zeros(0, np.int64))
+    """The lengths that the conversations would have without a length limit, if they are known."""
 
     def for_examples(self, store: TokenStore) -> Self:
         """Return a planner that knows these examples' lengths and, from a sample, their prefixes and loss masks."""
+        facts = store.facts[~store.replayed]
+        counts = ExampleCounts(
+            own=len(facts),
+            facts=int(np.count_nonzero(facts)),
+            brief_facts=int(np.count_nonzero(facts == BRIEF_FACT)),
+            replayed=len(store) - len(facts),
+            oversampling=oversampling_factor(store.sources[~store.replayed], self.settings.shares),
+        )
         if len(store) < 2:
-            return replace(self, lengths=store.lengths)
+            return replace(self, lengths=store.lengths, counts=counts)
         samples = store.read(np.unique(np.linspace(0, len(store) - 1, _SAMPLES_INSPECTED).astype(int)))
         tokens = sum(map(len, samples))
         tokens_saved_by_sharing = tokens - sum(map(len, group_by_prefix(samples, tokens)))
@@ -124,7 +144,7 @@ class Planner:
             lengths=store.lengths,
             shared_prefix=tokens_saved_by_sharing / (len(samples) - 1),
             supervised_share=sum(sample.supervised for sample in samples) / tokens,
-            oversampling=oversampling_factor(store.sources, self.settings.shares),
+            counts=counts,
         )
 
     @property
@@ -135,7 +155,7 @@ class Planner:
         return min(int(self.settings.memory_gib * GIB), self.target.free_bytes)
 
     def length_limit(self, plain_text: bool = False) -> int:
-        """Return the user's `seq_len`, or else the longest of the default limits that fits."""
+        """Return the user's `seq_len`, or else the longest usual limit that fits, for data that is not known yet."""
         chosen, context = self.settings.seq_len, self.shape.context
         if chosen is None:
             limits = [min(limit, context) for limit in (_TEXT_LENGTH_LIMITS if plain_text else _CHAT_LENGTH_LIMITS)]
@@ -146,6 +166,16 @@ class Planner:
                 f"{chosen:,}. Set seq-len to {context} or less."
             )
         return chosen
+
+    def limit_for_examples(self) -> int:
+        """Return the length limit that suits `whole_lengths`, for when the user has set none."""
+        assert self.lengths is not None
+        return automatic_limit(
+            self.whole_lengths,
+            min(int(self.lengths.max()), self.shape.context),
+            self.shape.context,
+            lambda limit: self._fits_with(self.settings, {"seq_len": limit}),
+        )
 
     def fitter(self) -> Fitter:
         """Return the layout search for this run, which holds the completed settings and the workload."""
@@ -172,7 +202,7 @@ class Planner:
         remedies = [] if fits else self._remedies(fitter, layout)
         return Plan(
             fits=fits,
-            verdict=self._approval(peak, seconds) if fits else self._refusal(fitter, layout, remedies),
+            verdict=self._approval(settings, peak, seconds) if fits else self._refusal(fitter, layout, remedies),
             peak_gib=peak / GIB,
             budget_gib=self.budget / GIB,
             parts={part: size / GIB for part, size in device_parts(work, layout, target, highest_phase).items()},
@@ -233,10 +263,12 @@ class Planner:
             )
         if shape.prequantised:
             settings = replace(settings, method=QLORA.name, quantize_head=False)
-        settings = with_defaults(
-            settings, shape, None if self.lengths is None else len(self.lengths), self.oversampling
-        )
+        settings = with_defaults(settings, shape, self._counts)
         return settings, self._workload(settings, adapter_weights)
+
+    @property
+    def _counts(self) -> ExampleCounts | None:
+        return self.counts or (None if self.lengths is None else ExampleCounts(len(self.lengths)))
 
     def _workload(self, settings: Settings, adapter_weights: int) -> Workload:
         """Describe one process's work under completed settings."""
@@ -275,10 +307,10 @@ class Planner:
 
     def _updates(self, settings: Settings) -> int | None:
         """Return the number of updates in the run, or None if that depends on examples that are not counted yet."""
-        if self.lengths is None:
+        if self.lengths is None or (counts := self._counts) is None:
             return settings.steps
         assert settings.batch
-        training = max(1, round(len(self.lengths) * self.oversampling * (1 - (settings.holdout or 0))))
+        training = max(1, round(counts.own * counts.oversampling * (1 - (settings.holdout or 0)))) + counts.replayed
         by_tokens = settings.max_tokens and math.ceil(settings.max_tokens / settings.batch / self.lengths.mean())
         steps = min(filter(None, [settings.steps, by_tokens]), default=None)
         return total_updates(training, settings.batch, settings.epochs, steps)
@@ -294,14 +326,20 @@ class Planner:
         low, high = (_START_UP_S + min(limit_s, seconds * factor) for factor in _TIME_RANGES[self.target.rates.source])
         return low, high
 
-    def _approval(self, peak: int, seconds: tuple[float, float] | None) -> str:
+    def _approval(self, settings: Settings, peak: int, seconds: tuple[float, float] | None) -> str:
         time = f" About {duration_text(statistics.geometric_mean(seconds))}." if seconds else ""
-        return f"Fits.{time} Uses up to {peak / GIB:.2f} GiB of the {self.budget / GIB:.2f} GiB allowed."
+        verdict = f"Fits.{time} Uses up to {peak / GIB:.2f} GiB of the {self.budget / GIB:.2f} GiB allowed."
+        assert settings.seq_len
+        if self.lengths is None and self.settings.seq_len is None:
+            return f"{verdict} That is for examples of up to {settings.seq_len:,} tokens."
+        return f"{verdict} {cut_text(self.whole_lengths, settings.seq_len)}".strip()
 
     def _refusal(self, fitter: Fitter, leanest: Layout, remedies: list[Remedy]) -> str:
         """Say why even the leanest layout does not fit, and what would help."""
         needed, changes = fitter.peak(leanest), ", or with ".join(map(remedy_text, remedies))
         advice = f"It would fit with {changes}." if remedies else "Choose a smaller model."
+        if cuts_most(self.whole_lengths, fitter.work.longest // 2) and not self.reply_tokens:
+            advice += f" The examples have up to {fitter.work.longest:,} tokens, and shorter ones would need less."
         if not fitter.fits_host(leanest):
             ram = host_bytes(fitter.work, leanest, self.target)
             return (
@@ -327,6 +365,7 @@ class Planner:
         if self.reply_tokens:  # the other settings of a trained model can no longer change
             return remedies
         options = _leaner_values(settings, fitter.work)
+        options["seq_len"] = [limit for limit in options["seq_len"] if not cuts_most(self.whole_lengths, limit)]
         for name, values in options.items():
             for value in values:
                 if self._fits_with(settings, {name: value}):

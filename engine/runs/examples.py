@@ -8,10 +8,22 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 from pydantic import BaseModel
 from trickletune.engine.app_files import read_app_file
-from trickletune.engine.data.prepare import Limits, Summary, prepare
-from trickletune.engine.data.store import MANIFEST_FILE, SUMMARY_FILE, DamagedStore, verify_store
+from trickletune.engine.data.earlier import continued_run
+from trickletune.engine.data.order import Indices
+from trickletune.engine.data.prepare import Ingredients, Limits, prepare
+from trickletune.engine.data.split import split_by_shuffling
+from trickletune.engine.data.store import (
+    MANIFEST_FILE,
+    SUMMARY_FILE,
+    DamagedStore,
+    TokenStore,
+    record_split,
+    verify_store,
+)
+from trickletune.engine.data.summary import Summary
 from trickletune.engine.errors import UserError
 from trickletune.engine.files import atomic_folder, file_digest, read_json_object, write_json
 from trickletune.engine.runs.fingerprint import model_folder
@@ -19,6 +31,7 @@ from trickletune.engine.runs.folder import Run
 from trickletune.engine.tasks import Progress, no_progress
 
 _USUAL_TEXT_LIMITS = (512, 256)
+_SHOWN = 3
 _OTHER_EXAMPLES = "they are not the ones that the run began with"
 
 
@@ -28,6 +41,10 @@ class _Record(BaseModel):
     checksum: str
     limit: int
     """The length limit in tokens. The planner chose it by the memory that was free, so it could choose another now."""
+    held_out: list[int] | None = None
+    """The indices of the held-out samples. A run from version 0.1.0 derives them from its groups instead."""
+    earlier_run: Path | None = None
+    """The run whose examples are replayed."""
 
 
 def _recorded(run: Run) -> _Record | None:
@@ -39,27 +56,42 @@ def has_had_examples(run: Run) -> bool:
     return run.data_checksum_file.exists() or run.data_folder.exists() or run.tuned_weights is not None
 
 
-def adopt_examples(run: Run, store: Path) -> None:
-    """Give a new run its copy of a token store. The checksum is written first, so that no copy is without one."""
-    _record(run, store)
-    _copy(run, store)
+def adopt_examples(run: Run, store: Path, held_out: list[int] | None = None) -> None:
+    """Give a new run its copy of a token store, with this split in it.
+
+    The checksum is written first, so that no copy is without one.
+    """
+    _record(run, store, held_out)
+    _copy(run, store, held_out)
+
+
+def share_examples(run: Run, new: Run) -> None:
+    """Give a new run the same examples and the same split as this one has."""
+    if run.data_checksum_file.exists():
+        shutil.copyfile(run.data_checksum_file, new.data_checksum_file)
+    _copy(new, run.data_folder, None)
+    record_examples(new)
 
 
 def record_examples(run: Run) -> None:
     """Record the checksum of a run that has none yet. Its copy must have passed `examples_problem`."""
     if not run.data_checksum_file.exists():
-        _record(run, run.data_folder)
+        _record(run, run.data_folder, TokenStore(run.data_folder).stored_split())
 
 
-def _record(run: Run, store: Path) -> None:
-    record = _Record(checksum=verify_store(store), limit=Summary.open(store).limit)
-    write_json(run.data_checksum_file, record.model_dump())
+def _record(run: Run, store: Path, held_out: list[int] | None) -> None:
+    earlier_run = None if held_out is None else continued_run(run.settings)
+    limit = Summary.open(store).limit
+    record = _Record(checksum=verify_store(store), limit=limit, held_out=held_out, earlier_run=earlier_run)
+    write_json(run.data_checksum_file, record.model_dump(mode="json"))
 
 
-def _copy(run: Run, store: Path) -> None:
+def _copy(run: Run, store: Path, held_out: list[int] | None) -> None:
     with atomic_folder(run.data_folder) as temporary:
         shutil.copytree(store, temporary, dirs_exist_ok=True)
         verify_store(temporary)
+        if held_out is not None:
+            record_split(temporary, held_out)
 
 
 def examples_problem(run: Run) -> str | None:
@@ -101,17 +133,33 @@ def rebuild_examples(run: Run, problem: str, on_progress: Progress = no_progress
     recorded = _recorded(run)
     if recorded is None:
         raise UserError(f"{damage}, and the run has no checksum to check new ones against. {remedy}.")
-    tokenizer = model_folder(run)
+    settings, tokenizer = run.settings, model_folder(run)
     # Data that mixes conversations with plain text has a second limit, for the text, which is not recorded. Trying
     # the usual ones is safe, since only a store with the recorded checksum is accepted.
     for text_limit in (recorded.limit, *(limit for limit in _USUAL_TEXT_LIMITS if limit < recorded.limit)):
         try:
-            store, _ = prepare(run.settings, tokenizer, Limits(recorded.limit, text_limit), on_progress)
+            limits = Limits(recorded.limit, text_limit)
+            store, _ = prepare(Ingredients(settings, tokenizer, limits, recorded.earlier_run), on_progress)
         except UserError as error:
             raise UserError(f"{damage}, and cannot be made again. {error} {remedy}.") from error
         if verify_store(store.folder) == recorded.checksum:
-            _copy(run, store.folder)
+            held_out = recorded.held_out
+            if held_out is None:
+                held_out = np.flatnonzero(
+                    split_by_shuffling(store.groups, settings.holdout or 0, settings.seed)
+                ).tolist()
+            _copy(run, store.folder, held_out)
             return f"{damage}, so they were made again from the source files, which gave the same checksum."
     raise UserError(
         f"{damage}, and the source files have changed since the run began. {remedy}, or put the original files back."
     )
+
+
+def examples_to_show(run: Run, store: TokenStore) -> tuple[Indices, bool]:
+    """Return a few of the run's own examples to try the model on, and whether those were held out from training."""
+    learned, held_out = (
+        indices[~store.replayed[indices]] for indices in store.split(run.settings.holdout or 0, run.settings.seed)
+    )
+    shown = held_out if len(held_out) else learned
+    firsts = np.sort(np.unique(store.families[shown], return_index=True)[1])  # of each family of near-twins
+    return shown[firsts[:_SHOWN]], bool(len(held_out))

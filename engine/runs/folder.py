@@ -27,6 +27,7 @@ from trickletune.engine.runs.lineage import derived_runs, note_if_derived
 from trickletune.engine.settings import Settings
 from trickletune.engine.training.checkpoints import Checkpoints
 from trickletune.engine.weights.hub import local_folder
+from trickletune.engine.weights.names import model_label
 
 FORMAT_VERSION = 1
 MODEL_STAMP = "checkpoint.txt"
@@ -186,6 +187,8 @@ class Run:
             return None
         if not steps:
             return folder
+        if self.earlier_result:
+            return folder
         with suppress(OSError):  # which leaves it unknown whether the checkpoint is newer
             saved = self.checkpoints.folder(steps[-1]) / WEIGHTS_FILE
             is_current = filecmp.cmp(folder / WEIGHTS_FILE, saved, shallow=False)
@@ -203,11 +206,17 @@ class Run:
 
     @property
     def published_step(self) -> int | None:
-        """The update that the run ended on, which `adapter/` holds. After a failure or a crash, it is not known."""
+        """The update that `adapter/` or `model/` holds. After a failure or a crash, it is not known."""
         endings = self.event_log.of(Ending)
         if not endings or isinstance(endings[-1], RunFailed):
             return None
-        return self.last_saved_step or None
+        return endings[-1].earlier_result or self.last_saved_step or None
+
+    @property
+    def earlier_result(self) -> int | None:
+        """The update that the run chose for its result when it ended, if that is not its last."""
+        endings = self.event_log.of(Ending)
+        return endings[-1].earlier_result if endings else None
 
     @property
     def model(self) -> Path | None:
@@ -215,8 +224,10 @@ class Run:
         folder = self.folder / "model"
         if not (folder / MODEL_STAMP).is_file():
             return None
-        last = self.last_checkpoint  # which is a later one if the run has been resumed since
-        return folder if last is None or (folder / MODEL_STAMP).read_bytes() >= last.name.encode() else None
+        stamp, last = (folder / MODEL_STAMP).read_bytes(), self.last_checkpoint
+        if self.earlier_result:
+            return folder if stamp == self.checkpoints.folder(self.earlier_result).name.encode() else None
+        return folder if last is None or stamp >= last.name.encode() else None  # the run may have been resumed since
 
     @property
     def last_checkpoint(self) -> Path | None:
@@ -268,6 +279,10 @@ class Run:
                 return False
         except UserError:
             return True
+
+    def is_being_trained(self) -> bool:
+        """Return whether a worker is at work. An ended run's lock is left alone, as its drive may be read-only."""
+        return not self.event_log.of(Ending) and self.has_worker()
 
     def delete(self) -> None:
         """Delete the run's folder, unless it is being trained or another run needs its files."""
@@ -355,14 +370,6 @@ def past_runs() -> list[Run]:
     """Return the runs in the app's folders, starting with the one that was active last."""
     logs = [log for folder in homes() for log in (folder / "runs").glob("*/events.jsonl")]
     return [Run(path.parent) for path in sorted(logs, key=lambda path: -path.stat().st_mtime)]
-
-
-def model_label(model: str) -> str:
-    """Return a short name for a model: the last part of its id or folder, or for a run's model, the run's name."""
-    path = Path(model)
-    if path.is_absolute() and path.name == "model" and (path.parent / "run.json").is_file():
-        return re.sub(r"^[\d-]{18}", "", path.parent.name) + "-tuned"  # without the time at which it began
-    return path.name
 
 
 def _already_in_use(folder: Path) -> UserError:

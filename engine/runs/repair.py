@@ -3,7 +3,9 @@
 from collections.abc import Callable
 from pathlib import Path
 
+from trickletune.engine.data.earlier import continued_run
 from trickletune.engine.errors import UserError
+from trickletune.engine.planning.starting_point import require_learning, starting_notes
 from trickletune.engine.runs.examples import examples_problem, has_had_examples, rebuild_examples, summary_problem
 from trickletune.engine.runs.fingerprint import require_model
 from trickletune.engine.runs.folder import Run
@@ -67,7 +69,7 @@ def _set_aside_damaged_model(run: Run) -> str | None:
         if run.model is None or not model_problem(model):  # another process came first
             return None
         require_model(run)
-        step = run.last_saved_step
+        step = run.earlier_result or run.last_saved_step
         if run.checkpoints.read(step) is None:
             raise UserError(
                 f"The model in {model} is damaged ({problem}), and the checkpoint of update {step} that it came from "
@@ -103,7 +105,7 @@ def check_before_use(run: Run, result: bool = True, exporting: bool = False) -> 
     """
     _ = run.settings  # refuses a folder that is not a run
     notes = [restore_examples(run, summary_problem)]
-    if result:
+    if result and not run.is_being_trained():  # while it trains, its latest checkpoint is used, and is verified then
         notes += [restore_adapter(run), _check_tuned_weights(run, exporting)]
     return [note for note in notes if note]
 
@@ -127,12 +129,18 @@ def _check_tuned_weights(run: Run, exporting: bool) -> str | None:
 
 
 def check_starting_point(settings: Settings) -> list[str]:
-    """Verify a new run's base model and starting adapter, if another run made them. Return a note for each finding."""
+    """Verify a new run's settings, and whatever it takes from another run. Return a note for each finding."""
+    require_learning(settings)
     model = Path(settings.model).resolve()
     if model.name == "model" and (parent := _run_in(model.parent)) and parent.model:
         _require_intact_model(parent)
-    note = settings.from_adapter and _check_starting_adapter(Path(settings.from_adapter).resolve())
-    return [note] if note else []
+    notes = [settings.from_adapter and _check_starting_adapter(Path(settings.from_adapter).resolve())]
+    if earlier := continued_run(settings):
+        try:
+            notes.append(restore_examples(Run(earlier)))
+        except UserError as error:
+            raise UserError(f"{error} Or turn replay off, to go on without that run's examples.") from error
+    return [note for note in (*notes, *starting_notes(settings)) if note]
 
 
 def _check_starting_adapter(adapter: Path) -> str | None:

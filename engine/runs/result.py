@@ -1,62 +1,77 @@
-"""Writes the `model` folder of a run that trains base weights. This module imports torch."""
+"""Says which state of a run is meant. Chat, the Try tab and every export take theirs from here."""
 
-import json
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
-from trickletune.engine.data.prepare import Summary
-from trickletune.engine.data.special_tokens import record_format
-from trickletune.engine.files import atomic_folder, require_space
+from trickletune.engine.data.split import BRIEF_FACT
+from trickletune.engine.data.store import TokenStore
+from trickletune.engine.errors import UserError
+from trickletune.engine.evaluation.choice import better_step
+from trickletune.engine.events import Evaluated
+from trickletune.engine.files import file_digest
+from trickletune.engine.planning.adapters import WEIGHTS_FILE
 from trickletune.engine.runs.folder import MODEL_STAMP, Run
-from trickletune.engine.runs.model_files import record_checksums
-from trickletune.engine.spec import RunSpec
-from trickletune.engine.tasks import Progress
-from trickletune.engine.weights.licences import CARD_FILE, find_licence
-from trickletune.engine.weights.mapping import DTYPES, read_pieces
-from trickletune.engine.weights.meta_model import MetaModel
-from trickletune.engine.weights.saving import (
-    PIECE_WEIGHTS,
-    copied,
-    copy_small_files,
-    stochastically_rounded,
-    write_weights,
-)
-from trickletune.engine.weights.store import read_tuned
+
+_MOSTLY = 0.5
 
 
-def write_model(run: Run, source: Path, checkpoint: Path, on_progress: Progress) -> None:
-    """Write the base model in `source` as a transformers folder, with the checkpoint's tensors in place of its own.
+@dataclass(frozen=True)
+class Result:
+    """What a run had learned at some update."""
 
-    The fp32 master weights are rounded to the base's number format, so the model is no larger. The rounding is
-    stochastic, because rounding to nearest would drop every change of less than half a bf16 step.
+    run: Run
+    tuned_weights: Path
+    """The folder that holds it: the run's adapter, the run's model or a checkpoint."""
+
+    @cached_property
+    def step(self) -> int | None:
+        """The update after which the weights were saved, if that is known."""
+        run, checkpoints = self.run, self.run.checkpoints
+        if self.tuned_weights == run.folder / "adapter":
+            digest = file_digest(self.tuned_weights / WEIGHTS_FILE)
+            holders = (step for step in reversed(checkpoints.steps()) if checkpoints.holds(step, digest))
+            return next(holders, run.published_step)
+        stamp = self.tuned_weights / MODEL_STAMP
+        number = (stamp.read_text(encoding="utf-8") if stamp.exists() else self.tuned_weights.name).partition("-")[2]
+        return int(number) if number.isdecimal() else None
+
+    @property
+    def description(self) -> str:
+        """Words that say which update this is, to complete "This is ..."."""
+        last = self.run.last_saved_step
+        if self.step is None:
+            return "the run's result"
+        if self.step >= last:
+            return f"update {self.step:,}, the run's {'last' if self.run.published_step else 'latest'}"
+        if self.step == self.run.published_step:
+            return f"update {self.step:,} of {last:,}, which did clearly better on the held-out examples than the last"
+        return f"update {self.step:,} of {last:,}"
+
+
+def result_of(run: Run, step: int | None = None) -> Result:
+    """Return the checkpoint of that update. Without one, return the run's result, or else its latest checkpoint."""
+    _ = run.settings  # refuses a folder that is not a run
+    if step is None and not run.is_being_trained() and (published := run.adapter or run.model):
+        return Result(run, published)
+    if not (steps := run.checkpoints.steps()):
+        raise UserError(f"{run.folder} has no checkpoint, so it has learned nothing yet. Let it train first.")
+    step = steps[-1] if step is None else step
+    if step not in steps or run.checkpoints.read(step) is None:
+        problem = "is damaged" if step in steps else "was not kept"
+        others = ", ".join(str(other) for other in steps if other != step) or "none"
+        raise UserError(f"The checkpoint of update {step} {problem}. Choose one of the others: {others}.")
+    return Result(run, run.checkpoints.folder(step))
+
+
+def choose_earlier_result(run: Run) -> int | None:
+    """Return the update that a run should end on instead of its last, if the held-out examples prove one better.
+
+    Facts are learned late, and no held-out example can show that. So a run that teaches mostly facts keeps its last.
     """
-    meta_model, seed = MetaModel(source), f"{RunSpec(settings=run.settings).rounding_seed}/{checkpoint.name}"
-    meta_model.overlay(read_tuned(checkpoint))
-    tensors = {key: copied(span) for key, span in meta_model.files.items()}
-    for name, key in meta_model.keys.items():
-        span, dtype = meta_model.stored[name], tensors[key].dtype
-        if DTYPES[span.dtype] == dtype:
-            tensors[key] = copied(span)
-        else:  # tied tensors share a seed, so that they are still equal after rounding
-            tensor_seed = f"{seed}/{min(name, meta_model.tied.get(name, name))}"
-            tensors[key] = stochastically_rounded(
-                read_pieces(span.flat(), PIECE_WEIGHTS), span.shape, dtype, tensor_seed
-            )
-    total, done = sum(tensor.nbytes for tensor in tensors.values()), 0
-
-    def on_written(size: int) -> None:
-        nonlocal done
-        on_progress(done := done + size, total)
-
-    require_space(run.folder, total, "The trained model")
-    with atomic_folder(run.folder / "model") as temporary:
-        write_weights(temporary, tensors, on_written)
-        record_checksums(temporary)
-        copy_small_files(source, temporary)
-        (temporary / MODEL_STAMP).write_text(checkpoint.name, encoding="utf-8")
-        summary = Summary.open(run.data_folder)
-        record_format(temporary, summary.template, summary.stop_id)
-        header = "".join(f"{key}: {json.dumps(value)}\n" for key, value in find_licence(source).items())
-        model_card = (
-            f"---\n{header}library_name: transformers\n---\n\nIts base model's terms apply to this model too.\n"
-        )
-        (temporary / CARD_FILE).write_text(model_card, encoding="utf-8", newline="\n")
+    step = better_step(run.event_log.of(Evaluated), run.checkpoints.steps()[:-1])
+    if step is None:
+        return None
+    store = TokenStore(run.data_folder)
+    teaches_facts = (store.facts[~store.replayed] == BRIEF_FACT).mean() > _MOSTLY
+    return None if teaches_facts or run.checkpoints.read(step) is None else step

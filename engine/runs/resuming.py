@@ -6,7 +6,7 @@ from typing import Any
 
 from trickletune.engine import events
 from trickletune.engine.errors import UserError
-from trickletune.engine.runs.examples import adopt_examples
+from trickletune.engine.runs.examples import share_examples
 from trickletune.engine.runs.fingerprint import require_model
 from trickletune.engine.runs.folder import Run
 from trickletune.engine.runs.repair import restore_adapter, restore_examples
@@ -40,9 +40,11 @@ def rewind(run: Run, **changes: Any) -> list[str]:
             notes.append(f"The run had reached update {last_update}, but has no intact checkpoint of it.")
         if must_not_train:
             notes.append("Another run is built on this one's model, so that is written again, and no update is made.")
-        notes.append(f"Resumed after update {state.step}.")
+        if overflowed := any(failure.overflowed for failure in run.event_log.of(events.RunFailed)):
+            notes.append("Its numbers overflowed in fp16, so it goes on in fp32.")
+        notes.append(resumed_note(state.step))
         run.event_log.remove(lambda event: _is_undone(event, state))
-        run.save_settings(_with_number_format(run, settings, state))
+        run.save_settings(replace(settings, dtype="fp32") if overflowed else _with_number_format(run, settings, state))
         run.clear_request()
         if must_not_train:
             run.request("stop")
@@ -51,13 +53,17 @@ def rewind(run: Run, **changes: Any) -> list[str]:
     return notes
 
 
+def resumed_note(step: int) -> str:
+    return f"Resumed after update {step}."
+
+
 def _must_not_train(run: Run, state: State) -> bool:
     """Refuse to resume a run that another depends on, unless that only writes its lost `model/` again, unchanged.
 
     A run that has made all its updates does nothing else. Return True for a stopped run, which must stop again at once.
     """
     has_lost_model = run.settings.training_method.trains_base_weights and run.model is None
-    ended_here = state.step == run.published_step
+    ended_here = run.published_step is not None and state.step == run.last_saved_step
     is_complete = state.step == state.time_limited_total or (ended_here and run.has_reached_its_end)
     if has_lost_model and is_complete:
         return False
@@ -94,7 +100,7 @@ def _adapter_may_be_ahead(run: Run, state: State) -> bool:
 def _is_undone(event: events.Event, state: State) -> bool:
     """Return whether an event tells of something that the checkpoint does not include."""
     match event:
-        case events.Ending():
+        case events.Ending() | events.Recalled():
             return True
         case events.Evaluated():
             return all(step != event.step for step, _ in state.evals)
@@ -154,5 +160,5 @@ def continuation(run: Run) -> Run:
     )
     if run.adapter and run.fingerprint_file.exists():
         shutil.copyfile(run.fingerprint_file, new.fingerprint_file)
-    adopt_examples(new, run.data_folder)
+    share_examples(run, new)
     return new

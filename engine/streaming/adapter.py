@@ -13,7 +13,7 @@ from safetensors import safe_open
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 from trickletune.engine.errors import UserError
-from trickletune.engine.planning.adapters import ROWS_KEY, WEIGHTS_FILE, describe_adapter, is_attention
+from trickletune.engine.planning.adapters import ROWS_KEY, WEIGHTS_FILE, describe_adapter, is_attention, without_aliases
 from trickletune.engine.streaming.embeddings import TrainedRows
 from trickletune.engine.weights.meta_model import MetaModel, Unsupported, experts_in, linears_in
 
@@ -102,7 +102,7 @@ class Adapter:
     def load(self, folder: Path) -> None:
         """Load saved values, refusing any mismatch. PEFT's loader would only warn, and leave the adapter untrained."""
         with safe_open(folder / WEIGHTS_FILE, "pt") as file, torch.no_grad():
-            if odd := sorted(set(file.keys()) ^ self.parameters.keys()):
+            if odd := sorted(without_aliases(file.keys()) ^ self.parameters.keys()):
                 raise _mismatch(folder, f"{len(odd)} tensors have no partner, such as {odd[0]}")
             for name, parameter in self.parameters.items():
                 saved = file.get_tensor(name)

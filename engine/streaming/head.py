@@ -63,6 +63,8 @@ class _Softmax(NamedTuple):
 
     target_logit: Tensor
     """(tokens, 1)"""
+    highest_logit: Tensor
+    """(tokens, 1)"""
     log_sum_exp: Tensor
     """(tokens, 1): the log of the softmax's denominator."""
     others_probability: Tensor
@@ -92,6 +94,12 @@ class TiledHead:
         differentiate = torch.is_grad_enabled() and states.requires_grad
         result: Tensor = _LogProbs.apply(states, targets, self, self.trained_rows(context), differentiate)  # type: ignore[no-untyped-call]
         return result
+
+    @torch.no_grad()
+    def is_likeliest(self, states: Tensor, targets: Tensor, context: ForwardContext) -> Tensor:
+        """Return whether each target is the token that greedy decoding would choose, as (tokens,)."""
+        softmax = self.online_softmax(states, targets, self.trained_rows(context), differentiate=False)
+        return (softmax.target_logit >= softmax.highest_logit).view(-1)
 
     @torch.no_grad()
     def logits(self, states: Tensor, contexts: Sequence[ForwardContext]) -> Tensor:
@@ -168,7 +176,7 @@ class TiledHead:
         if differentiate:
             weighted_rows.addcmul_(target_rows, others * self.transform.slope(target_logit), value=-1)
             derivative = weighted_rows.div_(total)
-        return _Softmax(target_logit, total.log() + highest, others / total, derivative)
+        return _Softmax(target_logit, highest, total.log() + highest, others / total, derivative)
 
     def add_rows_gradient(
         self, rows: TrainedRows, states: Tensor, targets: Tensor, softmax: _Softmax, weights: Tensor

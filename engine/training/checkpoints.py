@@ -11,15 +11,18 @@ raised. So is the absence of an elevator's block file, which many checkpoints sh
 
 import hashlib
 import json
+import os
 import re
 import shutil
-from collections.abc import Callable
-from contextlib import suppress
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
 from typing import Annotated
 
+import psutil
 from pydantic import BaseModel, Field
 from trickletune.engine.errors import UserError
 from trickletune.engine.files import atomic_folder, file_digest, rename, write_json
@@ -30,6 +33,7 @@ OPTIMIZER_FILE = "optimizer.safetensors"
 _STATE_FILE = "state.json"
 _ADAPTER_PREFIX = "adapter_"
 _DAMAGED_PREFIX = "damaged-"
+_HOLD_PREFIX = "in-use-"
 
 
 class MissingBlock(UserError):
@@ -103,10 +107,40 @@ class Checkpoints:
             write_tensors(temporary)
             _write_manifest(temporary, state, {path.name: file_digest(path) for path in temporary.iterdir()})
         for step in self.steps()[:-CHECKPOINTS_KEPT]:
-            if step != state.best_step and not (keep_every and step % keep_every == 0):
+            if step != state.best_step and not self._is_held(step) and not (keep_every and step % keep_every == 0):
                 shutil.rmtree(self.folder(step), ignore_errors=True)
         with suppress(UserError, OSError):  # a checkpoint that cannot be read may need any file, so none is deleted
             clear_store(self._run, self._needed_from_store())
+
+    @contextmanager
+    def holding(self) -> Iterator[Callable[[int | None], None]]:
+        """Keep a worker from pruning any checkpoint, and yield a function that narrows the hold to the one chosen.
+
+        A hold is an empty file, whose name has the holder's process id, so it ends if that process is killed.
+        """
+        name = f"{_HOLD_PREFIX}{os.getpid()}-{uuid.uuid4().hex}"
+        holds = [self._root / f"{name}-all"]
+
+        def narrow(step: int | None) -> None:
+            holds.append(self._root / f"{name}-{step}")
+            with suppress(OSError):
+                holds[0].rename(holds[1])
+
+        with suppress(OSError):  # where nothing can be written, nothing is pruned either
+            holds[0].touch()
+        try:
+            yield narrow
+        finally:
+            for hold in holds:
+                with suppress(OSError):
+                    hold.unlink()
+
+    def _is_held(self, step: int) -> bool:
+        for hold in self._root.glob(f"{_HOLD_PREFIX}*"):
+            found = re.fullmatch(rf"{_HOLD_PREFIX}(\d+)-\w+-(all|{step})", hold.name)
+            if found and psutil.pid_exists(int(found[1])):
+                return True
+        return False
 
     def _needed_from_store(self) -> set[Path]:
         """Return the elevator's block files that any checkpoint needs, and raise if that cannot be known.

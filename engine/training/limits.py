@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from trickletune.engine.data.order import Order, total_updates
 from trickletune.engine.settings import Settings, clock_time
+from trickletune.engine.training.clock import AwakeClock
 
 _UPDATES_COUNTED_ONE_BY_ONE = 5000
 
@@ -46,7 +47,7 @@ def _updates_within_tokens(settings: Settings, order: Order, lengths: NDArray[np
 
 
 def deadline(settings: Settings, now: datetime.datetime) -> float:
-    """Return the timestamp that `stop_by` means, which is the next time that the clock shows it."""
+    """Return the timestamp that `stop_by` means for a run that begins `now`: the next time that the clock shows it."""
     if not settings.stop_by:
         return math.inf
     moment = datetime.datetime.combine(now.date(), clock_time(settings.stop_by))
@@ -58,27 +59,35 @@ def deadline(settings: Settings, now: datetime.datetime) -> float:
 class TimeLimit:
     """Shortens a run to fit `minutes` and `stop_by`, from the pace of its updates.
 
-    The learning rate's schedule follows the fitted length, so the rate still decays fully before the end.
+    The learning rate's schedule follows the fitted length, so the rate still decays fully before the end. Time for
+    which the worker was suspended neither uses up `minutes` nor counts towards the pace.
     """
 
-    def __init__(self, settings: Settings, until: float, step: int, spent_s: float) -> None:
-        """Start the clock just before an update, so that the evaluation before training is not taken for its pace.
+    def __init__(self, settings: Settings, until: float, step: int, spent_s: float, clock: AwakeClock) -> None:
+        """Start counting just before an update, so that the evaluation before training is not taken for its pace.
 
         `step` and `spent_s` are the updates and the training time so far. A pause does not use up `minutes`.
         """
-        self._allowed_s, self._until = (settings.minutes or math.inf) * 60, until
-        self._first_step, self._earlier_s, self._started = step, spent_s, time.monotonic()
+        self._allowed_s, self._until, self._clock = (settings.minutes or math.inf) * 60, until, clock
+        self._first_step, self._earlier_s, self._started = step, spent_s, clock.now()
+        self._suspended_s = clock.suspended_s
 
     @property
     def spent_s(self) -> float:
         """The time spent training, with the saves and evaluations between updates."""
-        return self._earlier_s + time.monotonic() - self._started
+        return self._earlier_s + self._clock.now() - self._started
+
+    def slept_past_the_end(self) -> bool:
+        """Return whether `stop_by` has passed in a suspension since this was last asked."""
+        self._clock.now()
+        suspended_before, self._suspended_s = self._suspended_s, self._clock.suspended_s
+        return self._suspended_s > suspended_before and time.time() >= self._until
 
     def fitted_total(self, planned: int, step: int, evaluation_s: float) -> int:
         """Return the run's length after `step` updates. `stop_by` leaves time for the last evaluation."""
         spent_s = self.spent_s
         left_s = min(self._allowed_s - spent_s, self._until - time.time() - evaluation_s)
-        if left_s == math.inf:
-            return planned
         update_s = (spent_s - self._earlier_s) / (step - self._first_step)
+        if left_s == math.inf or not update_s:
+            return planned
         return min(planned, step + max(0, math.floor(left_s / update_s)))

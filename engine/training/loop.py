@@ -11,12 +11,23 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from trickletune.engine.data.order import Order, split
+from trickletune.engine.data.order import Order
 from trickletune.engine.data.packing import Sample
 from trickletune.engine.data.store import TokenStore
-from trickletune.engine.errors import BrokeDown, Stopped
-from trickletune.engine.evaluation.held_out import held_out_metrics
-from trickletune.engine.events import BlockEntered, Evaluated, Note, Saved, Saving, StageStarted, Step, TrainingStarted
+from trickletune.engine.errors import BrokeDown, Overflowed, Paused, Stopped
+from trickletune.engine.evaluation.held_out import held_out_metrics, loss_by_family
+from trickletune.engine.evaluation.recall import facts_to_ask
+from trickletune.engine.events import (
+    BlockEntered,
+    Evaluated,
+    Note,
+    Recalled,
+    Saved,
+    Saving,
+    StageStarted,
+    Step,
+    TrainingStarted,
+)
 from trickletune.engine.objectives.registry import objective_for
 from trickletune.engine.observer import Observer, phase
 from trickletune.engine.planning.stages import training_stages, updates_per_stage
@@ -27,12 +38,14 @@ from trickletune.engine.streaming.model import StreamedModel
 from trickletune.engine.training.block_store import BlockStore
 from trickletune.engine.training.cadence import Cadence
 from trickletune.engine.training.checkpoints import OPTIMIZER_FILE, Checkpoints, State
+from trickletune.engine.training.clock import AwakeClock
 from trickletune.engine.training.data_parallel import MainReplica
 from trickletune.engine.training.limits import TimeLimit, deadline, planned_updates
 from trickletune.engine.training.optimizer import LossScale, Optimizer, learning_rate
 from trickletune.engine.training.process_group import ProcessGroup
 from trickletune.engine.training.replica import Replica
 from trickletune.engine.units import GIB
+from trickletune.engine.weights.names import public_name
 
 _MOST_SKIPPED_IN_A_ROW = 3
 _LARGEST_EXPONENT = 700  # above which a perplexity would overflow
@@ -51,8 +64,12 @@ class Trainer:
         state: State | None = None,
         autotuner: Autotuner | None = None,
         group: ProcessGroup | None = None,
+        began: datetime.datetime | None = None,
     ) -> None:
-        """To resume, pass a checkpoint's state and a model that was opened with that checkpoint."""
+        """To resume, pass a checkpoint's state and a model that was opened with that checkpoint.
+
+        `began` is when the run was first started, which decides the day that `stop_by` means.
+        """
         settings = spec.settings
         self._model, self._spec, self._settings, self._store, self._observer = model, spec, settings, store, observer
         self._objective = objective_for(spec)
@@ -69,14 +86,17 @@ class Trainer:
             self._loss_scale.value, self._loss_scale.clean_updates = self.state.loss_scale, self.state.clean_updates
 
         assert settings.holdout is not None
-        training, self._held_out = split(store.groups, settings.holdout, settings.seed)
-        order = Order(training, store.sources, settings.shares or [None], settings.seed)
+        self._learned, self._held_out = store.split(settings.holdout, settings.seed)
+        order = Order(self._learned, store.sources, settings.shares or [None], settings.seed)
         self._updates = order.updates(spec.batch, settings.skip_updates + self.state.step)
         self._planned = planned_updates(settings, order, store.lengths)
         self.total = self.state.time_limited_total or self._planned
         """The run's length in updates. A limit on time changes it as the run goes."""
 
-        self._deadline, self._cadence = deadline(settings, datetime.datetime.now()), Cadence(spec)
+        self._longest = self._planned
+        """The most updates that a limit on time may allow."""
+        self._deadline = deadline(settings, began or datetime.datetime.now())
+        self._clock, self._cadence = AwakeClock(), Cadence(spec)
         self._evaluation_s, self._saved_step = 0.0, self.state.step
         self._weights_in_flux = False
         """True while the weights may not match `state`, so that they must not be saved."""
@@ -94,7 +114,8 @@ class Trainer:
         stands.
         """
         try:
-            self._run()
+            with self._clock:
+                self._run()
         except Stopped:
             self._save_and_publish()
             raise
@@ -111,7 +132,9 @@ class Trainer:
         phase(self._observer, "train", "Training")
         if state.step and self._settings.eval_every:  # the last worker may have ended between a save and its evaluation
             self._evaluate_if_due()
-        time_limit = TimeLimit(self._settings, self._deadline, state.step, state.seconds)
+        if time.time() >= self._deadline:
+            self._go_on_past_deadline()
+        time_limit = TimeLimit(self._settings, self._deadline, state.step, state.seconds, self._clock)
         while state.step < self.total and not self._has_stalled():
             self._observer.check()  # this rank's shard may be empty, and then no block checks
             if state.step - state.stage_start >= self._stage_updates():
@@ -123,6 +146,17 @@ class Trainer:
         self._explain_early_end()
         self._save_and_publish()
         self._evaluate("Testing the tuned model")
+        self._test_recall()
+
+    def _go_on_past_deadline(self) -> None:
+        """Keep the length that was fitted to `stop_by`. A longer one would raise the learning rate again."""
+        state, stop_by = self.state, self._settings.stop_by
+        if not state.step:
+            raise BrokeDown(f"The run was to be done by {stop_by}, which has passed. Start it again with a later time.")
+        self._deadline, self._longest = math.inf, self.total
+        if left := self.total - state.step:
+            message = f"The run was to be done by {stop_by}, which has passed. It makes its last {left:,} updates now."
+            self._observer.emit(Note(message=message))
 
     def _on_block(self, block: int, backward: bool) -> None:
         self._observer.check()
@@ -130,13 +164,13 @@ class Trainer:
 
     def _update(self, samples: Sequence[Sample], time_limit: TimeLimit) -> None:
         """Make one optimizer step on these samples, and report it."""
-        state, replica, started = self.state, self._replica, time.perf_counter()
+        state, replica, started = self.state, self._replica, self._clock.now()
         step, waited_s, flop = state.step + 1, self._model.waited_s, replica.flop()
         rate = learning_rate(self._settings, step - state.stage_start, self._stage_updates())
         dropout_key = f"{self._settings.seed}/{self._settings.skip_updates + step}"
         while True:  # an fp16 overflow repeats the update with a smaller scale, since a run may have few updates
             loss = replica.accumulate(samples, dropout_key, self._loss_scale.value)["loss"]
-            self._weights_in_flux, computed = True, time.perf_counter()
+            self._weights_in_flux, computed = True, self._clock.now()
             norm = self._optimizer.step(rate, self._loss_scale.value)
             if math.isfinite(norm) or not math.isfinite(loss) or not self._loss_scale.shrink():
                 break
@@ -148,33 +182,42 @@ class Trainer:
             self._weights_in_flux = False
             self._skip(step)
         state.seconds = time_limit.spent_s
-        self.total = state.time_limited_total = time_limit.fitted_total(self._planned, step, self._evaluation_s)
+        overslept = time_limit.slept_past_the_end()
+        if not overslept:
+            self.total = time_limit.fitted_total(self._longest, step, self._evaluation_s)
+        state.time_limited_total = self.total
         self._observer.emit(
             Step(
                 step=step,
                 loss=loss,
                 tokens=sum(map(len, samples)),
-                seconds=time.perf_counter() - started,
+                seconds=self._clock.now() - started,
                 peak_gib=replica.peak_bytes() / GIB,
                 lr=rate,
                 grad_norm=norm,
                 reading_s=self._model.waited_s - waited_s,
-                optimizer_s=time.perf_counter() - computed,
+                optimizer_s=self._clock.now() - computed,
                 flop=replica.flop() - flop,
                 steps=self.total,
             )
         )
         state.step, self._weights_in_flux = step, False  # only now, so that no checkpoint is ever ahead of the events
         if step < self.total:
+            if overslept:  # ending here would leave the learning rate high, and going on would ignore the user's wish
+                message = f"{self._settings.stop_by} passed while the run was suspended, so it is paused."
+                self._observer.emit(Note(message=message))
+                raise Paused
             replica.autotune()
 
     def _skip(self, step: int) -> None:
         """Note an update whose gradients were not finite, or end the run if that keeps happening."""
         if self.state.skipped_in_a_row + 1 >= min(_MOST_SKIPPED_IN_A_ROW, self.total):
-            remedy = "Set dtype to fp32" if self._model.layout.dtype == "fp16" else "Lower the learning rate"
+            problem = f"Training broke down at update {step}: the gradients are no longer finite numbers"
+            if self._model.layout.dtype == "fp16":
+                raise Overflowed(f"{problem} in fp16. Resume the run, which then goes on in fp32.")
             raise BrokeDown(
-                f"Training broke down at update {step}: the gradients are no longer finite numbers. "
-                f"{remedy}; if it happens from the first update, download the model again."
+                f"{problem}. Start a new run with a lower learning rate; if it happens from the first update, "
+                "download the model again."
             )
         self.state.skipped_in_a_row += 1
         self._observer.emit(Note(message=f"Update {step} was skipped: its gradients were not finite."))
@@ -239,19 +282,29 @@ class Trainer:
             phase(self._observer, "train", "Training")
 
     def _evaluate(self, message: str) -> None:
-        state, started = self.state, time.monotonic()
+        state, started = self.state, self._clock.now()
         if not len(self._held_out) or (state.evals and state.evals[-1][0] == state.step):
             return
         phase(self._observer, "evaluate", message)
         metrics = held_out_metrics(self._store, self._held_out, self._replica.evaluate)
-        self._evaluation_s = time.monotonic() - started
+        self._evaluation_s = self._clock.now() - started
         loss, score = metrics["loss"], self._objective.score(metrics)
         perplexity = math.exp(min(loss, _LARGEST_EXPONENT))
-        self._observer.emit(Evaluated(step=state.step, loss=loss, perplexity=perplexity, seconds=self._evaluation_s))
+        parts = loss_by_family(self._store, self._held_out, metrics)
+        self._observer.emit(
+            Evaluated(step=state.step, loss=loss, perplexity=perplexity, seconds=self._evaluation_s, parts=parts)
+        )
         if math.isfinite(score):
             state.evals.append((state.step, score))
             self._checkpoints.update(state)
-        self._cadence.evaluated(time.monotonic() - started)
+        self._cadence.evaluated(self._clock.now() - started)
+
+    def _test_recall(self) -> None:
+        step = self.state.step
+        if len(asked := facts_to_ask(self._store, self._learned, step * self._spec.batch)):
+            phase(self._observer, "evaluate", "Asking what it was taught")
+            replies, token_share = self._replica.recall(self._store.read(asked))
+            self._observer.emit(Recalled(step=step, asked=len(asked), recalled=replies, token_share=token_share))
 
     def _save(self) -> None:
         """Write a checkpoint, unless this update has one already or no weight has changed yet."""
@@ -261,7 +314,7 @@ class Trainer:
 
         def write_tensors(folder: Path) -> None:
             if self._model.adapter:
-                self._model.adapter.save(folder, self._settings.model)
+                self._model.adapter.save(folder, public_name(self._settings.model))
             else:
                 self._block_store.save_checkpoint(folder)
             self._optimizer.save(folder / OPTIMIZER_FILE)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from trickletune.engine.data.packing import Sample
 from trickletune.engine.evaluation.held_out import Sums
+from trickletune.engine.evaluation.recall import Recall, measure_recall
 from trickletune.engine.objectives.accumulation import summed_loss
 from trickletune.engine.objectives.objective import Objective, Prepared, Totals
 from trickletune.engine.spec import RunSpec
@@ -58,6 +59,10 @@ class Replica:
         context = self.model.context()
         sums = self._within_memory(lambda: summed_loss(self.backbone, self.objective, groups, totals, context))
         return Sums(sums, self.objective.denominator(totals))
+
+    def recall(self, samples: Sequence[Sample]) -> Recall:
+        """Return how well the model gives these samples' replies back. They are few, so one process does it alone."""
+        return self._within_memory(lambda: measure_recall(self.backbone, samples))
 
     def enter_stage(self, stage: int, finished_blocks: Sequence[Path]) -> None:
         """Start training that stage's blocks. The blocks that were being trained are now in these files."""

@@ -15,6 +15,7 @@ from trickletune.engine.files import read_json_object
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+_LFS_POINTER = b"version https://git-lfs"
 
 ITEM_BYTES = {"F64": 8, "I64": 8, "F32": 4, "I32": 4, "F16": 2, "BF16": 2, "I16": 2, "U8": 1, "I8": 1, "BOOL": 1}
 
@@ -78,6 +79,11 @@ def read_header(path: Path) -> dict[str, Span]:
     size = path.stat().st_size
     try:
         with path.open("rb") as file:
+            if file.peek().startswith(_LFS_POINTER):
+                raise UserError(
+                    f"{path} is only a pointer to the weights, as in a clone made without Git LFS. Run `git lfs pull` "
+                    "in that folder, or give the model's Hugging Face id instead."
+                )
             length = int.from_bytes(file.read(8), "little")
             if length > min(size, MAX_HEADER_BYTES):
                 raise ValueError("it does not start with a safetensors header")

@@ -25,10 +25,12 @@ from trickletune.engine.weights.licences import CARD_FILE
 
 TOKENIZER_FILES = ["tokenizer.json", "tokenizer.model", "vocab.json"]
 """Any one of these holds the vocabulary."""
+MODEL_CONFIG_FILES = ["config.json", "generation_config.json"]
+NAMED_TEMPLATES = "additional_chat_templates"
+"""The folder in which transformers keeps any chat templates beside the default one."""
 SMALL_FILES = [
     *TOKENIZER_FILES,
-    "config.json",
-    "generation_config.json",
+    *MODEL_CONFIG_FILES,
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
@@ -36,6 +38,7 @@ SMALL_FILES = [
     "chat_template.jinja",
     "chat_template.json",
 ]
+_SMALL_PATTERNS = [*SMALL_FILES, f"{NAMED_TEMPLATES}/*.jinja"]
 COMPANION_FILES = [
     "preprocessor_config.json",
     "processor_config.json",
@@ -146,7 +149,9 @@ def fetch_tokenizer(model: str, ask_hub: bool = True) -> Path:
         return folder
     with _explained(model):
         return Path(
-            hf.snapshot_download(model, cache_dir=download_cache(), allow_patterns=SMALL_FILES, tqdm_class=_SilentBar)
+            hf.snapshot_download(
+                model, cache_dir=download_cache(), allow_patterns=_SMALL_PATTERNS, tqdm_class=_SilentBar
+            )
         )
 
 
@@ -185,7 +190,7 @@ def download(progress: Progress, model: str, revision: str | None = None) -> Pat
         names = hf.list_repo_files(model, revision=revision)
         where: dict[str, Any] = {"revision": revision, "cache_dir": download_cache()}
         _require_safetensors(model, names)
-        patterns = [*SMALL_FILES, *COMPANION_FILES, CARD_FILE, SINGLE_FILE]
+        patterns = [*_SMALL_PATTERNS, *COMPANION_FILES, CARD_FILE, SINGLE_FILE]
         if SINGLE_FILE not in names:
             shards = shard_names(Path(hf.hf_hub_download(model, INDEX_FILE, **where)))
             patterns += [INDEX_FILE, *map(glob.escape, shards)]

@@ -13,7 +13,7 @@ import torch
 from bitsandbytes import functional as bnb
 from torch import Tensor, nn
 from transformers import BitsAndBytesConfig
-from trickletune.engine.cache import build_once, cache_folder
+from trickletune.engine.cache import build_once
 from trickletune.engine.files import require_space, write_json
 from trickletune.engine.tasks import Progress, no_progress
 from trickletune.engine.units import MIB
@@ -21,6 +21,7 @@ from trickletune.engine.weights.checkpoint import Span
 from trickletune.engine.weights.hub import SMALL_FILES
 from trickletune.engine.weights.mapping import DTYPES, read_pieces, read_span
 from trickletune.engine.weights.meta_model import MetaModel, experts_in, linears_in
+from trickletune.engine.weights.nf4_cache import nf4_folder
 from trickletune.engine.weights.source import FolderSource, ModelSource, Nf4Source, open_source
 from trickletune.engine.weights.writer import TensorWriter
 
@@ -38,12 +39,9 @@ def cached_nf4(model: Path | ModelSource, head: bool, on_progress: Progress = no
     A model that is already in 4 bits is used as it is.
     """
     source = open_source(model)
-    config = source.config()
-    if config.get("quantization_config"):
+    if source.config().get("quantization_config"):
         return source
-    paths = sorted({span.path for span in source.tensors().values()})
-    files = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
-    folder = cache_folder("nf4", [files, config, head])
+    folder = nf4_folder(source, head)
     return Nf4Source(source, FolderSource(build_once(folder, lambda into: convert(source, into, head, on_progress))))
 
 

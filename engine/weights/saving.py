@@ -1,7 +1,6 @@
 """Writes a model's weights as transformers lays them out, a piece at a time."""
 
 import math
-import shutil
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +10,6 @@ from torch import Tensor
 from trickletune.engine.files import write_json
 from trickletune.engine.units import MIB
 from trickletune.engine.weights.checkpoint import INDEX_FILE, SINGLE_FILE, Span
-from trickletune.engine.weights.hub import COMPANION_FILES, SMALL_FILES
 from trickletune.engine.weights.mapping import DTYPES, read_pieces
 from trickletune.engine.weights.rounding import seeded_generator, stochastic_round
 from trickletune.engine.weights.writer import TensorWriter
@@ -75,10 +73,3 @@ def write_weights(folder: Path, tensors: Mapping[str, Pending], on_written: Call
     if len(shards) > 1:
         total = sum(tensor.nbytes for tensor in tensors.values())
         write_json(folder / INDEX_FILE, {"metadata": {"total_size": total}, "weight_map": where})
-
-
-def copy_small_files(source: Path, folder: Path) -> None:
-    """Copy the config, tokenizer and licence unchanged. Other programs misread what transformers would save."""
-    for name in (*SMALL_FILES, *COMPANION_FILES):
-        if (source / name).is_file():
-            shutil.copyfile(source / name, folder / name)

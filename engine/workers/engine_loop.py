@@ -1,14 +1,16 @@
 """The part of a training worker that needs torch: it opens the model, and runs the loop on every process."""
 
+import datetime
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from trickletune.engine.data.prepare import Summary
 from trickletune.engine.data.store import TokenStore
-from trickletune.engine.events import Planned
+from trickletune.engine.data.summary import Summary
+from trickletune.engine.events import Note, Planned
 from trickletune.engine.observer import Observer
 from trickletune.engine.planning.planner import Planner
 from trickletune.engine.runs.folder import Run
+from trickletune.engine.runs.resuming import resumed_note
 from trickletune.engine.streaming.opening import Opened, open_model
 from trickletune.engine.training.checkpoints import State
 from trickletune.engine.training.loop import Trainer
@@ -21,7 +23,15 @@ def open_and_train(run: Run, planner: Planner, folder: Path, observer: Observer,
         model, plan, spec, autotuner, _ = opened = open_model(planner, folder, observer)
         if not state.step:  # from here on, a resume must use the same number format and optimizer
             run.save_settings(replace(spec.settings, chat_format=Summary.open(run.data_folder).chat_format))
-        fields = {key: value for key, value in asdict(plan).items() if key != "settings"}
+        fields = {key: value for key, value in asdict(plan).items() if key not in ("settings", "obstacle")}
         observer.emit(Planned(**fields, memory_limit=plan.settings.memory_gib))
-        Trainer(model, spec, TokenStore(run.data_folder), run.folder, observer, state, autotuner, group).train()
+        store, began = TokenStore(run.data_folder), _began(run)
+        Trainer(model, spec, store, run.folder, observer, state, autotuner, group, began).train()
     return opened
+
+
+def _began(run: Run) -> datetime.datetime:
+    """Return when the run began. One that is resumed with nothing learned begins anew."""
+    history = run.event_log.read()
+    restarts = [each for each in history if isinstance(each, Note) and each.message == resumed_note(0)]
+    return datetime.datetime.fromtimestamp((restarts[-1] if restarts else history[0]).time)

@@ -1,8 +1,11 @@
 """The entry points of the worker processes. Each imports torch only in its own process."""
 
+import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from trickletune.engine.errors import UserError
+from trickletune.engine.hardware.imports import importing_torch
 from trickletune.engine.runs.folder import Run
 from trickletune.engine.settings import Settings
 from trickletune.engine.tasks import Publish
@@ -36,3 +39,18 @@ def measure(publish: Publish[Measurement], settings: Settings) -> Measurement:
     from trickletune.engine.workers import measuring
 
     return measuring.measure(publish, settings)
+
+
+def family_problem(config: str) -> str | None:
+    """Return why a model with this config.json cannot be trained, or None if its miniature passes the self-check."""
+    with importing_torch():
+        from trickletune.engine.streaming.devices import Device
+        from trickletune.engine.streaming.selfcheck import self_check
+
+    with tempfile.TemporaryDirectory() as folder:
+        (Path(folder) / "config.json").write_text(config, encoding="utf-8")
+        try:
+            self_check(Path(folder), Device())
+        except UserError as error:
+            return str(error).replace(str(Path(folder) / "config.json"), "The model's config.json")
+    return None

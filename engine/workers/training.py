@@ -14,18 +14,19 @@ from dataclasses import replace
 from pathlib import Path
 
 from trickletune.engine import events
-from trickletune.engine.data.prepare import Summary
 from trickletune.engine.data.store import TokenStore
-from trickletune.engine.errors import BrokeDown, Paused, Stopped, UserError
+from trickletune.engine.data.summary import Summary
+from trickletune.engine.errors import BrokeDown, Overflowed, Paused, Stopped, UserError
 from trickletune.engine.hardware.imports import importing_torch
 from trickletune.engine.hardware.ownership import exclusive_device
 from trickletune.engine.observer import phase
-from trickletune.engine.planning.estimate import exact_planner, planner_for_store, preflight
+from trickletune.engine.planning.estimate import exact_planner, planned_split, planner_for_store, preflight, sides_text
 from trickletune.engine.planning.planner import Planner
 from trickletune.engine.runs import examples
 from trickletune.engine.runs.fingerprint import earlier_model_folder, model_folder, pin_model
 from trickletune.engine.runs.folder import Run
 from trickletune.engine.runs.repair import check_starting_point
+from trickletune.engine.runs.result import choose_earlier_result
 from trickletune.engine.training.checkpoints import State
 from trickletune.engine.workers.calibration import calibrate
 from trickletune.engine.workers.faults import explain
@@ -76,11 +77,11 @@ def work(run: Run, listener: Listener = lambda event: None) -> events.Ending:
         if number and (name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN):  # nohup means carry on
             signal.signal(number, stop)
     observer = RunObserver(run, listener)
-    ending: events.Ending = events.RunFinished()
+    ending: events.Ending
     with run.exclusively(_LOCK_WAIT_S):
         try:
             with keep.running(on_fail="pass"):  # asks the system not to sleep
-                _train(run, observer)
+                ending = _train(run, observer)
         except Stopped as request:
             ending = events.RunPaused() if isinstance(request, Paused) else events.RunStopped()
         except Exception as error:
@@ -88,13 +89,14 @@ def work(run: Run, listener: Listener = lambda event: None) -> events.Ending:
                 message=explain(error, run),
                 expected=isinstance(error, UserError | OSError),
                 resumable=not isinstance(error, BrokeDown),
+                overflowed=isinstance(error, Overflowed),
             )
         with suppress(OSError):  # a full disk
             observer.emit(ending)
     return ending
 
 
-def _train(run: Run, observer: RunObserver) -> None:
+def _train(run: Run, observer: RunObserver) -> events.Ending:
     """Find the checkpoint, plan, verify the model, train, and write the result. Nothing before training needs torch."""
     checkpoints = run.checkpoints
     state, _ = checkpoints.recover()
@@ -113,12 +115,12 @@ def _train(run: Run, observer: RunObserver) -> None:
             phase(observer, "start", "Starting the engine")
             _run_engine(run, planner, folder, observer, state)
         except Stopped as request:
-            if not isinstance(request, Paused):
-                traceback.clear_frames(request.__traceback__)  # they hold the model and the optimizer
-                gc.collect()
-                _write_model(run, observer)
-            raise
-        _write_model(run, observer)
+            if isinstance(request, Paused):
+                raise
+            traceback.clear_frames(request.__traceback__)  # they hold the model and the optimizer
+            gc.collect()
+            return events.RunStopped(earlier_result=_write_result(run, observer))
+        return events.RunFinished(earlier_result=_write_result(run, observer))
 
 
 def _run_engine(run: Run, planner: Planner, folder: Path, observer: RunObserver, state: State) -> None:
@@ -134,15 +136,19 @@ def _run_engine(run: Run, planner: Planner, folder: Path, observer: RunObserver,
             calibrate(planner.target, opened.plan, opened.library_bytes, tokens, seconds)
 
 
-def _write_model(run: Run, observer: RunObserver) -> None:
-    """For a method that trains base weights, write the `model` folder unless it is up to date."""
-    source, checkpoint = earlier_model_folder(run), run.last_checkpoint
-    if run.settings.training_method.trains_base_weights and source and checkpoint and not run.model:
+def _write_result(run: Run, observer: RunObserver) -> int | None:
+    """Choose the run's result, and put it in `adapter/` or `model/`. Return its update if it is not the last."""
+    earlier = choose_earlier_result(run)
+    if earlier:
+        run.checkpoints.publish(earlier)
+    source, checkpoint = earlier_model_folder(run), run.checkpoints.folder(earlier) if earlier else run.last_checkpoint
+    if run.settings.training_method.trains_base_weights and source and checkpoint and (earlier or not run.model):
         writing = phase(observer, "write", "Writing the trained model", stoppable=False)
         with importing_torch():
-            from trickletune.engine.runs.result import write_model
+            from trickletune.engine.export.trained_model import write_model
 
         write_model(run, source, checkpoint, writing)
+    return earlier
 
 
 def _planner(run: Run, observer: RunObserver, checkpoint: Path | None) -> Planner:
@@ -150,9 +156,9 @@ def _planner(run: Run, observer: RunObserver, checkpoint: Path | None) -> Planne
     if not examples.has_had_examples(run):
         planner, store, summary = exact_planner(run.settings, phase(observer, "data", "Reading your examples"))
         preflight(planner, store, run.folder)
-        for line in summary.report.lines():
+        for line in summary.report.lines(sides_text(planner, store)):
             observer.emit(events.Note(message=line))
-        examples.adopt_examples(run, store.folder)
+        examples.adopt_examples(run, store.folder, planned_split(planner, store)[1].tolist())
         return planner
     if problem := examples.examples_problem(run):
         reading = phase(observer, "data", "Reading your examples again")

@@ -1,4 +1,4 @@
-"""Checks the held-out split, the order of samples, and how they are packed."""
+"""Checks the order of samples, and how they are packed."""
 
 import itertools
 
@@ -6,35 +6,10 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from trickletune.engine.data.order import Order, split, total_updates
+from trickletune.engine.data.order import Order, total_updates
 from trickletune.engine.data.packing import Sample, group_by_prefix, pack
-from trickletune.engine.errors import UserError
 
 seeded = settings(derandomize=True, max_examples=60, deadline=None, database=None)
-
-
-@seeded
-@given(
-    st.lists(st.integers(0, 20), min_size=2).filter(lambda g: len(set(g)) > 1), st.floats(0.01, 0.9), st.integers(0, 9)
-)
-def test_duplicates_never_straddle_the_split(groups, share, seed):
-    groups = np.array(groups, np.uint64)
-    training, held_out = split(groups, share, seed)
-    assert sorted([*training, *held_out]) == list(range(len(groups)))
-    assert len(training) and len(held_out)
-    assert not set(groups[training]) & set(groups[held_out])
-
-
-def test_a_sorted_file_is_shuffled_before_the_split():
-    held_out = [split(np.arange(1000, dtype=np.uint64), 0.1, seed)[1] for seed in (0, 0, 1)]
-    assert len(held_out[0]) == 100
-    assert 30 < (held_out[0] < 500).sum() < 70
-    assert held_out[0].tolist() == held_out[1].tolist() != held_out[2].tolist()
-
-
-def test_one_example_cannot_be_split():
-    with pytest.raises(UserError, match="set holdout to 0"):
-        split(np.zeros(5, np.uint64), 0.2, 0)
 
 
 def test_each_epoch_has_every_sample_once_in_a_new_order():

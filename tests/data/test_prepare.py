@@ -7,9 +7,9 @@ import sys
 from dataclasses import asdict
 
 import pytest
-from trickletune.engine.data.prepare import Summary
 from trickletune.engine.data.report import Report
 from trickletune.engine.data.store import DamagedStore
+from trickletune.engine.data.summary import Summary
 from trickletune.engine.files import write_json
 from trickletune.engine.planning.estimate import count_tokens
 from trickletune.engine.runs.folder import Run

@@ -8,9 +8,7 @@ from dataclasses import asdict
 import datasets
 import numpy as np
 import pytest
-from trickletune.engine.data.order import split
 from trickletune.engine.data.packing import Sample
-from trickletune.engine.data.prepare import Summary
 from trickletune.engine.data.report import Report
 from trickletune.engine.data.store import (
     DamagedStore,
@@ -20,6 +18,7 @@ from trickletune.engine.data.store import (
     verify_store,
     write_store,
 )
+from trickletune.engine.data.summary import Summary
 from trickletune.engine.errors import UserError
 from trickletune.engine.files import write_json
 from trickletune.engine.planning.estimate import count_tokens
@@ -139,7 +138,7 @@ def test_an_example_keeps_its_id_its_answer_and_its_other_columns(chat_model, tm
     assert len({example.id for example in examples}) == 11
     assert examples[0].group == examples[10].group
     held_out = [index for index, example in enumerate(examples) if example.split == "held out"]
-    assert held_out == split(store.groups, 0.3, 5)[1].tolist()
+    assert held_out == store.split(0.3, 5)[1].tolist()
 
     write_jsonl(tmp_path / "rows.jsonl", [rows[7], rows[3]])
     assert [example.id for example in count_tokens(settings)[1].examples()] == [examples[7].id, examples[3].id]

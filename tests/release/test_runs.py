@@ -2,14 +2,19 @@
 
 import json
 import zipfile
+from dataclasses import replace
 
 import gguf
 import pytest
 import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
+from trickletune.engine.data.store import TokenStore
+from trickletune.engine.planning.estimate import count_tokens
+from trickletune.engine.runs.examples import adopt_examples
+from trickletune.engine.runs.folder import Run
 
-from tests.support.commands import as_flags, events, trickletune
+from tests.support.commands import events, trickletune
 from tests.support.damage import contents
 from tests.support.release import ON_AMD, ON_INTEL, STORED, has_the_arithmetic_of
 from tests.support.slow_tier import CHAT, PLANNER, READERS, STORED_RUNS
@@ -66,9 +71,12 @@ def base_model(name):
 
 
 def train_again(release, name, out, **changes):
-    given = json.loads((release / "runs" / name / "run.json").read_text(encoding="utf-8"))["given"]
-    chosen = {key: value for key, value in given.items() if value not in (None, [])}
-    trickletune("train", *as_flags(chosen | {"model": release / base_model(name), "out": out} | changes))
+    """Train from the start with a stored run's settings, on examples that are tokenised anew but split as its were."""
+    stored = Run(release / "runs" / name)
+    given = replace(stored.settings_as_given, model=str(release / base_model(name)), out=str(out), **changes)
+    _, held_out = TokenStore(stored.data_folder).split(given.holdout, given.seed)
+    adopt_examples(Run.create(given), count_tokens(given)[1].folder, held_out.tolist())
+    trickletune("resume", out)
 
 
 @pytest.mark.parametrize("method", METHODS)

@@ -6,9 +6,9 @@ import pytest
 from trickletune.engine.hardware.rates import TYPICAL
 from trickletune.engine.hardware.records import known_rates, record_rates
 from trickletune.engine.hardware.target import find_target
-from trickletune.engine.planning.estimate import estimate
 from trickletune.engine.settings import Settings
 from trickletune.engine.workers.calibration import calibrate
+from trickletune.engine.workers.verdicts import estimate
 
 from tests.support.commands import assume_speed_tested
 

@@ -2,9 +2,9 @@
 
 from dataclasses import asdict
 
-from trickletune.engine.data.prepare import Summary
 from trickletune.engine.data.report import Report
 from trickletune.engine.data.store import TokenStore, write_store
+from trickletune.engine.data.summary import Summary
 from trickletune.engine.files import write_json
 from trickletune.engine.planning.layout import Layout
 from trickletune.engine.runs.folder import Run

@@ -6,8 +6,8 @@ from unittest import mock
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 from trickletune.assets import ASSETS
-from trickletune.engine.data.prepare import Summary
 from trickletune.engine.data.report import Report
+from trickletune.engine.data.summary import Summary
 from trickletune.engine.export.origin import Origin
 from trickletune.engine.export.tasks import write_export
 from trickletune.engine.files import write_json

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 from safetensors.torch import load_file
-from trickletune.engine.data.order import Order, split
+from trickletune.engine.data.order import Order
 from trickletune.engine.data.store import TokenStore
 from trickletune.engine.errors import Stopped, UserError
 from trickletune.engine.generation.greedy import Reply, generate
@@ -25,7 +25,7 @@ def test_a_run_equals_a_stock_training_loop(tiny, tmp_path):
 
     named = {name.replace(".default.", "."): p for name, p in stock.named_parameters() if p.requires_grad}
     adam, store = torch.optim.AdamW(named.values(), weight_decay=0.1), TokenStore(tmp_path)
-    training, held_out = split(store.groups, 0.2, 0)
+    training, held_out = store.split(0.2, 0)
     losses, tokens, evals = [], [], [stock_loss(stock, store.read(held_out)).item()]
     for step, indices in enumerate(itertools.islice(Order(training, store.sources, [None], 0).updates(3), 5), 1):
         loss = stock_loss(stock, store.read(indices))

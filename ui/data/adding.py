@@ -7,6 +7,7 @@ import shutil
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from trickletune.engine.files import file_digest
 from trickletune.engine.places import added_folder
 from trickletune.engine.settings import HUB_ROWS, Source
 from trickletune.ui import markup
+from trickletune.ui.transfers import discard_uploads
 
 _SUGGESTED = [(f"{item.about} ({item.licence})", item.id) for item in SUGGESTIONS]
 _CELL_SEPARATOR = "\t"
@@ -67,10 +69,8 @@ def build_data_inputs() -> list[DataInput]:
         with gr.Tab("Hugging Face"):
             from_hub = _build_hub_input()
     return [
-        DataInput(
-            files.upload, [files], lambda paths: [_file_source(Path(path)) for path in paths or []], clears=files
-        ),
-        DataInput(folder.upload, [folder], _folder_source, clears=folder),
+        DataInput(files.upload, [files], partial(_from_uploads, _file_sources), clears=files),
+        DataInput(folder.upload, [folder], partial(_from_uploads, _folder_source), clears=folder),
         DataInput(add_text.click, [pasted], _pasted_source, clears=pasted),
         DataInput(add_table.click, [table], _typed_source),
         from_hub,
@@ -92,18 +92,25 @@ def _text_source(name: str, text: str) -> Source:
     return Source(path=str(path))
 
 
-def _file_source(upload: Path) -> Source:
-    """Keep a copy of an uploaded file, and return it as a source."""
-    return Source(path=str(shutil.copyfile(upload, _path_to_keep(file_digest(upload), upload.name))))
+def _from_uploads(keep: Callable[[list[Path]], list[Source]], paths: list[str] | None) -> list[Source]:
+    """Keep uploaded files as sources, and leave no other copy of them."""
+    try:
+        return keep(list(map(Path, paths or [])))
+    finally:
+        discard_uploads(paths or [])
 
 
-def _folder_source(paths: list[str] | None) -> list[Source]:
+def _file_sources(uploads: list[Path]) -> list[Source]:
+    """Keep a copy of each uploaded file as a source of its own."""
+    return [Source(path=str(shutil.copyfile(path, _path_to_keep(file_digest(path), path.name)))) for path in uploads]
+
+
+def _folder_source(uploads: list[Path]) -> list[Source]:
     """Keep an uploaded folder's files together as one source.
 
     A browser sends neither the folder's name nor its subfolders' names, so the source is named after its first file,
     and files of the same name are numbered.
     """
-    uploads = list(map(Path, paths or []))
     files = sorted((path.name, file_digest(path), path) for path in uploads if path.suffix.lower() in SUFFIXES)
     if not files:
         raise UserError(f"That folder has no file that can be read. These can: {KINDS}.")
@@ -148,6 +155,7 @@ def _build_hub_input() -> DataInput:
         label="Data set",
         info="Pick one, or type any id and press Enter.",
         allow_custom_value=True,
+        elem_classes="typed-id",
     )
     status = gr.HTML(elem_id="hub-status")
     with gr.Row():

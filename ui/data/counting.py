@@ -5,9 +5,12 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 
-from trickletune.engine.data.prepare import Summary
+from trickletune.engine.data.store import TokenStore
+from trickletune.engine.data.summary import Summary
 from trickletune.engine.errors import Stopped, UserError
-from trickletune.engine.planning.estimate import count_tokens, guess_tokens, nothing_left
+from trickletune.engine.planning.estimate import count_tokens, guess_tokens, require_examples, sides_text
+from trickletune.engine.planning.length_limit import cut_text
+from trickletune.engine.planning.planner import Planner
 from trickletune.engine.settings import Settings
 from trickletune.engine.tasks import Progress, TaskKilled
 from trickletune.engine.weights.hub import fetch_tokenizer
@@ -65,8 +68,9 @@ def _count(settings: Settings, on_progress: Progress) -> Count:
         except UserError as error:
             planner, summary = guess_tokens(settings)
             summary.report.notes.append(f"Lengths are a guess, and no row has been tried on the model. {error}")
+            store = None
         else:
-            planner, _, summary = count_tokens(settings, on_progress)
+            planner, store, summary = count_tokens(settings, on_progress)
     except Stopped:
         return Count("")
     except (UserError, OSError) as error:
@@ -77,18 +81,22 @@ def _count(settings: Settings, on_progress: Progress) -> Count:
     except RuntimeError as fault:
         traceback.print_exception(fault)
         return Count(markup.verdict("bad", markup.OWN_FAULT))
-    return _describe(summary, planner.shape.context)
+    return _describe(settings, planner, store, summary)
 
 
-def _describe(summary: Summary, context: int) -> Count:
-    """Turn the data's summary into a verdict. `context` is the longest sequence that the model can read."""
-    report, suggested = summary.report, summary.suggested_limit(context)
-    if report.used:
-        counts = ", ".join(f"{report.count(outcome):,} {outcome}" for outcome in _OUTCOMES)
-        warnings = list(filter(None, [report.warning]))
-        verdict = markup.verdict("info" if warnings else "good", f"{report.lines()[0]} {counts}.", warnings)
+def _describe(settings: Settings, planner: Planner, store: TokenStore | None, summary: Summary) -> Count:
+    """Turn the data's summary into a verdict. There is no store if the lengths are a guess."""
+    report, context = summary.report, planner.shape.context
+    suggested = summary.suggested_limit(context)
+    try:
+        require_examples(settings, summary, context)
+        sides = [sides_text(planner, store)] if store else []
+    except UserError as error:
+        verdict = markup.failure(error)
     else:
-        verdict = markup.verdict("bad", nothing_left(summary, context))
+        counts = ", ".join(f"{report.count(outcome):,} {outcome}" for outcome in _OUTCOMES)
+        warnings = list(filter(None, [report.warning, cut_text(planner.whole_lengths, summary.limit)]))
+        verdict = markup.verdict("info" if warnings else "good", f"{report.lines()[0]} {counts}.", [*sides, *warnings])
     lines = [*map(str, report.findings), *report.notes]
     if summary.full_lengths:
         lines.append(f"The length limit is {summary.limit:,} tokens. Suggested for this data: {suggested:,} or more.")

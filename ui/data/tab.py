@@ -144,7 +144,7 @@ class DataTab:
         try:
             # Only a Hub data set's first rows are fetched, since the rest may take minutes.
             first = replace(source, max_rows=min(_PREVIEW_ROWS, source.max_rows or 1)) if source.hub else source
-            file = files_of(first)[0]
+            file = files_of(first, preview=True)[0]
             understood = file.detected_columns()
             mapping, column_names = understood.mapping, understood.columns
             chosen = [mapping.prompt, mapping.context, mapping.response, mapping.whole]

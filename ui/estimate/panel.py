@@ -8,7 +8,8 @@ import gradio as gr
 from trickletune.engine.errors import UserError
 from trickletune.engine.methods import LORA
 from trickletune.engine.planning.catalogue import catalogue, size_label
-from trickletune.engine.planning.planner import Planner, remedy_text
+from trickletune.engine.planning.planner import Plan, Planner, remedy_text
+from trickletune.engine.planning.shapes import FAMILIES
 from trickletune.ui import markup
 from trickletune.ui.charts import chart, memory_figure
 from trickletune.ui.estimate import views
@@ -48,7 +49,13 @@ class Estimator(ABC):
         self.form = form
         with gr.Row():
             self.model = gr.Dropdown(
-                model_choices(), value=FIRST_MODEL, label="Model", info=model_help, allow_custom_value=True, scale=5
+                model_choices(),
+                value=FIRST_MODEL,
+                label="Model",
+                info=model_help,
+                allow_custom_value=True,
+                scale=5,
+                elem_classes="typed-id",
             )
             method = gr.Radio(
                 [(each.label, name) for name, each in METHOD_TEXTS.items()],
@@ -94,6 +101,13 @@ class Estimator(ABC):
     def planner(self, values: Values) -> tuple[Planner, list[str]]:
         """Return a planner for the widgets' values, and notes on anything that had to be guessed."""
 
+    def plan(self, planner: Planner, values: Values) -> Plan:
+        """Return the plan for another computer, where a model of an unlisted family cannot be tried."""
+        family = planner.shape.model_type
+        return planner.plan().blocked_by(
+            None if family in FAMILIES else f"It may not train: {family} is an untested family."
+        )
+
     def is_on_disk(self, model: str) -> bool:
         """Return whether the model needs no download."""
         return False
@@ -125,14 +139,15 @@ class Estimator(ABC):
         """Plan the run. If it does not fit, offer a button for each remedy that the form can express."""
         try:
             planner, guesses = self.planner(values)
-            plan = planner.plan()
+            plan = self.plan(planner, values)
             needs = views.needs(planner, plan, self.is_on_disk(planner.settings.model))
         except (UserError, OSError) as error:
             return [markup.failure(error), None, "", [], *(gr.Button(visible=False) for _ in self._buttons)]
         remedies = [changes for changes in plan.remedies if all(name in self.form for name in changes)]
         buttons = [gr.Button(f"Use {remedy_text(changes)}", visible=True) for changes in remedies]
         buttons += [gr.Button(visible=False) for _ in self._buttons]
-        verdict = markup.verdict("good" if plan.fits else "bad", plan.verdict, [" ".join(plan.notes + guesses)])
+        tone: markup.Tone = "bad" if not plan.fits else "info" if plan.obstacle else "good"
+        verdict = markup.verdict(tone, plan.verdict, [" ".join(plan.notes + guesses)])
         return [verdict, memory_figure(plan.parts, plan.budget_gib), needs, remedies, *buttons[:_MAX_REMEDIES]]
 
     def _remedy_handler(self, index: int) -> Callable[[list[dict[str, Any]]], Any]:

@@ -10,8 +10,8 @@ from trickletune.engine.errors import UserError
 from trickletune.engine.settings import Settings, read_settings_file
 from trickletune.engine.units import MIB
 from trickletune.ui import markup
-from trickletune.ui.downloads import download_folder
 from trickletune.ui.form import Form, Values
+from trickletune.ui.transfers import discard_uploads, transfer_folder
 
 
 class Sharing:
@@ -50,7 +50,7 @@ class Sharing:
         except UserError as error:
             return gr.DownloadButton(value=None, interactive=False), str(error), ""
         content = as_file(settings).encode(errors="replace")
-        path = download_folder() / hashlib.sha256(content).hexdigest()[:16] / "settings.json"
+        path = transfer_folder() / hashlib.sha256(content).hexdigest()[:16] / "settings.json"
         path.parent.mkdir(exist_ok=True)
         path.write_bytes(content)
         return gr.DownloadButton(value=str(path), interactive=True), as_command(settings), as_python(settings)
@@ -66,6 +66,8 @@ class Sharing:
             settings = Settings.from_json(given)
         except (UserError, OSError) as error:
             return {self._message: markup.failure(error)}
+        finally:
+            discard_uploads([upload])
         without_widget = sorted(given.keys() - {"data", "prompt_column", "response_column"} - set(self._form))
         unused = (
             [f"The app has no place for {', '.join(without_widget)}; the command line does."] if without_widget else []

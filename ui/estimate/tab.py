@@ -7,9 +7,10 @@ from trickletune.engine.errors import UserError
 from trickletune.engine.hardware.target import count_gpus, find_target
 from trickletune.engine.planning.estimate import planner_for
 from trickletune.engine.planning.outlook import outlook
-from trickletune.engine.planning.planner import Planner
+from trickletune.engine.planning.planner import Plan, Planner
 from trickletune.engine.runs.folder import past_runs
 from trickletune.engine.weights.hub import downloaded_models, is_on_disk, use_token
+from trickletune.engine.workers.verdicts import checked_plan
 from trickletune.ui import markup
 from trickletune.ui.estimate.computers import THIS_COMPUTER
 from trickletune.ui.estimate.measuring import Measuring
@@ -75,6 +76,9 @@ class EstimateTab(Estimator):
         if values[self._token]:  # the token box's own handler may run after this one
             use_token(values[self._token])
         return planner_for(self.form.settings(values), tokenise=False, target=self.computer.target(values))
+
+    def plan(self, planner: Planner, values: Values) -> Plan:
+        return super().plan(planner, values) if self.computer.target(values) else checked_plan(planner)
 
     def is_on_disk(self, model: str) -> bool:
         return is_on_disk(model)

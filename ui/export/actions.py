@@ -5,14 +5,13 @@ from pathlib import Path
 from trickletune.engine.api.job import export_run
 from trickletune.engine.errors import UserError
 from trickletune.engine.export import ollama
-from trickletune.engine.export.origin import Origin
+from trickletune.engine.export.adapter import zip_folder
 from trickletune.engine.export.request import Exported, OnStatus, Request, Status
 from trickletune.engine.export.upload import upload
-from trickletune.engine.runs.folder import Run
 from trickletune.engine.tasks import run_with_progress
 from trickletune.engine.units import size_text
 from trickletune.ui import markup
-from trickletune.ui.downloads import zipped
+from trickletune.ui.transfers import new_zip_path
 
 
 def lm_studio_folder() -> Path:
@@ -25,8 +24,6 @@ class Actions:
 
     def __init__(self) -> None:
         self.last: tuple[Request, Exported] | None = None
-        self.download: str | None = None
-        """The last export as a zip, if it is an adapter."""
 
     def save(self, request: Request, on_status: OnStatus) -> str:
         """Export to a folder."""
@@ -49,19 +46,26 @@ class Actions:
 
     def upload(self, name: str, private: bool, on_status: OnStatus) -> str:
         """Upload the last export to the Hugging Face Hub."""
-        if not self.last or not self.last[1].path.exists():
-            raise UserError("The exported folder is no longer there. Export it again first.")
-        request, exported = self.last
+        request, exported = self._last_export()
         status = Status(f"Uploading {size_text(exported.size)}")
         name = name.strip() or request.out.name
         model = run_with_progress(lambda done, total: on_status(status), upload, exported.path, name, private)
         details = ["Only you can see it." if private else "Anyone can see it.", "\u2713 Every file arrived whole."]
         return markup.verdict("good", f"Uploaded to https://huggingface.co/{model}", details)
 
+    def zip_last(self) -> Path:
+        """Write a zip of the last export for the browser, and return its path."""
+        request, exported = self._last_export()
+        zip_folder(exported.path, path := new_zip_path(request.out.name))
+        return path
+
+    def _last_export(self) -> tuple[Request, Exported]:
+        if not self.last or not self.last[1].path.exists():
+            raise UserError("That export is out of date, or its folder is no longer there. Export it again first.")
+        return self.last
+
     def _export(self, request: Request, on_status: OnStatus) -> Exported:
-        self.last, self.download = (request, export_run(request, on_status)), None
-        if request.format == "adapter":
-            self.download = zipped(Origin.choose(Run(request.run), request.step), request.out.name)
+        self.last = request, export_run(request, on_status)
         return self.last[1]
 
 

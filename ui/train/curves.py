@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from html import escape
 from typing import Any
 
 import numpy as np
@@ -73,7 +74,8 @@ def loss_chart(view: RunView, others: Mapping[str, Sequence[Step]]) -> Figure | 
     ]
     for name, steps in others.items():
         smoothed = _smoothed(_series(step.loss for step in steps))
-        traces.append(_line(steps, smoothed, name, mode="lines", line={"dash": "dash"}))
+        as_text = escape(name, quote=False)  # Plotly reads a few HTML tags in a name, and links are among them
+        traces.append(_line(steps, smoothed, as_text, mode="lines", line={"dash": "dash"}))
     return _by_update(view, traces, "Loss (lower is better)", 290, showlegend=True)
 
 

@@ -63,7 +63,9 @@ class PastRuns:
         if continuing:
             settings = replace(settings, **starting_point(run))
         what = "It will start from what that run learned, with" if continuing else "The next run has"
-        message = markup.verdict("good", f"{what} the same data and settings. Change any, then click Start.")
+        replay = ["If you change the data, that run's examples are mixed in, so that it keeps what they taught."]
+        headline = f"{what} the same data and settings. Change any, then click Start."
+        message = markup.verdict("good", headline, replay if continuing and settings.replay else [])
         return self._form.values(settings) | {self._message: message}
 
     def _ask_to_delete(self, run: Run) -> dict[Any, Any]:

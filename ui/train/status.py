@@ -1,5 +1,6 @@
 """Says how a run is going, and draws the strip of decoder blocks that shows which one is at work."""
 
+import math
 import time
 from itertools import pairwise
 
@@ -7,11 +8,13 @@ from trickletune.engine.errors import UserError
 from trickletune.engine.evaluation.trend import Trend
 from trickletune.engine.events import Ending, RunFailed, RunPaused, RunStopped
 from trickletune.engine.planning.stages import blocks_text
+from trickletune.engine.runs.result import Result
 from trickletune.engine.units import duration_text, size_text
 from trickletune.ui import markup
 from trickletune.ui.run_view import RunView
 
 _RECENT_STEPS = 20
+_ENOUGH_RECALLED = 0.8
 _SLEEP_GAP_FACTOR = 10  # a gap of so many times an update's length, plus a minute, means that the computer slept
 _TRENDS: dict[Trend, str] = {
     "too early": "",
@@ -100,26 +103,43 @@ def _ending(view: RunView, ending: Ending) -> str:
     if isinstance(ending, RunPaused):
         freed = "Its memory is free again, and you can turn the computer off. Click Resume to carry on."
         return markup.verdict("info", f"Paused after {len(view.steps):,} updates.", [freed])
-    adapter, model = view.run.adapter, view.run.model
-    if not (adapter or model):
+    if not (tuned_weights := view.run.adapter or view.run.model):
         if view.steps:
             return markup.verdict("info", f"Ended after {len(view.steps):,} updates, but its result is not there.")
         return markup.verdict("info", "Stopped before the first update, so nothing was learned.")
-    saved = (
-        f"The new model is in {model}" if model else f"The adapter, which holds what the model learned, is in {adapter}"
-    )
-    advice = _TRENDS[view.trend].replace("It is learning.", "It was still learning, so Train more may help.")
-    if view.run.settings.preset == "quick" and view.trend in ("too early", "learning", "levelled off"):
-        advice = "That was a quick test. For the real run, choose Balanced below and click Start."
-    if view.better_checkpoint:
-        advice += f" It was at its best at update {view.best_step:,}: choose that checkpoint on the Try tab."
-    details = list(filter(None, [advice, saved]))
+    result = Result(view.run, tuned_weights)
+    saved = "The new model is in" if view.run.model else "The adapter, which holds what the model learned, is in"
+    tone, headline = _outcome(view, ending, result)
+    details = [_advice(view), f"The result is {result.description}.", f"{saved} {tuned_weights}"]
+    return markup.verdict(tone, headline, filter(None, details))
+
+
+def _outcome(view: RunView, ending: Ending, result: Result) -> tuple[markup.Tone, str]:
+    """Judge the result: by recall if nothing was held out, and otherwise by its own held-out loss."""
+    has_diverged = view.trend == "diverging" and not ending.earlier_result
     if isinstance(ending, RunStopped):
-        return markup.verdict("good", f"Stopped after {len(view.steps):,} of {view.planned_steps:,} updates.", details)
-    losses = [event.loss for event in view.evals if event.loss is not None]
-    if len(losses) < 2:
-        return markup.verdict("good", "Finished.", details)
-    change = f"from {losses[0]:.2f} to {losses[-1]:.2f}"
-    if losses[-1] < losses[0]:
-        return markup.verdict("good", f"Finished. On examples it never saw, the loss fell {change}.", details)
-    return markup.verdict("info", f"Finished, but on examples it never saw, the loss went {change}.", details)
+        headline = f"Stopped after {len(view.steps):,} of {view.planned_steps:,} updates."
+        return "info" if has_diverged else "good", headline
+    losses = [event.loss for event in view.evals if event.step <= (result.step or len(view.steps))]
+    if len(losses) < 2 or losses[0] is None:
+        if view.recall:
+            return "good" if _recalls_enough(view) else "info", f"Finished. {view.recall.sentence}"
+        return ("info", "Finished, but the loss rose.") if has_diverged else ("good", "Finished.")
+    before, after = losses[0], math.inf if losses[-1] is None else losses[-1]
+    if after >= before:
+        return "info", f"Finished, but on examples it never saw, the loss went from {before:.2f} to {after:.2f}."
+    return "good", f"Finished. On examples it never saw, the loss fell from {before:.2f} to {after:.2f}."
+
+
+def _recalls_enough(view: RunView) -> bool:
+    return view.recall is not None and view.recall.recalled >= _ENOUGH_RECALLED * view.recall.asked
+
+
+def _advice(view: RunView) -> str:
+    """Say what the curves and the recall suggest doing next."""
+    if view.run.settings.preset == "quick" and view.trend in ("too early", "learning", "levelled off"):
+        return "That was a quick test. For the real run, choose Balanced below and click Start."
+    if view.recall and not view.evals and view.trend != "diverging":
+        return "" if _recalls_enough(view) else "If it should give them word for word, click Train more."
+    advice = _TRENDS[view.trend].replace("It is learning.", "It was still learning, so Train more may help.")
+    return f"{advice} {view.recall.sentence}".strip() if view.recall else advice

@@ -7,19 +7,20 @@ from pathlib import Path
 from typing import Any
 
 import gradio as gr
+from trickletune.engine.api.job import export_run
 from trickletune.engine.api.recipes import changed_settings
 from trickletune.engine.errors import UserError
 from trickletune.engine.events import RunStopped, Step
-from trickletune.engine.export.origin import Origin
-from trickletune.engine.planning.estimate import estimate
+from trickletune.engine.export.request import Request, plain_name
+from trickletune.engine.planning.starting_point import starting_notes
 from trickletune.engine.runs.event_log import EventLog
 from trickletune.engine.runs.folder import past_runs
 from trickletune.engine.runs.repair import restore_adapter
 from trickletune.engine.settings import Settings
+from trickletune.engine.workers.verdicts import estimate
 from trickletune.ui import markup
 from trickletune.ui.charts import chart
 from trickletune.ui.data.goals import FIRST_GOAL, GOALS
-from trickletune.ui.downloads import zipped
 from trickletune.ui.events import on_any
 from trickletune.ui.follower import Follower
 from trickletune.ui.form import Form, Values
@@ -30,6 +31,7 @@ from trickletune.ui.train.curves import detail_charts, loss_chart
 from trickletune.ui.train.moved_model import MovedModel
 from trickletune.ui.train.past_runs import PastRuns
 from trickletune.ui.train.status import run_status
+from trickletune.ui.transfers import OnDemandDownload, new_zip_path
 
 _PRESETS = [("Quick test", "quick"), ("Balanced", "balanced"), ("Thorough", "thorough")]
 # These settings are visible on the tabs, or named in the verdict, so the list of changed settings leaves them out.
@@ -40,7 +42,8 @@ _ADVANCED = (
     {"lr": "Learning rate", "schedule": "Schedule", "warmup": "Warm-up", "weight_decay": "Weight decay"},
     {"alpha": "Alpha", "dropout": "Dropout", "rslora": "rsLoRA", "clip": "Clipping"},
     {"optimizer": "Optimizer", "dtype": "Number format", "seed": "Seed", "chat_format": "Chat format"},
-    {"save_minutes": "Save time", "keep_every": "Milestones", "from_adapter": "Starting adapter", "window": "Window"},
+    {"save_minutes": "Save time", "keep_every": "Milestones", "window": "Window"},
+    {"from_adapter": "Starting adapter", "replay": "Replay the earlier run's examples"},
 )
 
 
@@ -55,8 +58,7 @@ class TrainTab:
             self._pause = gr.Button("Pause", visible=False)
             self._stop = gr.Button("Stop and keep", variant="stop", visible=False)
             self._resume = gr.Button("Resume", variant="primary", visible=False)
-            self._download = gr.DownloadButton("Download the adapter", visible=False)
-            self._best = gr.DownloadButton("Download the best checkpoint", visible=False)
+            self._download = OnDemandDownload("Download the adapter")
             self._more = gr.Button("Train more", visible=False)
             self._build_on = gr.Button("Teach it conversations next", visible=False)
             self._try = next_step("try it", "try", visible=False)
@@ -109,6 +111,7 @@ class TrainTab:
             self._more.click(_with_checking_notice(follower.train_more), outputs=self._answer, show_progress="hidden"),
             self._moved.connect(self._answer),
         ]
+        self._download.connect(self._zip_adapter, self._answer)
         self._stop.click(lambda: follower.request("stop"), queue=False)
         self._pause.click(lambda: follower.request("pause"), queue=False)
         filled = self._build_on.click(self._use_as_base, outputs=form.widgets, show_progress="hidden")
@@ -128,12 +131,24 @@ class TrainTab:
             self._pause,
             self._resume,
             self._stop,
-            self._download,
-            self._best,
+            self._download.button,
             self._more,
             self._build_on,
             self._try,
         ]
+
+    def _zip_adapter(self) -> Iterator[tuple[str, str]]:
+        """Export the run's result as a zip, and yield the status and then the zip's address."""
+        yield markup.verdict("info", "Making the zip...") + markup.progress_bar(0, 0), ""
+        try:
+            if (view := self._follower.snapshot()) is None:
+                raise UserError("There is no run to download. Open one under Past runs.")
+            out = new_zip_path(f"{plain_name(view.run.folder.name)[:50]}-adapter")
+            exported = export_run(Request(run=view.run.folder, format="adapter", out=out))
+        except (UserError, OSError) as error:
+            yield markup.failure(error), ""
+        else:
+            yield markup.verdict("good", f"Downloading {out.name}", exported.notes), self._download.address_of(out)
 
     def _use_as_base(self) -> Any:
         """Fill in the form for a new run on conversations, with this run's model as its base."""
@@ -153,14 +168,14 @@ class TrainTab:
             plan = estimate(settings := self._form.settings(values), tokenise=False)
         except (UserError, OSError) as error:
             return markup.failure(error)
-        if not plan.fits:
+        if plan.obstacle or not plan.fits:
             return markup.verdict("bad", plan.verdict, ["Change it on the Estimate tab."])
         chosen = f"{plan.settings.model} on {', '.join(source.name for source in plan.settings.all_sources)}"
         chosen += f" ({METHOD_TEXTS[plan.settings.method].label})"
         return markup.verdict(
             "info",
             f"{'Next run' if view else 'Ready to train'}: {chosen}.",
-            [plan.verdict, *_changed_settings_note(settings)],
+            [plan.verdict, *starting_notes(settings), *_changed_settings_note(settings)],
         )
 
     def _refresh(self, shown: str, overlaid: list[str] | None) -> dict[Any, Any]:
@@ -184,24 +199,20 @@ class TrainTab:
 
     def _buttons(self, view: RunView) -> dict[Any, Any]:
         """Show the buttons that apply to the run as it is now."""
-        has_ended, name = view.ending is not None, view.run.folder.name
+        has_ended = view.ending is not None
         is_working = not has_ended and not view.stopping
         resume_comes_next = view.can_resume and not isinstance(view.ending, RunStopped)
-        adapter = best = None
+        has_adapter = False
         with suppress(UserError, OSError):  # the run's files are damaged, which Try and Export will explain
             if has_ended:
                 restore_adapter(view.run)
-            if has_ended and (folder := view.run.adapter):
-                adapter = zipped(Origin(view.run, folder), f"{name}-adapter")
-            if adapter and (folder := view.better_checkpoint):
-                best = zipped(Origin(view.run, folder), f"{name}-{folder.name}")
+                has_adapter = view.run.adapter is not None
         return {
             self._setup: gr.Column(visible=has_ended),
             self._pause: gr.Button(visible=is_working),
             self._stop: gr.Button("Stop and keep" if view.steps else "Cancel", visible=is_working),
             self._resume: gr.Button(visible=view.can_resume, variant="primary" if resume_comes_next else "secondary"),
-            self._download: gr.DownloadButton(value=adapter, visible=bool(adapter)),
-            self._best: gr.DownloadButton(value=best, visible=bool(best)),
+            self._download.button: gr.Button(visible=has_adapter),
             self._more: gr.Button(visible=view.is_finished),
             self._build_on: gr.Button(visible=view.is_finished and bool(view.run.model)),
             self._try: gr.Button(

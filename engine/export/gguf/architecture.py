@@ -55,6 +55,11 @@ class Converted:
             yield Piece(self.convert(base), converted)
 
 
+def _are_equal(one: Weight, other: Weight) -> bool:
+    pairs = zip(one.pieces(), other.pieces(), strict=False)
+    return one == other or all(torch.equal(mine.value, theirs.value) for mine, theirs in pairs)
+
+
 @dataclass
 class Architecture:
     """A model's architecture as GGUF describes it. Creating one raises `CannotWrite` if llama.cpp would differ."""
@@ -194,10 +199,12 @@ class Architecture:
             if name is None:
                 raise CannotWrite(f"llama.cpp's {self.name} has no place for {inner}")
             tensors[name] = self._converted(name, model.weight(f"{prefix}.{inner}"))
-        if not meta_model.model.all_tied_weights_keys:
+        # A config may say that the head is tied while the files hold another. transformers then uses that one.
+        has_own_head = not _are_equal(model.weight(head), tensors["token_embd.weight"].weights[0])
+        if has_own_head or not meta_model.tied:
             if self._arch != _Arch.GEMMA2:
                 tensors["output.weight"] = Converted([model.weight(head)])
-            elif not self.meta_model.model.all_tied_weights_keys:  # otherwise it is only the embeddings, in 4 bits
+            elif meta_model.tied or not self.meta_model.tied:  # otherwise it is only the embeddings, in 4 bits
                 raise CannotWrite("it has an output layer of its own, and llama.cpp's gemma2 uses the embeddings")
         return tensors
 

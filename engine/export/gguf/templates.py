@@ -33,15 +33,13 @@ def _go_literal(text: str) -> str:
     return _escaped(text, lambda c: f"\\u{ord(c):04x}" if ord(c) < 2**16 else f"\\U{ord(c):08x}")
 
 
-def _jinja_literal(text: str) -> str:
+def jinja_literal(text: str) -> str:
     """Quote text with only the escapes that every implementation of Jinja knows."""
     return _escaped(text, lambda c: {"\\": "\\\\", '"': '\\"', "\r": "\\r"}.get(c, c))
 
 
 _GO = _Language(_go_literal, "{{- if %s }}%s{{- else }}%s{{- end }}", "$system", "$first", "$last")
-_JINJA = _Language(
-    _jinja_literal, "{%%- if %s %%}%s{%%- else %%}%s{%%- endif %%}", "ns.system", "ns.first", "loop.last"
-)
+_JINJA = _Language(jinja_literal, "{%%- if %s %%}%s{%%- else %%}%s{%%- endif %%}", "ns.system", "ns.first", "loop.last")
 
 
 def _parts(prompt: PromptTemplate, language: _Language) -> tuple[str, str, str]:
@@ -91,10 +89,10 @@ def jinja_template(prompt: PromptTemplate) -> str:
         "{%- endif %}",
     ]
     lines = [
-        "{%- set ns = namespace(first=true, system=" + _jinja_literal(prompt.system) + ") %}",
+        "{%- set ns = namespace(first=true, system=" + jinja_literal(prompt.system) + ") %}",
         '{%- for message in messages %}{%- if message.role == "system" and message.content %}',
         "{%- set ns.system = message.content %}{%- endif %}{%- endfor %}",
-        "{{- " + _jinja_literal(prompt.start) + " }}",
+        "{{- " + jinja_literal(prompt.start) + " }}",
         "{%- for message in messages %}",
         *(["{%- if loop.last %}" + question + "{{- message.content }}{%- endif %}"] if prompt.continues else turn),
         "{%- endfor %}",

@@ -1,0 +1,57 @@
+"""Decides which examples are learned, and which are held out to test on.
+
+An example's side follows from a hash of its content and the seed, and not from its place or from the other rows. So it
+keeps its side when rows are added, and a smaller held-out share is always part of a larger one.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+from trickletune.engine.data.report import hash64
+from trickletune.engine.errors import UserError
+
+TRAITS = np.dtype([("family", "<u8"), ("fact", "i1"), ("replayed", "?"), ("earlier_side", "i1")])
+"""What the split knows of each sample: its family of near-twins, the kind of fact that it states, whether it was taken
+over from the run that this one continues, and the side that its family had in that run."""
+NO_FACT, LONG_FACT, BRIEF_FACT = range(3)
+UNSEEN, LEARNED, HELD_OUT = range(3)
+
+_ONE_EXAMPLE = "There is only one distinct example, so none can be held out. Add more, or set holdout to 0."
+
+
+def family_ranks(families: NDArray[np.uint64], seed: int) -> NDArray[np.float64]:
+    """Return a number from 0 to 1 for each family, which depends only on that family and the seed."""
+    return np.array([hash64(b"%d/%d" % (seed, family)) / 2**64 for family in families.tolist()])
+
+
+def split_by_content(traits: NDArray[np.void], share: float, seed: int, spare_facts: bool) -> NDArray[np.bool_]:
+    """Return whether each sample is held out. Each family is, with a probability of `share`.
+
+    A family that an earlier run had keeps its side. With `spare_facts`, a family that states a fact is always learned.
+    """
+    if not share and not traits["replayed"].any():
+        return np.zeros(len(traits), bool)
+    families, firsts, family_of = np.unique(traits["family"], return_index=True, return_inverse=True)
+    first = traits[firsts]  # a run's own samples come before the replayed ones
+    ranks, can_be_spared = family_ranks(families, seed), ~((first["fact"] != NO_FACT) & spare_facts) & (share > 0)
+    is_open = can_be_spared & (first["earlier_side"] == UNSEEN)
+    held = (is_open & (ranks < share)) | ((first["earlier_side"] == HELD_OUT) & (can_be_spared | first["replayed"]))
+    if is_open.any() and not held.any():  # by chance, among few examples
+        held[np.where(is_open, ranks, np.inf).argmin()] = True
+    if held.all():
+        if len(families) > 1 or spare_facts:
+            held[ranks.argmax()] = False
+        else:
+            raise UserError(_ONE_EXAMPLE)
+    return np.take(held, family_of)
+
+
+def split_by_shuffling(groups: NDArray[np.uint64], share: float, seed: int) -> NDArray[np.bool_]:
+    """Return whether each sample is held out, in a store from version 0.1.0. Its runs keep their split."""
+    if not share:
+        return np.zeros(len(groups), bool)
+    _, member_of, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+    if len(sizes) < 2:
+        raise UserError(_ONE_EXAMPLE)
+    order = np.random.default_rng([seed, 0]).permutation(len(sizes))
+    taken = np.searchsorted(np.cumsum(sizes[order]), max(1, round(share * len(groups))), side="right")
+    return np.isin(member_of, order[: np.clip(taken, 1, len(sizes) - 1)])

@@ -1,0 +1,83 @@
+"""Makes a plan's verdict true of the whole run. The planner knows only memory, but `train` refuses for more."""
+
+import json
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+import huggingface_hub as hf
+from trickletune.engine.errors import UserError
+from trickletune.engine.files import drive_of, require_space
+from trickletune.engine.places import home
+from trickletune.engine.planning.catalogue import catalogue
+from trickletune.engine.planning.estimate import planner_for
+from trickletune.engine.planning.footprint import copy_bytes, model_bytes, run_bytes
+from trickletune.engine.planning.planner import Plan, Planner
+from trickletune.engine.planning.shapes import FAMILIES
+from trickletune.engine.planning.starting_point import require_learning, starting_notes
+from trickletune.engine.settings import Settings
+from trickletune.engine.tasks import run_task
+from trickletune.engine.weights.checkpoint import read_checkpoint
+from trickletune.engine.weights.hub import download_cache, fetch_config, has_tokenizer, is_on_disk, local_folder
+from trickletune.engine.weights.nf4_cache import has_nf4_copy
+from trickletune.engine.workers.tasks import family_problem
+
+
+def estimate(settings: Settings, tokenise: bool = True) -> Plan:
+    """Return the plan for some settings on this computer. Of the model, this downloads only its config."""
+    planner, guesses = planner_for(settings, tokenise)
+    plan = checked_plan(planner)
+    return replace(plan, notes=[*plan.notes, *guesses, *starting_notes(settings)])
+
+
+def checked_plan(planner: Planner) -> Plan:
+    """Return the planner's plan, having checked the settings, the model and the drives as `train` would."""
+    settings = planner.settings
+    require_learning(settings)
+    home()  # refuses if its drive is gone
+    is_listed = planner.shape.model_type in FAMILIES
+    if not is_listed and (problem := _family_problem(json.dumps(fetch_config(settings.model)))):
+        raise UserError(problem)
+    plan = planner.plan().blocked_by(_model_obstacle(settings.model))
+    if not plan.fits:
+        return plan
+    try:
+        require_disk(planner, plan)
+    except UserError as error:
+        return replace(plan, fits=False, verdict=f"Does not fit on the disk. {error}")
+    return plan
+
+
+@cache
+def _family_problem(config: str) -> str | None:
+    """Try an unlisted family once. That takes some seconds, and the page estimates again at every change."""
+    return run_task(family_problem, config)
+
+
+def _model_obstacle(model: str) -> str | None:
+    """Say what the user must still do to get the model. A folder whose weights cannot be used is refused."""
+    if folder := local_folder(model):
+        if all(path.suffix in (".json", ".md") for path in folder.iterdir()) and not has_tokenizer(model):
+            return f"It cannot be trained yet: {folder} holds only the model's config."
+        read_checkpoint(folder)
+        return None if has_tokenizer(model) else f"It cannot be trained yet: {folder} has no tokenizer files."
+    if model in catalogue() and catalogue()[model].gated and not is_on_disk(model) and not hf.get_token():
+        return f"It cannot be downloaded yet: {model} is gated, and needs an access token."
+    return None
+
+
+def require_disk(planner: Planner, plan: Plan) -> None:
+    """Refuse a new run unless each drive has room for its part of the download, a 4-bit copy and the run."""
+    settings, shape = plan.settings, planner.shape
+    examples = 1 if planner.lengths is None else len(planner.lengths)
+    copy = copy_bytes(plan, shape)
+    if copy and not plan.obstacle and has_nf4_copy(settings):
+        copy = 0
+    needs = [
+        ("the download", download_cache(), 0 if is_on_disk(settings.model) else model_bytes(shape)),
+        ("the 4-bit copy", home(), copy),
+        ("the run", Path(settings.out or home()), run_bytes(plan, shape, examples)),
+    ]
+    for _, folder, _ in needs:
+        on_this_drive = {name: size for name, other, size in needs if size and drive_of(other) == drive_of(folder)}
+        require_space(folder, sum(on_this_drive.values()), " with ".join(on_this_drive).capitalize())

@@ -1,0 +1,76 @@
+"""Keeps the files that pass between the browser and the app in the user's own storage, and only for as long as needed.
+
+Left to itself, Gradio puts them in the system's temporary folder, where others can read them and nothing removes them.
+"""
+
+import os
+import shutil
+import uuid
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import gradio as gr
+from trickletune.engine.errors import UserError
+from trickletune.engine.places import home, homes, own_folder
+
+_FOLDER_NAME = "in-transit"
+_VARIABLE = "GRADIO_TEMP_DIR"
+_START_DOWNLOAD_JS = """(address) => {
+  if (address) Object.assign(document.createElement("a"), { href: address, download: "" }).click();
+}"""
+
+
+def open_transfers() -> None:
+    """Make an empty folder that only this user can open, and have Gradio use it. Call this before building the page."""
+    close_transfers()  # an app whose terminal was closed had no time to
+    try:
+        folder = home() / _FOLDER_NAME
+    except UserError:  # its drive is gone, which the page will explain
+        folder = own_folder() / _FOLDER_NAME
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    os.environ[_VARIABLE] = str(folder)
+
+
+def close_transfers() -> None:
+    for folder in homes():
+        shutil.rmtree(folder / _FOLDER_NAME, ignore_errors=True)
+
+
+def transfer_folder() -> Path:
+    """Return the folder from which Gradio will serve a file to the browser."""
+    return Path(os.environ[_VARIABLE])
+
+
+def discard_uploads(paths: Iterable[str]) -> None:
+    """Delete Gradio's copies of dropped files, once they have been kept or refused."""
+    for path in map(Path, paths):
+        if _FOLDER_NAME in path.parts:
+            path.unlink(missing_ok=True)
+
+
+def new_zip_path(name: str) -> Path:
+    """Return where to write a zip for the browser, having deleted any earlier one."""
+    zips = transfer_folder() / "zips"
+    shutil.rmtree(zips, ignore_errors=True)
+    (folder := zips / uuid.uuid4().hex).mkdir(parents=True)
+    return folder / f"{name}.zip"
+
+
+class OnDemandDownload:
+    """A button whose file is made when it is clicked. Gradio's own download button needs its file beforehand."""
+
+    def __init__(self, label: str) -> None:
+        self.button = gr.Button(label, visible=False)
+        self.address = gr.Textbox(visible=False)
+        """The handler's output: `address_of` the file, or nothing if none was made."""
+
+    @staticmethod
+    def address_of(path: Path) -> str:
+        return f"/gradio_api/file={quote(path.as_posix())}"
+
+    def connect(self, handler: Any, status: gr.HTML) -> None:
+        """Call `handler` at a click. It yields pairs of a status and an address, and the last address is downloaded."""
+        made = self.button.click(handler, outputs=[status, self.address], show_progress="hidden")
+        made.then(None, self.address, js=_START_DOWNLOAD_JS)
