@@ -50,9 +50,8 @@ def measure(model_name: str, lesson: Lesson, **settings: Any) -> str:
         run = TrainingJob(Settings(model=model_name, data=str(data), out=f"{folder}/run", **settings)).train()
         assert run.adapter
         right, loss = mark(model_name, run.adapter, lesson)
-        steps = [event for event in run.events if event["kind"] == "step"]
-        seconds = sum(step["seconds"] for step in steps)
-        return f"{run.settings.epochs} | {len(steps)} | {seconds:.0f} | {right} of {len(lesson.asked)} | {loss:.3f}"
+        updates = sum(event["kind"] == "step" for event in run.events)
+        return f"{run.settings.epochs} | {updates} | {right} of {len(lesson.asked)} | {loss:.3f}"
 
 
 def main() -> None:
@@ -65,7 +64,7 @@ def main() -> None:
     arguments = parser.parse_args()
     kinds: dict[str, Any] = {"facts": lessons.facts, "formats": lessons.formats, "labels": lessons.labels}
     kinds["voice"] = partial(lessons.voice, alpaca=arguments.alpaca)
-    print("| Kind | Rows | Preset | Epochs | Updates | Seconds | Right | Loss |")
+    print("| Kind | Rows | Preset | Epochs | Updates | Right | Loss |")
     for kind, _, sizes in (case.partition(":") for case in arguments.cases):
         for lesson in (kinds[kind](int(size)) for size in sizes.split(",")):
             for preset in arguments.presets:

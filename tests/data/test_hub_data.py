@@ -1,8 +1,12 @@
 """Checks fetching Hugging Face data sets, against a local stub of the Hub."""
 
 import json
+from collections import Counter
 
+import datasets
 import pytest
+from trickletune.engine.data import hub_data
+from trickletune.engine.tasks import no_progress
 
 from tests.support.commands import trickletune
 from tests.support.data import exchange
@@ -21,11 +25,29 @@ def examples(*flags):
 
 
 def test_a_config_a_split_and_a_row_cap(hub, monkeypatch):
-    first = [exchange(f"Add {number}", str(2 * number)) for number in range(3)]
-    assert examples("org/sums", "--config", "main", "--max-rows", 3) == first
+    first = examples("org/sums", "--config", "main", "--max-rows", 3)
+    every = [exchange(f"Add {number}", str(2 * number)) for number in range(300)]
+    assert (len(first), first) == (3, [example for example in every if example in first])
     assert examples("org/sums", "--config", "main", "--split", "test")[-1] == exchange("Add 299", "598")
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     assert examples("org/sums", "--config", "main", "--max-rows", 3) == first
+
+
+def test_a_data_set_that_is_sorted_by_label_is_sampled_across_it(hub):
+    result = trickletune("data", "--hub", "org/sorted", "--max-rows", 60)
+    labels = Counter(json.loads(line)["messages"][-1]["content"] for line in result.stdout.splitlines())
+    assert (labels.total(), labels.keys()) == (60, {"sad", "calm", "glad"})
+    assert min(labels.values()) >= 12
+    assert "60 of its 900 rows are drawn at random" in result.stderr
+
+
+def test_a_data_set_that_is_too_large_to_read_is_sampled_from_each_of_its_files(monkeypatch):
+    monkeypatch.setattr(hub_data, "_LEAST_BYTES_READ", 4000)
+    monkeypatch.setattr(hub_data, "_BYTES_READ_PER_ROW", 1)
+    data = datasets.Dataset.from_list([{"label": n // 1000} for n in range(4000)]).to_iterable_dataset(4)
+    rows, note = hub_data._sample(data, 40, no_progress)
+    assert (len(rows), {row["label"] for row in rows}) == (40, {0, 1, 2, 3})
+    assert "too large to read whole" in note
 
 
 def test_class_labels_become_their_names(hub):

@@ -91,13 +91,13 @@ def test_tokenising_json_imports_no_library_that_it_does_not_need(chat_model, qu
     program = """
 import sys
 from pathlib import Path
-from trickletune.engine.data.prepare import Limits
+from trickletune.engine.data.prepare import Ingredients, Limits
 from trickletune.engine.data.tasks import tokenise_into
 from trickletune.engine.settings import Settings
 from trickletune.engine.tasks import no_progress
 
 folder, model, data = sys.argv[1:]
-tokenise_into(no_progress, Path(folder), Settings(model=model, data=data), Path(model), Limits(64, 64))
+tokenise_into(no_progress, Path(folder), Ingredients(Settings(model=model, data=data), Path(model), Limits(64, 64)))
 print(*(name for name, module in sys.modules.items() if module))
 """
     command = [sys.executable, "-c", program, tmp_path, chat_model, questions]

@@ -134,7 +134,7 @@ def test_an_example_keeps_its_id_its_answer_and_its_other_columns(chat_model, tm
     settings = Settings(model=chat_model, data=write_jsonl(tmp_path / "rows.jsonl", [*rows, rows[0]]))
     store = count_tokens(settings)[1]
     examples = list(store.examples(holdout=0.3, seed=5))
-    assert examples[3].details == Details(True, "3 <|im_end|>", {"label": True, "Ticket": "T3"})
+    assert examples[3].details == Details(True, "3 <|im_end|>", {"label": True, "Ticket": "T3"}, "3?")
     assert len({example.id for example in examples}) == 11
     assert examples[0].group == examples[10].group
     held_out = [index for index, example in enumerate(examples) if example.split == "held out"]

@@ -4,9 +4,10 @@ import pytest
 import torch
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 from trickletune.engine.errors import UserError
 from trickletune.engine.export import merged
+from trickletune.engine.files import read_json_object
 from trickletune.engine.runs.folder import Run
 from trickletune.engine.streaming.adapter import AdapterSpec
 from trickletune.engine.weights import saving
@@ -47,8 +48,10 @@ def test_logits_equal_base_plus_adapter_under_the_sources_own_keys_and_files(tmp
     export_here(run, "merged", out)
     assert error_against_peft(run, out) < 1e-3
     assert read_checkpoint(out).keys() == read_checkpoint(model).keys()
-    for path in model.glob("*.j*"):
+    for path in set(model.glob("*.j*")) - {model / "generation_config.json"}:
         assert (out / path.name).read_bytes() == path.read_bytes()
+    stop = {"eos_token_id": [AutoTokenizer.from_pretrained(model).eos_token_id]}  # which this model did not list
+    assert read_json_object(out / "generation_config.json") == read_json_object(model / "generation_config.json") | stop
 
 
 @pytest.mark.parametrize(

@@ -2,10 +2,13 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 from playwright.sync_api import expect
 from trickletune.engine.api.recipes import as_file
+from trickletune.engine.data.store import TokenStore
+from trickletune.engine.runs.folder import Run
 from trickletune.engine.settings import read_settings_file
 
 from tests.support.browser import open_page, pick, running_app
@@ -22,9 +25,13 @@ def test_the_remembered_choices_train_again_on_the_chosen_drive(release, app_fol
     [released] = runs.iterdir()
     trickletune("train", "--settings", app_folder / "choices.json", "--dtype", "fp32")
     [run] = set(runs.iterdir()) - {released}
-    ours, theirs = ([(event["tokens"], event["loss"]) for event in events(each, "step")] for each in (run, released))
-    assert len(theirs) == 10
-    assert ours == [(tokens, pytest.approx(loss, rel=1e-4)) for tokens, loss in theirs]
+    # A new run is split by content, so its losses are other ones. It must still have the same settings and examples.
+    ours, theirs = Run(run), Run(released)
+    assert replace(ours.settings_as_given, out=None, dtype="auto") == replace(
+        theirs.settings_as_given, out=None, dtype="auto"
+    )
+    assert list(TokenStore(ours.data_folder).batches()) == list(TokenStore(theirs.data_folder).batches())
+    assert len(events(run, "step")) == len(events(released, "step")) == 10
 
 
 def test_the_speed_test_is_remembered_until_it_is_repeated(app_folder):

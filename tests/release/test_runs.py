@@ -74,7 +74,7 @@ def train_again(release, name, out, **changes):
     """Train from the start with a stored run's settings, on examples that are tokenised anew but split as its were."""
     stored = Run(release / "runs" / name)
     given = replace(stored.settings_as_given, model=str(release / base_model(name)), out=str(out), **changes)
-    _, held_out = TokenStore(stored.data_folder).split(given.holdout, given.seed)
+    _, held_out = TokenStore(stored.data_folder).split(stored.settings.holdout, given.seed)
     adopt_examples(Run.create(given), count_tokens(given)[1].folder, held_out.tolist())
     trickletune("resume", out)
 

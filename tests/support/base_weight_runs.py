@@ -5,10 +5,10 @@ from dataclasses import asdict
 from trickletune.engine.data.report import Report
 from trickletune.engine.data.store import TokenStore, write_store
 from trickletune.engine.data.summary import Summary
+from trickletune.engine.export.trained_model import write_model
 from trickletune.engine.files import write_json
 from trickletune.engine.planning.layout import Layout
 from trickletune.engine.runs.folder import Run
-from trickletune.engine.runs.result import write_model
 from trickletune.engine.settings import Settings
 from trickletune.engine.spec import RunSpec
 from trickletune.engine.streaming.devices import Device

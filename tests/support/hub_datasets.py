@@ -30,6 +30,7 @@ def hub_datasets():
     lines = "".join(
         json.dumps({"instruction": "Say", "context": "", "response": str(n)}) + "\n" for n in range(9)
     ).encode()
+    by_label = [{"text": f"Day {n}", "label": ("sad", "calm", "glad")[n // 300]} for n in range(900)]
     return {
         "org/sums": {
             "README.md": _CARD,
@@ -37,6 +38,7 @@ def hub_datasets():
             "main/test-00000-of-00001.parquet": _parquet(sums[-2:]),
             "moods/train-00000-of-00001.parquet": _parquet([{"text": "Sun", "label": 1}], moods),
         },
+        "org/sorted": {"train.parquet": _parquet(by_label)},
         "org/lines": {"lines.jsonl": lines},
         "org/gated": {"lines.jsonl": lines},
         "org/scripted": {"scripted.py": b"raise SystemExit('ran')"},

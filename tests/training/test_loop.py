@@ -66,7 +66,7 @@ def test_fp16_repeats_an_overflowing_update_at_a_smaller_scale(tiny, tmp_path):
 def test_persistent_nan_ends_the_run_with_advice(tiny, tmp_path):
     model, recorder = streamed(tiny("llama")), Recorder()
     model.blocks[0].input_layernorm.weight[0] = math.nan
-    with pytest.raises(UserError, match=r"broke down at update 3.*Lower the learning rate"):
+    with pytest.raises(UserError, match=r"broke down at update 3.*new run with a lower learning rate"):
         trainer(model, tmp_path, recorder)[0].train()
     assert not (tmp_path / "adapter").exists()
 

@@ -61,7 +61,7 @@ def test_an_adapter_a_gguf_ollama_lm_studio_and_the_hub(questions, tmp_path, mon
 
         page.get_by_role("radio", name="Adapter").check()
         earlier = sorted(run.glob("checkpoints/step-*"))[-2]
-        pick(page, "Checkpoint", f"Update {int(earlier.name[5:])}")
+        pick(page, "Checkpoint", f"Try and export update {int(earlier.name[5:])}")
         page.get_by_role("button", name="Export", exact=True).click()
         with page.expect_download() as download:
             page.get_by_role("button", name="Download it as a zip").click()

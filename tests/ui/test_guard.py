@@ -7,7 +7,7 @@ from gradio.routes import App
 from starlette.responses import PlainTextResponse
 from starlette.testclient import TestClient
 from starlette.websockets import WebSocketDisconnect
-from trickletune.ui.charts import PLOTLY_JS
+from trickletune.ui.charts import PLOTLY_JS, PLOTLY_ROUTE
 from trickletune.ui.estimate.public import build_public_page
 from trickletune.ui.guard import EstimatorRoutesOnly
 
@@ -43,5 +43,5 @@ def test_a_route_that_a_later_gradio_adds_is_refused():
 
 
 def test_the_only_file_that_is_served_is_plotlys_script():
-    script = f"/gradio_api/file={PLOTLY_JS.as_posix()}"
-    assert (guarded.get(script).status_code, guarded.get(f"{script}.map").status_code) == (200, 403)
+    assert guarded.get(PLOTLY_ROUTE).status_code == 200
+    assert guarded.get(f"/gradio_api/file={PLOTLY_JS.as_posix()}").status_code == 403

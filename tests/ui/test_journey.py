@@ -52,7 +52,13 @@ def test_train_stop_and_download(chat_model, tmp_path, gate):
         with page.expect_download() as download:
             page.get_by_role("button", name="Download the adapter").click()
         archive = zipfile.ZipFile(io.BytesIO(Path(download.value.path()).read_bytes()))
-        assert sorted(archive.namelist()) == ["README.md", "adapter_config.json", "adapter_model.safetensors"]
+        tokenizer = ["chat_template.jinja", "tokenizer.json", "tokenizer_config.json"]
+        assert sorted(archive.namelist()) == [
+            "README.md",
+            "adapter_config.json",
+            "adapter_model.safetensors",
+            *tokenizer,
+        ]
 
         page.get_by_role("button", name="Next: try it").click()
         expect(page.locator("#try-status")).to_contain_text("Before and after")
