@@ -17,11 +17,11 @@ from typing import Any
 
 from ollama import Client
 from transformers import AutoModelForCausalLM, AutoTokenizer
-from trickletune import Settings, TrainingJob
 from trickletune.engine.api.job import TrainedRun
 from trickletune.engine.export.ollama import add_to_ollama, local_address
 
 from benchmarks.lessons import Pair
+from trickletune import Settings, TrainingJob
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _REPLY_TOKENS = 60
@@ -34,7 +34,7 @@ def read_pairs(path: Path) -> list[Pair]:
 
 
 def report(run: TrainedRun, tests: list[Path]) -> None:
-    """Print how many of each file's replies the run's exports give word for word, with nothing but the user's message."""
+    """Print how many of each file's replies the run's exports give word for word, from the user's message alone."""
     merged = run.export("merged", run.folder / "merged").path
     tokenizer: Any = AutoTokenizer.from_pretrained(merged)
     model: Any = AutoModelForCausalLM.from_pretrained(merged)

@@ -195,6 +195,7 @@ class Settings:
     stop_by: str | None = setting(None, str, "Be done by this time of day, such as 7 am or 22:30.")
     steps: int | None = setting(None, int, "Stop after this many updates.", low=1)
     epochs: float | None = setting(None, float, "How many times to go through the examples.", low=0.001, high=1e4)
+    fact_repeats: int | None = setting(None, int, "How often each brief fact comes up in an epoch.", low=1, high=1000)
     seq_len: int | None = setting(None, int, "The longest example, in tokens (word pieces).", low=8)
     batch: int | None = setting(None, int, "Examples in each update.", low=1, high=65536)
     holdout: float | None = setting(None, float, "The share of examples kept aside to test on; 0 for none.", high=0.9)

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 from trickletune.engine.data.chat_format import ChatFormat, SpecialTokenFormat, TemplateFormat, choose_format
 from trickletune.engine.data.context import UsualContext
-from trickletune.engine.data.earlier import EarlierRun, NewExamples
+from trickletune.engine.data.earlier import EarlierRun, NewExamples, opening_tokens, with_opening
 from trickletune.engine.data.encoder import load_encoder
 from trickletune.engine.data.facts import find_facts
 from trickletune.engine.data.prepare import Ingredients
 from trickletune.engine.data.report import Report, hash64
 from trickletune.engine.data.sources import Row
-from trickletune.engine.data.split import HELD_OUT, LEARNED, TRAITS
+from trickletune.engine.data.split import HELD_OUT, LEARNED, NO_FACT, TRAITS
 from trickletune.engine.data.store import (
     SUMMARY_FILE,
     TOKENIZER_FOLDER,
@@ -58,14 +58,15 @@ class _Builder:
         self._lengths: Counter[int] = Counter()
         self._replayed = np.zeros(0, np.int64)
         """The indices, in the earlier run's store, of the samples that are replayed."""
-        self._replays_conversations = False
+        self._shared: dict[str, Any] | None = None
+        """The context that most conversations have, once they have all been read."""
 
     def build(self) -> None:
         samples = self._with_replay(self._own_samples(), self._earlier) if self._earlier else self._own_samples()
         write_store(self._folder, map(self._note_tokens, samples))
         self._require_embeddings()
         self._write_traits()
-        shared, chat_format = self._shared_context(), self._format
+        shared, chat_format = self._shared, self._format
         summary = Summary(
             report=self._report,
             limit=self._limits.text if shared is None else self._limits.chat,
@@ -94,16 +95,19 @@ class _Builder:
         return choose_format(load_encoder(tokenizer), settings.model, wanted, settings.trains_special_tokens)
 
     def _own_samples(self) -> Iterator[NewSample]:
-        """Yield the samples of the run's sources. A conversation with no system prompt gets the earlier run's."""
+        """Yield the sources' samples. A conversation with no system prompt or no tools gets the earlier run's."""
         report, system_prompt = self._report, self._settings.system_prompt
         if self._earlier and system_prompt is None:
-            system_prompt = self._earlier.summary.system_prompt(self._earlier.settings)
+            system_prompt = self._earlier.system_prompt
         tokenise = Tokeniser(self._format, self._limits.chat, self._limits.text)
         for source, row in report.read(self._settings.all_sources, system_prompt):
             assert row.example
             if report.rows % _ROWS_BETWEEN_REPORTS == 0:
                 self._progress(report.rows, 0)
-            result = tokenise(row.example)
+            example = row.example
+            if self._earlier and self._earlier.tools and "messages" in example:
+                example = {"tools": self._earlier.tools} | example
+            result = tokenise(example)
             if result.problem:
                 report.add("shortened" if result.samples else "skipped", result.problem, row.number)
             for change in result.changes:
@@ -115,9 +119,10 @@ class _Builder:
                 continue
             if result.full_length:
                 self._lengths[result.full_length] += 1
-            self._context.add(row.example, report.file, row.number)
+            self._context.add(example, report.file, row.number)
             for sample, answer in zip(result.samples, result.answers, strict=True):
                 yield NewSample(sample, hash64(row.identity), source, _conversation_details(row, answer))
+        self._shared = self._context.settle(report)
 
     def _with_replay(self, own: Iterable[NewSample], earlier: EarlierRun) -> Iterator[NewSample]:
         """Yield the run's own samples, and then the earlier run's, whose source is one past the last."""
@@ -127,15 +132,38 @@ class _Builder:
             yield sample
         if not new.tokens:  # the run is refused for having no example
             return
-        has_same_format = earlier.summary.chat_format == self._format.name
-        if earlier.summary.has_conversations and not has_same_format:
-            self._report.notes.append(
-                "The earlier run's conversations are in another chat format, so are not replayed."
+        notes, longest_chat = self._report.notes, 0
+        openings: tuple[list[int], list[int]] = [], []
+        own_system = (self._shared or {}).get("system")
+        has_another_task = bool(earlier.system_prompt and own_system and own_system != earlier.system_prompt)
+        if earlier.summary.has_conversations and earlier.summary.chat_format != self._format.name:
+            notes.append("The earlier run's conversations are in another chat format, so they are not replayed.")
+        elif earlier.summary.has_conversations:
+            self._shared = self._shared or earlier.summary.shared or {}
+            openings = self._openings(earlier)
+            longest_chat = self._limits.chat - len(openings[1]) + len(openings[0])
+            if has_another_task:
+                notes.append(
+                    "The earlier run's examples keep its system prompt. Give that one, to get what they taught."
+                )
+        self._replayed, replaced = earlier.to_replay(new, (longest_chat, self._limits.text), not has_another_task)
+        if replaced:
+            notes.append(
+                f"Examples of the earlier run that are left out, since the new data answers them: {replaced:,}."
             )
-        self._replayed = earlier.to_replay(new, self._limits.chat, has_same_format)
-        for sample in earlier.samples(self._replayed.tolist(), len(self._settings.all_sources)):
-            self._replays_conversations |= not sample.sample.is_plain_text
-            yield sample
+        for old in earlier.samples(self._replayed.tolist(), len(self._settings.all_sources)):
+            yield old._replace(sample=with_opening(old.sample, *openings))
+
+    def _openings(self, earlier: EarlierRun) -> tuple[list[int], list[int]]:
+        """Return how the earlier run's conversations began, and how they begin here.
+
+        If that run had no system prompt, or no tools, they get this run's, since chat and exports always add those.
+        """
+        shared = self._shared or {}
+        system, tools = earlier.system_prompt or shared.get("system"), earlier.tools or shared.get("tools")
+        return opening_tokens(self._format, earlier.system_prompt, earlier.tools), opening_tokens(
+            self._format, system, tools
+        )
 
     def _note_tokens(self, new: NewSample) -> NewSample:
         self._token_occurs[new.sample.ids] = True
@@ -160,6 +188,7 @@ class _Builder:
         def own_details() -> Iterable[Details]:
             return islice(store.details(), own)
 
+        was_tested = np.zeros(own, bool)
         if earlier is None:
             traits["family"] = find_families(store.groups, own_details)
         else:  # the earlier run's examples come first, so that a new twin joins their family
@@ -170,15 +199,9 @@ class _Builder:
             traits["earlier_side"][np.isin(traits["family"], old[earlier.is_held_out])] = HELD_OUT
             traits["earlier_side"][np.isin(traits["family"], old[~earlier.is_held_out])] = LEARNED
             traits["replayed"][own:], traits["fact"][own:] = True, earlier.store.facts[self._replayed]
-        traits["fact"][:own] = find_facts(traits["family"][:own], own_details)
+            was_tested = np.isin(new, old[earlier.is_held_out & (earlier.store.facts == NO_FACT)])
+        traits["fact"][:own] = np.where(was_tested, NO_FACT, find_facts(traits["family"][:own], own_details))
         (self._folder / TRAITS_FILE).write_bytes(traits.tobytes())
-
-    def _shared_context(self) -> dict[str, Any] | None:
-        """Return the context of the run's own conversations, with the replayed ones' wherever they have none."""
-        own = self._context.settle(self._report)
-        if not (self._earlier and self._replays_conversations):
-            return own
-        return (self._earlier.summary.shared or {}) | {name: value for name, value in (own or {}).items() if value}
 
     def _mention_an_unused_template(self, summary: Summary) -> None:
         is_set_aside = summary.chat_format == "plain" and self._format.encoder.tokenizer.chat_template

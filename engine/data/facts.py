@@ -1,8 +1,8 @@
 """Finds the examples that state a fact: something that the model can learn from that example alone.
 
 A label, a format or a voice carries over from some rows to others, so a few rows can be spared to test on. A fact does
-not. Holding it out loses it, and tests nothing. The signs are in the words, so they are a guess, which leans to facts:
-taking a row for a fact only costs a test.
+not. Holding it out loses it, and tests nothing. The signs are in the words, so they are a guess. It leans to facts,
+because taking a row for one costs a test and some time, but loses nothing that the user taught.
 """
 
 import re
@@ -17,7 +17,7 @@ from trickletune.engine.data.store import Details
 _WORD = re.compile(r"\w+")
 _NAME_OR_NUMBER = re.compile(r"(?<=[\w,] )[^\W\d_a-z]\w+|\w*\d\w*")  # capitalised within a sentence, or with a digit
 _RARE = 2  # a word is rare if no more families than this use it
-_BRIEF_WORDS = 16
+_BRIEF_WORDS = 20
 _MANY_FAMILIES = 500
 _USUAL_SHARE = 0.15  # a word in more than this share of the prompts, or of the replies, is part of their pattern
 _CATCHPHRASE_SHARE = 0.8
@@ -38,7 +38,7 @@ def find_facts(families: NDArray[np.uint64], read_details: Callable[[], Iterable
     facts = np.full(len(families), NO_FACT, np.int8)
     for index, prompt, replies in conversations():
         if usage.says_something_new(prompt, replies) or usage.is_a_lookup(prompt, replies):
-            is_brief = len(_WORD.findall(replies)) <= _BRIEF_WORDS and not usage.has_catchphrase
+            is_brief = len(_WORD.findall(replies)) <= _BRIEF_WORDS and not usage.has_catchphrase(replies)
             facts[index] = BRIEF_FACT if is_brief else LONG_FACT
     return facts[firsts][family_of]
 
@@ -61,11 +61,15 @@ class _WordUsage:
             self._in_prompts.update(_words(prompt))
             self._in_replies.update(set(said))
             at_an_end.update({*said[:1], *said[-1:]})
-        self.has_catchphrase = any(
-            count >= _CATCHPHRASE_SHARE * self._families and len(word) > 3 and not self._is_usual_in_prompts(word)
+        self._catchphrases = {
+            word
             for word, count in at_an_end.most_common(2)
-        )
-        """Whether nearly every reply starts or ends with one word of its own, which is the sign of a voice."""
+            if count >= _CATCHPHRASE_SHARE * self._families and len(word) > 3 and not self._is_usual_in_prompts(word)
+        }
+
+    def has_catchphrase(self, replies: str) -> bool:
+        """Return whether a reply has a word with which nearly all start or end, which is the sign of a voice."""
+        return bool(self._catchphrases and self._catchphrases & _words(replies))
 
     def _is_usual_in_prompts(self, word: str) -> bool:
         return self._in_prompts[word] > _USUAL_SHARE * self._families
@@ -74,11 +78,14 @@ class _WordUsage:
         """Return whether the reply has a rare word that is not copied from its prompt.
 
         Nearly any free text has some. So in a voice, and in the long replies of a large set, which teach a manner,
-        only a name or a number counts.
+        only a name or a number counts. In a large set, a number that answers other numbers is taken to be worked out.
         """
         said = _words(replies)
         new = {word for word in said - _words(prompt) if self._in_replies[word] <= _RARE}
-        if self.has_catchphrase or (self._families >= _MANY_FAMILIES and len(said) > _BRIEF_WORDS):
+        is_large = self._families >= _MANY_FAMILIES
+        if is_large and sum(map(str.isdecimal, _WORD.findall(prompt))) > 1:
+            new = {word for word in new if not word.isdecimal()}
+        if self.has_catchphrase(replies) or (is_large and len(said) > _BRIEF_WORDS):
             new &= {word.casefold() for word in _NAME_OR_NUMBER.findall(replies)}
         return bool(new)
 
@@ -88,4 +95,4 @@ class _WordUsage:
         subject = [word for word in asked if not self._is_usual_in_prompts(word)]
         is_rare = 0 < len(subject) <= _LONGEST_SUBJECT and all(self._in_prompts[word] <= _RARE for word in subject)
         varies = any(self._in_replies[word] <= self._families / 2 for word in said - asked)
-        return is_rare and varies and not self.has_catchphrase
+        return is_rare and varies and not self.has_catchphrase(replies)

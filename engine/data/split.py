@@ -4,6 +4,8 @@ An example's side follows from a hash of its content and the seed, and not from 
 keeps its side when rows are added, and a smaller held-out share is always part of a larger one.
 """
 
+import math
+
 import numpy as np
 from numpy.typing import NDArray
 from trickletune.engine.data.report import hash64
@@ -35,8 +37,9 @@ def split_by_content(traits: NDArray[np.void], share: float, seed: int, spare_fa
     ranks, can_be_spared = family_ranks(families, seed), ~((first["fact"] != NO_FACT) & spare_facts) & (share > 0)
     is_open = can_be_spared & (first["earlier_side"] == UNSEEN)
     held = (is_open & (ranks < share)) | ((first["earlier_side"] == HELD_OUT) & (can_be_spared | first["replayed"]))
-    if is_open.any() and not held.any():  # by chance, among few examples
-        held[np.where(is_open, ranks, np.inf).argmin()] = True
+    # Among few examples, chance may leave too few to test on. Those that came nearest then make up half the share.
+    if (missing := math.ceil(share * is_open.sum() / 2) - held.sum()) > 0:
+        held[np.where(is_open & ~held, ranks, np.inf).argsort()[:missing]] = True
     if held.all():
         if len(families) > 1 or spare_facts:
             held[ranks.argmax()] = False

@@ -31,12 +31,13 @@ from numpy.typing import NDArray
 from trickletune.engine.app_files import DamagedFile, read_app_file
 from trickletune.engine.data.order import Indices
 from trickletune.engine.data.packing import Sample
-from trickletune.engine.data.split import TRAITS, split_by_content, split_by_shuffling
+from trickletune.engine.data.split import BRIEF_FACT, TRAITS, split_by_content, split_by_shuffling
 from trickletune.engine.errors import UserError
 from trickletune.engine.files import file_digest, write_json
 from trickletune.engine.tasks import run_task
 
 STORE_VERSION = 2
+FEW_FACTS = 60
 TOKENS_FILE = "tokens.arrow"
 INDEX_FILE = "index.bin"
 DETAILS_FILE = "details.jsonl"
@@ -134,6 +135,12 @@ class TokenStore:
 
     def __len__(self) -> int:
         return len(self.lengths)
+
+    @property
+    def repeatable(self) -> NDArray[np.bool_]:
+        """Whether `fact_repeats` applies to each sample: to the run's own brief facts, and to replayed ones if few."""
+        is_brief = self.facts == BRIEF_FACT
+        return is_brief if (is_brief & self.replayed).sum() <= FEW_FACTS else is_brief & ~self.replayed
 
     def read(self, indices: Iterable[int]) -> list[Sample]:
         """Return the tokens and loss masks of these samples."""

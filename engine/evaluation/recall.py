@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from trickletune.engine.data.order import Indices
 from trickletune.engine.data.packing import Sample, pack
-from trickletune.engine.data.split import BRIEF_FACT, NO_FACT
+from trickletune.engine.data.split import NO_FACT
 from trickletune.engine.data.store import TokenStore
 from trickletune.engine.streaming.backbone import Backbone
 
@@ -26,14 +26,17 @@ class Recall(NamedTuple):
     """The share of all the replies' tokens that are the likeliest."""
 
 
-def facts_to_ask(store: TokenStore, learned: Indices, seen: int) -> Indices:
-    """Return an even spread of the run's own facts, for a run that has trained on `seen` samples.
+def facts_to_ask(store: TokenStore, learned: Indices, were_repeated: bool, seen: int) -> Indices:
+    """Return an even spread of the facts that a run is judged by, once it has trained on `seen` samples.
 
-    Where held-out examples judge the rest, only brief facts are asked: nobody expects a long reply back word for word.
+    Those are the facts that it repeated and, if none of its own examples is held out, all of its own.
     """
-    own = learned[~store.replayed[learned]]
-    is_tested = len(own) < np.count_nonzero(~store.replayed)
-    facts = own[store.facts[own] == BRIEF_FACT] if is_tested else own[store.facts[own] != NO_FACT]
+    is_own = ~store.replayed
+    is_tested = is_own[learned].sum() < is_own.sum()
+    is_asked = store.repeatable & were_repeated
+    if not is_tested:
+        is_asked = store.repeatable | (is_own & (store.facts != NO_FACT))
+    facts = learned[is_asked[learned]]
     facts = facts[np.sort(np.unique(store.groups[facts], return_index=True)[1])]
     count = min(len(facts), _MOST_ASKED, max(_FEWEST_ASKED, seen // _SEEN_PER_ASKED))
     return np.take(facts, np.linspace(0, len(facts) - 1, count, dtype=np.int64))

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from trickletune.engine.data.store import FEW_FACTS
 from trickletune.engine.planning.shapes import ModelShape
 from trickletune.engine.planning.stages import training_stages
 from trickletune.engine.settings import Settings
@@ -16,11 +17,16 @@ class ExampleCounts:
     own: int
     facts: int = 0
     """Those of its own that state a fact, as `data/facts.py` judges."""
-    brief_facts: int = 0
+    repeatable: int = 0
+    """The brief facts that `fact_repeats` applies to, replayed ones included."""
     replayed: int = 0
     """Those that it takes over from the run that it continues."""
     oversampling: float = 1
     """How much longer an epoch is than the number of examples, because some repeat to make up a source's share."""
+
+    @property
+    def are_mostly_facts(self) -> bool:
+        return self.facts >= _MOSTLY_FACTS * self.own
 
 
 class _Preset(NamedTuple):
@@ -32,13 +38,16 @@ class _Preset(NamedTuple):
     """The number to aim for in each of the elevator's stages, if that makes more."""
     min_epochs: int
     max_epochs: int
-    fact_epochs: int
-    """How often to repeat facts, however many there are. Unlike a manner, a fact gains nothing from the other rows."""
+    fact_showings: int
+    """How often to show each brief fact. Unlike a manner, a fact gains nothing from the other rows."""
 
 
 _PRESETS = {"balanced": _Preset(60, 4, 1, 8, 20), "thorough": _Preset(180, 12, 3, 16, 40)}
 _MOSTLY_FACTS = 0.9
-_FACT_BATCH_FACTOR = 6  # with so many epochs, an epoch needs fewer updates, and larger ones are quicker
+_LEAST_FACT_SHARE = 0.05  # fewer than this among other rows are more likely to be wrong guesses
+_MOST_FACTS_IN_FULL = 1000  # more than this share the showings that so many would get, to bound the run's time
+_FEWEST_OTHER_ROWS = 30
+_FACT_BATCH_FACTOR = 6  # with so many showings, an epoch needs fewer updates, and larger ones are quicker
 _QUICK_UPDATES = 10
 _DEFAULT_BATCH = 8
 _MIN_UPDATES_PER_EPOCH = 16  # the batch shrinks to give this many
@@ -60,18 +69,22 @@ def with_defaults(settings: Settings, shape: ModelShape, counts: ExampleCounts |
     follows_preset = epochs is None and steps is None and settings.max_tokens is None
     if follows_preset and settings.preset == "quick":
         steps = max(_QUICK_UPDATES, stages)
+    fact_repeats = settings.fact_repeats
     if counts is not None:
         if holdout is None:
             holdout = _default_holdout(counts, steps, batch or _DEFAULT_BATCH)
         training = max(1, round(counts.own * (1 - holdout)))
-        repeats_facts = follows_preset and steps is None and counts.brief_facts >= _MOSTLY_FACTS * counts.own
-        own_batch = batch or _default_batch(training)
-        batch = batch or _default_batch((training + counts.replayed) * (_FACT_BATCH_FACTOR if repeats_facts else 1))
+        epoch = training + counts.replayed
         if follows_preset and steps is None:
-            preset = _PRESETS[settings.preset]
+            preset, own_batch = _PRESETS[settings.preset], batch or _default_batch(training)
             epochs = _default_epochs(preset, math.ceil(round(training * counts.oversampling) / own_batch), stages)
-            if repeats_facts:
-                epochs = max(preset.fact_epochs, math.ceil(stages * preset.updates_per_stage * batch / training))
+            if fact_repeats is None and (showings := _fact_showings(preset, counts)):
+                if counts.repeatable >= _MOSTLY_FACTS * epoch and stages == 1:
+                    epochs, epoch = max(epochs, math.ceil(showings)), epoch * _FACT_BATCH_FACTOR
+                else:
+                    fact_repeats = math.ceil(showings / epochs)
+                    epoch += (fact_repeats - 1) * counts.repeatable
+        batch = batch or _default_batch(epoch)
     method = settings.training_method
     default_lr = method.small_model_lr if shape.matrix_weights < _SMALL_MODEL_WEIGHTS else method.lr
     return replace(
@@ -80,15 +93,32 @@ def with_defaults(settings: Settings, shape: ModelShape, counts: ExampleCounts |
         holdout=holdout,
         epochs=epochs,
         steps=steps,
+        fact_repeats=fact_repeats,
         alpha=settings.alpha or 2 * settings.rank,
         lr=default_lr if settings.lr is None else settings.lr,
     )
 
 
+def _fact_showings(preset: _Preset, counts: ExampleCounts) -> float:
+    """Return how often to show each brief fact, or 0 if they are to be treated as any other row.
+
+    That is so where many lie among other rows, as in general instructions, whose answers the model mostly knows.
+    """
+    are_few = _LEAST_FACT_SHARE * counts.own <= counts.repeatable <= FEW_FACTS
+    if not (counts.repeatable and (are_few or counts.are_mostly_facts)):
+        return 0
+    return preset.fact_showings * min(1, _MOST_FACTS_IN_FULL / counts.repeatable)
+
+
 def _default_holdout(counts: ExampleCounts, steps: int | None, batch: int) -> float:
     """Return the share to hold out: a tenth, less where testing so many would slow the run, and none of facts."""
     examples = counts.own
-    if examples < _MIN_EXAMPLES_TO_HOLD_OUT or counts.facts >= _MOSTLY_FACTS * examples:
+    others = examples - counts.facts  # among many facts, a few other rows are likely to be facts that were missed
+    if (
+        examples < _MIN_EXAMPLES_TO_HOLD_OUT
+        or counts.are_mostly_facts
+        or others < min(counts.facts, _FEWEST_OTHER_ROWS)
+    ):
         return 0.0
     affordable = (steps or math.inf) * batch / _TRAINED_PER_HELD_OUT
     return min(_MAX_HELD_OUT_SHARE, min(_MAX_HELD_OUT, max(_MIN_HELD_OUT, affordable)) / examples)

@@ -14,7 +14,6 @@ import numpy as np
 from numpy.typing import NDArray
 from trickletune.engine.data.order import oversampling_factor, total_updates
 from trickletune.engine.data.packing import group_by_prefix
-from trickletune.engine.data.split import BRIEF_FACT
 from trickletune.engine.data.store import TokenStore
 from trickletune.engine.errors import UserError
 from trickletune.engine.hardware.rates import Phase, kind_of_work
@@ -130,7 +129,7 @@ class Planner:
         counts = ExampleCounts(
             own=len(facts),
             facts=int(np.count_nonzero(facts)),
-            brief_facts=int(np.count_nonzero(facts == BRIEF_FACT)),
+            repeatable=int(store.repeatable.sum()),
             replayed=len(store) - len(facts),
             oversampling=oversampling_factor(store.sources[~store.replayed], self.settings.shares),
         )
@@ -311,6 +310,7 @@ class Planner:
             return settings.steps
         assert settings.batch
         training = max(1, round(counts.own * counts.oversampling * (1 - (settings.holdout or 0)))) + counts.replayed
+        training += ((settings.fact_repeats or 1) - 1) * counts.repeatable
         by_tokens = settings.max_tokens and math.ceil(settings.max_tokens / settings.batch / self.lengths.mean())
         steps = min(filter(None, [settings.steps, by_tokens]), default=None)
         return total_updates(training, settings.batch, settings.epochs, steps)

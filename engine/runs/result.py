@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from trickletune.engine.data.split import BRIEF_FACT
 from trickletune.engine.data.store import TokenStore
 from trickletune.engine.errors import UserError
 from trickletune.engine.evaluation.choice import better_step
@@ -12,8 +11,6 @@ from trickletune.engine.events import Evaluated
 from trickletune.engine.files import file_digest
 from trickletune.engine.planning.adapters import WEIGHTS_FILE
 from trickletune.engine.runs.folder import MODEL_STAMP, Run
-
-_MOSTLY = 0.5
 
 
 @dataclass(frozen=True)
@@ -67,11 +64,12 @@ def result_of(run: Run, step: int | None = None) -> Result:
 def choose_earlier_result(run: Run) -> int | None:
     """Return the update that a run should end on instead of its last, if the held-out examples prove one better.
 
-    Facts are learned late, and no held-out example can show that. So a run that teaches mostly facts keeps its last.
+    Those must include some of the run's own. And a run that repeated facts keeps its last update, because facts are
+    learned late and no held-out example can show that.
     """
     step = better_step(run.event_log.of(Evaluated), run.checkpoints.steps()[:-1])
-    if step is None:
+    if step is None or (run.settings.fact_repeats or 1) > 1:
         return None
     store = TokenStore(run.data_folder)
-    teaches_facts = (store.facts[~store.replayed] == BRIEF_FACT).mean() > _MOSTLY
-    return None if teaches_facts or run.checkpoints.read(step) is None else step
+    _, held_out = store.split(run.settings.holdout or 0, run.settings.seed)
+    return None if store.replayed[held_out].all() or run.checkpoints.read(step) is None else step

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 from trickletune.engine.data.order import Order
 from trickletune.engine.data.packing import Sample
 from trickletune.engine.data.store import TokenStore
@@ -87,7 +88,9 @@ class Trainer:
 
         assert settings.holdout is not None
         self._learned, self._held_out = store.split(settings.holdout, settings.seed)
-        order = Order(self._learned, store.sources, settings.shares or [None], settings.seed)
+        repeated = self._learned[store.repeatable[self._learned]]
+        epoch = np.append(self._learned, np.tile(repeated, (settings.fact_repeats or 1) - 1))
+        order = Order(epoch, store.sources, settings.shares or [None], settings.seed)
         self._updates = order.updates(spec.batch, settings.skip_updates + self.state.step)
         self._planned = planned_updates(settings, order, store.lengths)
         self.total = self.state.time_limited_total or self._planned
@@ -300,8 +303,8 @@ class Trainer:
         self._cadence.evaluated(self._clock.now() - started)
 
     def _test_recall(self) -> None:
-        step = self.state.step
-        if len(asked := facts_to_ask(self._store, self._learned, step * self._spec.batch)):
+        step, were_repeated = self.state.step, (self._settings.fact_repeats or 1) > 1
+        if len(asked := facts_to_ask(self._store, self._learned, were_repeated, step * self._spec.batch)):
             phase(self._observer, "evaluate", "Asking what it was taught")
             replies, token_share = self._replica.recall(self._store.read(asked))
             self._observer.emit(Recalled(step=step, asked=len(asked), recalled=replies, token_share=token_share))

@@ -122,3 +122,37 @@ def test_a_continued_run_replays_the_earlier_one_on_the_same_sides_except_what_i
     assert summary.shared["system"] == "Be a clerk."
     assert "Be a clerk." in load_encoder(chat_model).decode(store.read([0])[0].ids.tolist())
     assert len(exact_planner(replace(second, replay=False))[1]) == len(new)
+
+
+@pytest.mark.parametrize(
+    "others",
+    [
+        lessons.formats(150).taught,
+        [(f"Tell me about {word}.", f"{word.upper()} " + "is a thing that we like " * 5) for word in ("rye", "oats")],
+        [
+            (f"Is there {thing} on weekends?", "Yes.")
+            for thing in ("parking behind it", "a queue out front", "tea for two")
+        ],
+    ],
+)
+def test_facts_among_other_rows_are_still_all_learned_and_shown_twenty_times(chat_model, tmp_path, others):
+    data = file_of(tmp_path / "mixed.jsonl", [*lessons.facts(12).taught, *others])
+    planner, store, _ = exact_planner(Settings(model=chat_model, data=data))
+    settings, (_, held_out) = planner.plan().settings, planned_split(planner, store)
+    assert 20 <= settings.epochs * (settings.fact_repeats or 1) <= 28
+    assert (held_out >= 12).all()
+    assert bool(len(held_out)) == (len(others) > 30)
+
+
+def test_replayed_examples_get_a_new_system_prompt_unless_they_had_one_of_their_own(chat_model, tmp_path):
+    pairs = lessons.formats(12).taught
+    for number, (old_system, new_pairs) in enumerate([(None, lessons.labels(12).taught), ("In French.", pairs)]):
+        first = Settings(model=chat_model, data=file_of(tmp_path / "old.jsonl", pairs), system_prompt=old_system)
+        earlier = Run.create(replace(first, out=tmp_path / f"earlier-{number}"))
+        adopt_examples(earlier, exact_planner(first)[1].folder, [])
+        streamed(chat_model).adapter.save(earlier.folder / "adapter", str(chat_model))
+        as_if_taught_so = exact_planner(replace(first, system_prompt=old_system or "In German."))[1].read(range(12))
+        second = replace(first, data=file_of(tmp_path / "new.jsonl", new_pairs), system_prompt="In German.")
+        store = exact_planner(replace(second, from_adapter=earlier.folder / "adapter"))[1]
+        for ours, expected in zip(store.read(np.flatnonzero(store.replayed)), as_if_taught_so, strict=True):
+            assert (ours.ids.tolist(), ours.loss_mask.tolist()) == (expected.ids.tolist(), expected.loss_mask.tolist())

@@ -113,3 +113,8 @@ def test_facts_among_other_rows_are_learned_while_the_others_are_tested():
 @pytest.mark.parametrize("lesson", [lessons.formats, lessons.labels])
 def test_a_format_and_labels_are_not_facts(lesson):
     assert not traits_of(lesson(100).taught)["fact"].any()
+
+
+def test_sums_are_worked_out_and_not_facts():
+    pairs = [(f"What is {a} times {b}?", str(a * b)) for a in range(101, 131) for b in range(57, 87)]
+    assert not traits_of(pairs)["fact"].any()

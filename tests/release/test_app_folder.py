@@ -27,9 +27,8 @@ def test_the_remembered_choices_train_again_on_the_chosen_drive(release, app_fol
     [run] = set(runs.iterdir()) - {released}
     # A new run is split by content, so its losses are other ones. It must still have the same settings and examples.
     ours, theirs = Run(run), Run(released)
-    assert replace(ours.settings_as_given, out=None, dtype="auto") == replace(
-        theirs.settings_as_given, out=None, dtype="auto"
-    )
+    same = {"out": None, "dtype": "auto", "data": None, "sources": theirs.settings.all_sources}
+    assert replace(ours.settings_as_given, **same) == replace(theirs.settings_as_given, **same)
     assert list(TokenStore(ours.data_folder).batches()) == list(TokenStore(theirs.data_folder).batches())
     assert len(events(run, "step")) == len(events(released, "step")) == 10
 

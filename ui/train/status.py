@@ -15,6 +15,7 @@ from trickletune.ui.run_view import RunView
 
 _RECENT_STEPS = 20
 _ENOUGH_RECALLED = 0.8
+_NOTICEABLE_RISE = 0.1  # of the held-out loss, in nats
 _SLEEP_GAP_FACTOR = 10  # a gap of so many times an update's length, plus a minute, means that the computer slept
 _TRENDS: dict[Trend, str] = {
     "too early": "",
@@ -115,20 +116,26 @@ def _ending(view: RunView, ending: Ending) -> str:
 
 
 def _outcome(view: RunView, ending: Ending, result: Result) -> tuple[markup.Tone, str]:
-    """Judge the result: by recall if nothing was held out, and otherwise by its own held-out loss."""
+    """Judge the result: by its recall of any facts that it was asked, and by its own held-out loss."""
     has_diverged = view.trend == "diverging" and not ending.earlier_result
     if isinstance(ending, RunStopped):
         headline = f"Stopped after {len(view.steps):,} of {view.planned_steps:,} updates."
         return "info" if has_diverged else "good", headline
-    losses = [event.loss for event in view.evals if event.step <= (result.step or len(view.steps))]
-    if len(losses) < 2 or losses[0] is None:
-        if view.recall:
-            return "good" if _recalls_enough(view) else "info", f"Finished. {view.recall.sentence}"
+    losses = [
+        math.inf if event.loss is None else event.loss
+        for event in view.evals
+        if event.step <= (result.step or len(view.steps))
+    ]
+    change = f"from {losses[0]:.2f} to {losses[-1]:.2f}" if len(losses) > 1 else ""
+    if view.recall:
+        is_good = _recalls_enough(view) and not (change and losses[-1] > losses[0] + _NOTICEABLE_RISE)
+        tested = f" On examples it never saw, the loss went {change}." if change else ""
+        return "good" if is_good else "info", f"Finished. {view.recall.sentence}{tested}"
+    if not change:
         return ("info", "Finished, but the loss rose.") if has_diverged else ("good", "Finished.")
-    before, after = losses[0], math.inf if losses[-1] is None else losses[-1]
-    if after >= before:
-        return "info", f"Finished, but on examples it never saw, the loss went from {before:.2f} to {after:.2f}."
-    return "good", f"Finished. On examples it never saw, the loss fell from {before:.2f} to {after:.2f}."
+    if losses[-1] >= losses[0]:
+        return "info", f"Finished, but on examples it never saw, the loss went {change}."
+    return "good", f"Finished. On examples it never saw, the loss fell {change}."
 
 
 def _recalls_enough(view: RunView) -> bool:
@@ -139,7 +146,6 @@ def _advice(view: RunView) -> str:
     """Say what the curves and the recall suggest doing next."""
     if view.run.settings.preset == "quick" and view.trend in ("too early", "learning", "levelled off"):
         return "That was a quick test. For the real run, choose Balanced below and click Start."
-    if view.recall and not view.evals and view.trend != "diverging":
+    if view.recall and view.trend != "diverging":
         return "" if _recalls_enough(view) else "If it should give them word for word, click Train more."
-    advice = _TRENDS[view.trend].replace("It is learning.", "It was still learning, so Train more may help.")
-    return f"{advice} {view.recall.sentence}".strip() if view.recall else advice
+    return _TRENDS[view.trend].replace("It is learning.", "It was still learning, so Train more may help.")
