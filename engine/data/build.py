@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 from trickletune.engine.data.chat_format import ChatFormat, SpecialTokenFormat, TemplateFormat, choose_format
 from trickletune.engine.data.context import UsualContext
-from trickletune.engine.data.earlier import EarlierRun, NewExamples, opening_tokens, with_opening
+from trickletune.engine.data.earlier import EarlierRun
 from trickletune.engine.data.encoder import load_encoder
 from trickletune.engine.data.facts import find_facts
 from trickletune.engine.data.prepare import Ingredients
+from trickletune.engine.data.replay import NewExamples, choose_replay, opening_tokens, with_opening
 from trickletune.engine.data.report import Report, hash64
 from trickletune.engine.data.sources import Row
 from trickletune.engine.data.split import HELD_OUT, LEARNED, NO_FACT, TRAITS
@@ -146,7 +147,7 @@ class _Builder:
                 notes.append(
                     "The earlier run's examples keep its system prompt. Give that one, to get what they taught."
                 )
-        self._replayed, replaced = earlier.to_replay(new, (longest_chat, self._limits.text), not has_another_task)
+        self._replayed, replaced = choose_replay(earlier, new, (longest_chat, self._limits.text), not has_another_task)
         if replaced:
             notes.append(
                 f"Examples of the earlier run that are left out, since the new data answers them: {replaced:,}."

@@ -139,7 +139,7 @@ class TokenStore:
     @property
     def repeatable(self) -> NDArray[np.bool_]:
         """Whether `fact_repeats` applies to each sample: to the run's own brief facts, and to replayed ones if few."""
-        is_brief = self.facts == BRIEF_FACT
+        is_brief: NDArray[np.bool_] = self.facts == BRIEF_FACT
         return is_brief if (is_brief & self.replayed).sum() <= FEW_FACTS else is_brief & ~self.replayed
 
     def read(self, indices: Iterable[int]) -> list[Sample]:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from trickletune.engine.data.split import NO_FACT
 from trickletune.engine.data.store import TokenStore
 from trickletune.engine.errors import UserError
 from trickletune.engine.evaluation.choice import better_step
@@ -64,12 +65,14 @@ def result_of(run: Run, step: int | None = None) -> Result:
 def choose_earlier_result(run: Run) -> int | None:
     """Return the update that a run should end on instead of its last, if the held-out examples prove one better.
 
-    Those must include some of the run's own. And a run that repeated facts keeps its last update, because facts are
-    learned late and no held-out example can show that.
+    Facts are learned late, and no held-out example can show that. So a run that repeated facts keeps its last update.
+    Nor do held-out facts prove anything, since they could never be learned, or another run's examples.
     """
     step = better_step(run.event_log.of(Evaluated), run.checkpoints.steps()[:-1])
     if step is None or (run.settings.fact_repeats or 1) > 1:
         return None
     store = TokenStore(run.data_folder)
     _, held_out = store.split(run.settings.holdout or 0, run.settings.seed)
-    return None if store.replayed[held_out].all() or run.checkpoints.read(step) is None else step
+    states_a_fact = store.facts[held_out[~store.replayed[held_out]]] != NO_FACT
+    is_evidence = 2 * states_a_fact.sum() < len(states_a_fact)
+    return step if is_evidence and run.checkpoints.read(step) else None

@@ -71,8 +71,13 @@ class State:
 
     @property
     def best_step(self) -> int | None:
-        """The step with the lowest score, whose checkpoint is never pruned."""
+        """The step with the lowest score. It is 0 if no update has improved on the model before training."""
         return min(self.evals, key=lambda entry: entry[1])[0] if self.evals else None
+
+    @property
+    def best_checkpoint(self) -> int | None:
+        """The step with the lowest score among those that have a checkpoint, which is never pruned."""
+        return min(((score, step) for step, score in self.evals if step), default=(0, None))[1]
 
 
 class _Manifest(BaseModel):
@@ -107,7 +112,11 @@ class Checkpoints:
             write_tensors(temporary)
             _write_manifest(temporary, state, {path.name: file_digest(path) for path in temporary.iterdir()})
         for step in self.steps()[:-CHECKPOINTS_KEPT]:
-            if step != state.best_step and not self._is_held(step) and not (keep_every and step % keep_every == 0):
+            if (
+                step != state.best_checkpoint
+                and not self._is_held(step)
+                and not (keep_every and step % keep_every == 0)
+            ):
                 shutil.rmtree(self.folder(step), ignore_errors=True)
         with suppress(UserError, OSError):  # a checkpoint that cannot be read may need any file, so none is deleted
             clear_store(self._run, self._needed_from_store())

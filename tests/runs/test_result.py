@@ -2,10 +2,8 @@
 
 import json
 import random
-import shutil
 
 import pytest
-from safetensors.torch import load_file, save_file
 from trickletune.engine.console import RunPrinter
 from trickletune.engine.evaluation.choice import better_step
 from trickletune.engine.events import Evaluated, RunFailed, TrainingStarted
@@ -16,7 +14,7 @@ from trickletune.engine.training.checkpoints import Checkpoints, State
 from benchmarks import lessons
 from tests.support.commands import EXACT, events, started, trickletune, write_jsonl
 from tests.support.data import exchange
-from tests.support.overfitting import train_until_it_overfits
+from tests.support.overfitting import scaled_copy, train_until_it_overfits
 from tests.support.slow_tier import ENGINE, PLANNER, READERS
 from tests.support.waiting import wait_until
 from trickletune import Settings
@@ -73,7 +71,7 @@ def test_a_checkpoint_that_is_held_is_not_pruned(tmp_path):
 @pytest.mark.parametrize("method", ["lora", "full"])
 def test_chat_the_export_and_the_result_folder_all_mean_the_better_checkpoint(chat_model, tmp_path, method):
     run, said = train_until_it_overfits(chat_model, tmp_path / "run", "--method", method)
-    best = min(events(run.folder, "eval"), key=lambda event: event["loss"])["step"]
+    best = min(events(run.folder, "eval")[1:], key=lambda event: event["loss"])["step"]
     words = f"update {best} of 120, which did clearly better"
     assert words in said
     asking = ("chat", run.folder, "--prompt", "Word 7?", "--max-new-tokens", 4)
@@ -130,12 +128,8 @@ def test_a_run_that_overflowed_in_fp16_resumes_in_fp32(chat_model, questions, tm
 
 @slow
 def test_a_real_overflow_is_cured_by_the_resume_that_it_advises(chat_model, questions, tmp_path):
-    model, run = shutil.copytree(chat_model, tmp_path / "model"), tmp_path / "run"
-    weights = {name: tensor.clone() for name, tensor in load_file(model / "model.safetensors").items()}
-    for part in ("up_proj", "gate_proj"):
-        weights[f"model.layers.0.mlp.{part}.weight"] *= 2000
-    (model / "model.safetensors").unlink()
-    save_file(weights, model / "model.safetensors")
+    too_large = {f"model.layers.0.mlp.{part}.weight": 2000 for part in ("up_proj", "gate_proj")}
+    model, run = scaled_copy(chat_model, tmp_path / "model", too_large), tmp_path / "run"
     failed = trickletune(
         "train", "--model", model, "--data", questions, "--out", run, "--dtype", "fp16", "--steps", 6, status=2
     )
@@ -151,3 +145,13 @@ def test_no_resume_is_advised_after_a_breakdown_that_it_would_repeat(tmp_path, c
     assert "resume" not in capsys.readouterr().err
     printer(RunFailed(message=""))
     assert "resume" in capsys.readouterr().err
+
+
+@slow
+def test_held_out_facts_never_choose_an_earlier_checkpoint(chat_model, tmp_path):
+    model, run = scaled_copy(chat_model, tmp_path / "model", {"model.norm.weight": 3}), Run(tmp_path / "run")
+    data = write_jsonl(tmp_path / "facts.jsonl", [exchange(*pair) for pair in lessons.facts(40).taught])
+    flags = ("--method", "full", "--holdout", 0.5, "--steps", 120, "--eval-every", 10, "--batch", 8, "--lr", 0.003)
+    said = trickletune("train", "--model", model, "--data", data, "--out", run.folder, *flags, *EXACT).stderr
+    assert better_step(run.event_log.of(Evaluated), run.checkpoints.steps()) is not None
+    assert "The result is update 120, the run's last" in said

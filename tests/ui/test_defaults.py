@@ -33,7 +33,7 @@ def downloaded_weights(page, button):
 def test_try_export_and_both_zips_mean_the_same_checkpoint_and_never_an_old_one(chat_model, tmp_path, gate):
     runs = tmp_path / "home" / "runs"
     run, _ = train_until_it_overfits(chat_model, runs / '<a href="x">link', "--system-prompt", "The code is <b>7731")
-    best = min(events(run.folder, "eval"), key=lambda event: event["loss"])["step"]
+    best = min(events(run.folder, "eval")[1:], key=lambda event: event["loss"])["step"]
     weights, words = (run.checkpoints.folder(best) / WEIGHTS).read_bytes(), f"update {best} of 120"
     with running_app() as (address, _), open_page(address) as page:
         page.get_by_role("tab", name="Train").click()
@@ -112,7 +112,7 @@ def test_a_typed_id_wins_and_a_missing_drive_is_not_ready(tmp_path):
         page.get_by_role("tab", name="Estimate").click()
         choose_model(page, "Qwen/Qwen2.5-7B")
         page.get_by_role("button", name="Save, load or copy").click()
-        expect(page.get_by_role("textbox", name="Python")).to_have_value(re.compile(r"model='Qwen/Qwen2\.5-7B',"))
+        expect(page.locator("textarea:disabled").last).to_have_value(re.compile(r"model='Qwen/Qwen2\.5-7B',"))
         shutil.rmtree(drive)
         page.get_by_role("tab", name="Train").click()
         expect(page.locator("#plan .verdict.bad")).to_contain_text("Connect its drive")
