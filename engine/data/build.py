@@ -13,9 +13,10 @@ from trickletune.engine.data.context import UsualContext
 from trickletune.engine.data.earlier import EarlierRun
 from trickletune.engine.data.encoder import load_encoder
 from trickletune.engine.data.facts import find_facts
+from trickletune.engine.data.hashing import hash64
 from trickletune.engine.data.prepare import Ingredients
 from trickletune.engine.data.replay import NewExamples, choose_replay, opening_tokens, with_opening
-from trickletune.engine.data.report import Report, hash64
+from trickletune.engine.data.report import Report
 from trickletune.engine.data.sources import Row
 from trickletune.engine.data.split import HELD_OUT, LEARNED, NO_FACT, TRAITS
 from trickletune.engine.data.store import (

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from trickletune.engine.data.adapting import Tools
 from trickletune.engine.data.chat_format import ChatFormat
 from trickletune.engine.data.earlier import EarlierRun
+from trickletune.engine.data.hashing import hash64
 from trickletune.engine.data.packing import Sample
-from trickletune.engine.data.report import hash64
 from trickletune.engine.data.split import family_ranks
 from trickletune.engine.data.store import Details, NewSample
 from trickletune.engine.data.twins import plain_words, words_key

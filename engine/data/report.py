@@ -1,11 +1,11 @@
 """Records what became of each row, so that none is dropped or changed in silence."""
 
-import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 
 from trickletune.engine.data.formats.records import SIZE_NOTE
+from trickletune.engine.data.hashing import hash64
 from trickletune.engine.data.sources import Row, files_of
 from trickletune.engine.errors import UserError
 from trickletune.engine.settings import Source
@@ -124,8 +124,3 @@ class Report:
         """Return the whole report as sentences for the user. `sides` says how many are learned and how many tested."""
         headline = f"{self.used:,} of {self.rows:,} {'row is' if self.rows == 1 else 'rows are'} used."
         return [f"{headline} {sides}".strip(), *map(str, self.findings), *self.notes, *filter(None, [self.warning])]
-
-
-def hash64(identity: bytes) -> int:
-    """Return a 64-bit hash that is the same in every process, as Python's own `hash` is not."""
-    return int.from_bytes(hashlib.blake2b(identity, digest_size=8).digest())

@@ -8,7 +8,7 @@ import math
 
 import numpy as np
 from numpy.typing import NDArray
-from trickletune.engine.data.report import hash64
+from trickletune.engine.data.hashing import hash64
 from trickletune.engine.errors import UserError
 
 TRAITS = np.dtype([("family", "<u8"), ("fact", "i1"), ("replayed", "?"), ("earlier_side", "i1")])
@@ -36,10 +36,12 @@ def split_by_content(traits: NDArray[np.void], share: float, seed: int, spare_fa
     first = traits[firsts]  # a run's own samples come before the replayed ones
     ranks, can_be_spared = family_ranks(families, seed), ~((first["fact"] != NO_FACT) & spare_facts) & (share > 0)
     is_open = can_be_spared & (first["earlier_side"] == UNSEEN)
-    held = (is_open & (ranks < share)) | ((first["earlier_side"] == HELD_OUT) & (can_be_spared | first["replayed"]))
-    # Among few examples, chance may leave too few to test on. Those that came nearest then make up half the share.
-    if (missing := math.ceil(share * is_open.sum() / 2) - held.sum()) > 0:
-        held[np.where(is_open & ~held, ranks, np.inf).argsort()[:missing]] = True
+    held = (first["earlier_side"] == HELD_OUT) & (can_be_spared | first["replayed"])
+    # Among few examples, chance may give far too few or too many. The count is kept within half of what is expected.
+    expected, kept_before = share * is_open.sum(), np.count_nonzero(held & ~first["replayed"])
+    fewest = max(0, math.ceil(expected / 2) - kept_before)
+    count = max(fewest, min(np.count_nonzero(is_open & (ranks < share)), round(1.5 * expected)))
+    held[np.where(is_open, ranks, np.inf).argsort()[:count]] = True
     if held.all():
         if len(families) > 1 or spare_facts:
             held[ranks.argmax()] = False

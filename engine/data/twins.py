@@ -11,7 +11,7 @@ from difflib import SequenceMatcher
 
 import numpy as np
 from numpy.typing import NDArray
-from trickletune.engine.data.report import hash64
+from trickletune.engine.data.hashing import hash64
 from trickletune.engine.data.store import Details
 
 Words = tuple[str, ...]

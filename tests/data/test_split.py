@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from trickletune.engine.data.facts import find_facts
-from trickletune.engine.data.report import hash64
+from trickletune.engine.data.hashing import hash64
 from trickletune.engine.data.split import BRIEF_FACT, LONG_FACT, TRAITS, split_by_content
 from trickletune.engine.data.store import Details
 from trickletune.engine.data.twins import find_families

@@ -17,8 +17,8 @@ from tests.support.waiting import has_ended, wait_until
 
 RATE = 1e-3
 ADAPTER, MODEL = "adapter/adapter_model.safetensors", "model/model.safetensors"
-# An epoch has 13 training examples, so its last update has one: fewer than there are processes.
-SETTINGS = (*EXACT, "--device", "cpu", "--batch", 4, "--holdout", 0.35, "--eval-every", 4, "--lr", RATE)
+# An epoch has 9 training examples, so its last update has one: fewer than there are processes.
+SETTINGS = (*EXACT, "--device", "cpu", "--batch", 4, "--holdout", 0.5, "--eval-every", 4, "--lr", RATE)
 
 
 def command(model, data, run, *more):
@@ -51,7 +51,7 @@ def test_two_processes_give_the_result_of_one(chat_model, questions, tmp_path):
         trickletune(*command(chat_model, questions, tmp_path / str(count), *more))
     assert_alike(tmp_path / "2", tmp_path / "1")
     tokens = [event["tokens"] for event in events(tmp_path / "2", "step")]
-    assert tokens[3] < tokens[0] / 3
+    assert tokens[2] < tokens[0] / 3
     assert "Each of 2 processes" in " ".join(events(tmp_path / "2", "plan")[0]["notes"])
 
 
