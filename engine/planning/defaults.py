@@ -42,7 +42,7 @@ class _Preset(NamedTuple):
     """How often to show each brief fact. Unlike a manner, a fact gains nothing from the other rows."""
 
 
-_PRESETS = {"balanced": _Preset(100, 4, 1, 8, 20), "thorough": _Preset(180, 12, 3, 16, 40)}
+_PRESETS = {"balanced": _Preset(100, 4, 1, 8, 20), "thorough": _Preset(300, 12, 3, 24, 40)}
 _MOSTLY_FACTS = 0.9
 _LEAST_FACT_SHARE = 0.05  # fewer than this among other rows are more likely to be wrong guesses
 _MOST_FACTS_IN_FULL = 1000  # more than this share the showings that so many would get, to bound the run's time

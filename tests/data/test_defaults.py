@@ -20,7 +20,10 @@ from tests.support.commands import write_jsonl
 from tests.support.data import exchange
 from tests.support.exports import save_chat_model
 from tests.support.models import streamed
+from tests.support.slow_tier import CHAT, ENGINE, EXPORT, TRAINER
 from trickletune import Settings
+
+slow = pytest.mark.slow(inputs=(*ENGINE, "benchmarks/lessons.py"), ignores=TRAINER + CHAT + EXPORT)
 
 
 def file_of(path, pairs):
@@ -65,6 +68,7 @@ def long_replies(tmp_path_factory):
     return Settings(model=model, data=data, device="cpu")
 
 
+@slow
 def test_long_replies_keep_their_stop_token_and_a_tight_budget_is_refused(long_replies):
     planner, store, summary = exact_planner(long_replies)
     assert store.lengths.min() > 2300
@@ -79,6 +83,7 @@ def test_long_replies_keep_their_stop_token_and_a_tight_budget_is_refused(long_r
     assert estimate(replace(long_replies, **tight.remedies[0])).fits
 
 
+@slow
 def test_examples_that_the_model_cannot_read_whole_are_refused_unless_a_limit_is_set(long_replies, chat_model):
     with pytest.raises(
         UserError, match=r"12 of 12 examples are longer than the 1,024 tokens.*a model that reads 3,072"
@@ -96,6 +101,7 @@ def test_the_limit_is_the_highest_that_fits_while_most_examples_stay_whole(room,
     assert automatic_limit(lengths, 5000, 8192, lambda each: min(each, 5000) <= room) == limit
 
 
+@slow
 def test_a_continued_run_replays_the_earlier_one_on_the_same_sides_except_what_is_corrected(chat_model, tmp_path):
     orders, old_hours = lessons.formats(60).taught, ("When do you open?", "At seven.")
     first = Settings(
@@ -135,6 +141,7 @@ def test_a_continued_run_replays_the_earlier_one_on_the_same_sides_except_what_i
         ],
     ],
 )
+@slow
 def test_facts_among_other_rows_are_still_all_learned_and_shown_twenty_times(chat_model, tmp_path, others):
     data = file_of(tmp_path / "mixed.jsonl", [*lessons.facts(12).taught, *others])
     planner, store, _ = exact_planner(Settings(model=chat_model, data=data))
@@ -144,6 +151,7 @@ def test_facts_among_other_rows_are_still_all_learned_and_shown_twenty_times(cha
     assert bool(len(held_out)) == (len(others) > 30)
 
 
+@slow
 def test_replayed_examples_get_a_new_system_prompt_unless_they_had_one_of_their_own(chat_model, tmp_path):
     pairs = lessons.formats(12).taught
     for number, (old_system, new_pairs) in enumerate([(None, lessons.labels(12).taught), ("In French.", pairs)]):

@@ -93,7 +93,7 @@ def test_defaults_make_enough_updates_and_a_modest_test_set(rows):
     chosen = plan(lengths=np.full(rows, 50)).settings
     held_out = round(rows * chosen.holdout)
     assert 2 <= held_out <= 100
-    assert total_updates(rows - held_out, chosen.batch, chosen.epochs, None) >= 60
+    assert total_updates(rows - held_out, chosen.batch, chosen.epochs, None) >= 100
     assert rows < 1000 or chosen.epochs == 1
 
 

@@ -19,7 +19,7 @@ from tests.support.slow_tier import ENGINE, PLANNER, READERS
 from tests.support.waiting import wait_until
 from trickletune import Settings
 
-slow = pytest.mark.slow(inputs=ENGINE, ignores=READERS + PLANNER)
+slow = pytest.mark.slow(inputs=(*ENGINE, "benchmarks/lessons.py"), ignores=READERS + PLANNER)
 WEIGHTS = "adapter_model.safetensors"
 
 

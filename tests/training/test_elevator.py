@@ -7,9 +7,9 @@ import torch
 from safetensors.torch import load_file
 from transformers import Trainer
 from trickletune.engine.errors import Paused, UserError
+from trickletune.engine.export.trained_model import write_model
 from trickletune.engine.planning.layout import Layout
 from trickletune.engine.runs.folder import Run
-from trickletune.engine.runs.result import write_model
 from trickletune.engine.runs.resuming import continuation, rewind
 from trickletune.engine.streaming.master_weights import MasterSpec
 from trickletune.engine.tasks import no_progress

@@ -19,7 +19,7 @@ from tests.support.data import exchange
 from tests.support.overfitting import train_until_it_overfits
 from tests.support.slow_tier import PRODUCT, READERS
 
-pytestmark = pytest.mark.slow(inputs=PRODUCT, ignores=READERS)
+pytestmark = pytest.mark.slow(inputs=(*PRODUCT, "benchmarks/lessons.py"), ignores=READERS)
 WEIGHTS = "adapter_model.safetensors"
 
 

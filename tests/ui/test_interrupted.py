@@ -7,6 +7,7 @@ import gradio as gr
 import pytest
 from trickletune.engine.inference.tasks import Comparison
 from trickletune.engine.settings import Settings
+from trickletune.ui.checkpoint_choice import THE_RESULT
 from trickletune.ui.data import counting
 from trickletune.ui.follower import Follower
 from trickletune.ui.try_tab import TryTab
@@ -25,7 +26,7 @@ def tab(chat_model, questions, tmp_path, monkeypatch):
 
 
 def test_skipping_ends_on_an_idle_page_and_brings_no_text_back(tab):
-    for handler in (tab._open("The last update"), tab._ask("The last update", [], "Why?")):
+    for handler in (tab._open(THE_RESULT), tab._ask(THE_RESULT, [], "Why?")):
         *_, working = itertools.islice(handler, 3)
         assert working[tab._skip].visible
         tab._cancel()
