@@ -24,6 +24,10 @@ class Examples(TokenStore):
         self._examples = examples
         self.lengths = np.array([len(example["input_ids"]) for example in examples])
         self.groups, self.sources = np.arange(len(examples), dtype=np.uint64), np.zeros(len(examples), np.int32)
+        self.facts, self.replayed = np.zeros(len(examples), np.int8), np.zeros(len(examples), bool)
+
+    def stored_split(self) -> list[int]:
+        return []
 
     def read(self, indices: Iterable[int]) -> list[Sample]:
         rows = [(self._examples[index], int(index)) for index in indices]

@@ -1,5 +1,6 @@
 """The elevator and full training, in this process."""
 
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -21,6 +22,12 @@ from trickletune.engine.weights.store import read_tuned
 from tests.support.base_weight_runs import train
 from tests.support.models import FAMILIES, LAYERS, samples, stock_base, stock_loss, streamed
 from tests.support.observer import Recorder
+
+
+@pytest.fixture(autouse=True)
+def without_a_chat_format(monkeypatch):
+    """These models have no tokenizer, so their runs write a model as those on documents do: with no new template."""
+    monkeypatch.setattr("trickletune.engine.export.trained_model.Prompter", lambda *_: SimpleNamespace(continues=True))
 
 
 def weights(folder):
