@@ -39,7 +39,11 @@ _FORMAT_HELP = {
 }
 _POLL_S = 0.4
 # The progress, and then the report, appear where the buttons were, at the foot of the page, which grows for it.
-_SCROLL_JS = "() => { setTimeout(() => document.querySelector('#export').scrollIntoView({block: 'end'}), 800); }"
+# The page stays where it is if the user has meanwhile turned to something outside the panel.
+_SCROLL_JS = """() => { setTimeout(() => {
+    const panel = document.querySelector('#export'), focused = document.activeElement;
+    if (focused === document.body || panel.contains(focused)) panel.scrollIntoView({block: 'end'});
+}, 800); }"""
 
 Page = dict[Any, Any]
 
