@@ -51,7 +51,7 @@ def measure(model_name: str, lesson: Lesson, **settings: Any) -> str:
         assert run.adapter
         right, loss = mark(model_name, run.adapter, lesson)
         updates = sum(event["kind"] == "step" for event in run.events)
-        return f"{run.settings.epochs} | {updates} | {right} of {len(lesson.asked)} | {loss:.3f}"
+        return f"{run.settings.epochs:g} | {updates} | {right} of {len(lesson.asked)} | {loss:.3f}"
 
 
 def main() -> None:
