@@ -2,9 +2,9 @@
 
 import re
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from trickletune.engine.errors import UserError
 from trickletune.engine.hardware.ownership import any_device_in_use
 from trickletune.engine.places import exports_folder, homes
 from trickletune.engine.runs.folder import Run, past_runs
+from trickletune.engine.weights.downloads import delete_partial_files, partial_files
 from trickletune.engine.weights.hub import model_caches
 
 CARD_MARK = "Trained with Trickletune."
@@ -58,13 +59,33 @@ def stored_things(delete_run: Callable[[Run], None] = Run.delete) -> list[Stored
 
 
 def _models() -> Iterator[Stored]:
-    """Yield the downloaded models. The Hub's client deletes them, since their files may be shared with other models."""
+    """Yield the downloaded models, and apart from each, what stopped downloads have left of it.
+
+    The folders are measured directly, since the Hub client's scan leaves out a model that has no whole file yet.
+    """
     again = "It is downloaded again when Trickletune, or another program, needs it."
-    for cache in map(hf.scan_cache_dir, filter(Path.is_dir, model_caches())):
-        for repo in (repo for repo in cache.repos if repo.repo_type == "model"):
-            alone = replace(cache, repos=frozenset([repo]))  # a fork has the same revisions
-            deletion = alone.delete_revisions(*(revision.commit_hash for revision in repo.revisions))
-            yield Stored(f"Model {repo.repo_id}", repo.repo_path, repo.size_on_disk, again, deletion.execute)
+    restarts = "If the model is still wanted, those files are downloaded from their start."
+    for folder in (folder for cache in model_caches() for folder in cache.glob("models--*")):
+        model = folder.name.removeprefix("models--").replace("--", "/")
+        blobs, unfinished = folder / "blobs", partial_files(folder)
+        # A snapshot's file is a link to a blob, or on Windows the file itself.
+        files = {
+            path.resolve() for path in (*blobs.glob("*"), *folder.glob("snapshots/**/*")) if path not in unfinished
+        }
+        yield Stored(f"Model {model}", folder, _size_of_files(files), again, partial(_remove_model, folder))
+        remove = partial(delete_partial_files, folder)
+        yield Stored(f"Unfinished download of {model}", blobs, sum(unfinished.values()), restarts, remove)
+
+
+def _remove_model(folder: Path) -> None:
+    """Have the Hub's client delete a model, since its files may be shared with other models."""
+    delete_partial_files(folder)  # which refuses while it is being downloaded
+    nothing: frozenset[Path] = frozenset()
+    hf.DeleteCacheStrategy(
+        0, blobs=nothing, refs=nothing, snapshots=nothing, repos=frozenset([folder]), cache_dir=folder.parent
+    ).execute()
+    if folder.exists():  # the client only logs a failure
+        raise UserError(f"Not all of {folder} could be deleted. Close any program that uses the model, and try again.")
 
 
 def _exports() -> Iterator[Stored]:
@@ -90,8 +111,12 @@ def _remove(folders: list[Path]) -> None:
 
 
 def _size(folder: Path) -> int:
+    return _size_of_files(folder.rglob("*"))
+
+
+def _size_of_files(paths: Iterable[Path]) -> int:
     total = 0
-    for path in folder.rglob("*"):
+    for path in paths:
         with suppress(OSError):  # a worker may be replacing it
             total += path.stat().st_size if path.is_file() else 0
     return total

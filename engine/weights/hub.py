@@ -4,7 +4,6 @@ import glob
 import os
 import re
 import tempfile
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -16,11 +15,12 @@ from huggingface_hub import constants, errors
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 from tqdm import tqdm
 from trickletune.engine.errors import UserError
-from trickletune.engine.files import read_json_object, require_space
+from trickletune.engine.files import read_json_object
 from trickletune.engine.places import home, homes, own_folder
 from trickletune.engine.tasks import Progress, no_progress, run_with_progress
 from trickletune.engine.units import MIB
 from trickletune.engine.weights.checkpoint import INDEX_FILE, SINGLE_FILE, shard_names, weight_files
+from trickletune.engine.weights.downloads import download_snapshot, partial_files, repository_folder
 from trickletune.engine.weights.licences import CARD_FILE
 
 TOKENIZER_FILES = ["tokenizer.json", "tokenizer.model", "vocab.json"]
@@ -187,48 +187,28 @@ def _complete_snapshot(model: str) -> Path | None:
 def download(progress: Progress, model: str, revision: str | None = None) -> Path:
     """Download the model's weights and small files. `fetch_model` runs this in a process of its own."""
     with _explained(model):
-        names = hf.list_repo_files(model, revision=revision)
-        where: dict[str, Any] = {"revision": revision, "cache_dir": download_cache()}
+        names, cache = hf.list_repo_files(model, revision=revision), download_cache()
         _require_safetensors(model, names)
         patterns = [*_SMALL_PATTERNS, *COMPANION_FILES, CARD_FILE, SINGLE_FILE]
         if SINGLE_FILE not in names:
-            shards = shard_names(Path(hf.hf_hub_download(model, INDEX_FILE, **where)))
+            shards = shard_names(Path(hf.hf_hub_download(model, INDEX_FILE, revision=revision, cache_dir=cache)))
             patterns += [INDEX_FILE, *map(glob.escape, shards)]
-        files = hf.snapshot_download(model, **where, allow_patterns=patterns, dry_run=True, tqdm_class=_SilentBar)
-        total = sum(file.file_size or 0 for file in files if file.will_download)
-        require_space(download_cache(), total, f"Downloading {model}")
+        return download_snapshot(progress, model, revision, cache, patterns)
 
-        class Bar(_SilentBar):
-            def report(self) -> None:
-                # There are two byte counters, for bytes received and bytes written. The larger moves most evenly.
-                received[id(self)] = self.bytes
-                progress(min(total, max(received.values())), total)
 
-        received: dict[int, float] = {}
-        progress(0, total)
-        folder = hf.snapshot_download(model, **where, allow_patterns=patterns, tqdm_class=Bar)
-        progress(total, total)
-        return Path(folder)
+def downloaded_bytes(model: str) -> int:
+    """Return how much of a Hub model's weights a download would find already there, without asking the network."""
+    repository = repository_folder(download_cache(), model)
+    shards = {path.name: path.stat().st_size for path in repository.glob("snapshots/*/*.safetensors") if path.exists()}
+    return sum(shards.values()) + sum(partial_files(repository).values())
 
 
 class _SilentBar(tqdm):  # type: ignore[misc]
-    """Counts what the Hub's client reports, and draws nothing."""
+    """Stands in for the Hub client's progress bar, and draws nothing."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self.counts_bytes = kwargs.get("unit") == "B"
-        self.bytes = self.reported_at = 0.0
         kwargs.pop("name", None)
         super().__init__(*args, **{**kwargs, "disable": True})
-
-    def update(self, n: float | None = 1) -> None:
-        if self.counts_bytes:
-            self.bytes += n or 0
-            if time.monotonic() - self.reported_at > 0.5:
-                self.reported_at = time.monotonic()
-                self.report()
-
-    def report(self) -> None:
-        pass
 
 
 def _require_safetensors(model: str, names: list[str]) -> None:
@@ -242,6 +222,13 @@ def _require_safetensors(model: str, names: list[str]) -> None:
 @contextmanager
 def _explained(model: str) -> Iterator[None]:
     """Turn the Hub client's errors into messages for the user."""
+    try:
+        hf.get_session()
+    except (ImportError, ValueError, httpx2.InvalidURL) as error:  # httpx reads the proxy settings here
+        raise UserError(
+            f"{model} cannot be fetched through this computer's proxy, which is a SOCKS proxy or has an address that "
+            "cannot be read. Switch to an HTTP proxy in the system's settings (or in HTTPS_PROXY), or turn it off."
+        ) from error
     try:
         yield
     except (errors.HfHubHTTPError, errors.EntryNotFoundError, errors.DryRunError, *_NETWORK_ERRORS) as error:
@@ -268,4 +255,7 @@ def _explain(model: str, error: BaseException) -> str:
             f"Hugging Face refused the request for {model} (HTTP {cause.response.status_code}). "
             "Check the spelling, try again later, or choose another model."
         )
-    return f"{model} is not on this computer, and Hugging Face could not be reached. Check the internet connection."
+    return (
+        f"{model} is not on this computer, and Hugging Face could not be reached. Check the internet connection, and "
+        "the proxy if you use one. A download that was cut off carries on from where it stopped."
+    )

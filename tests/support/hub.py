@@ -10,6 +10,7 @@ from urllib.parse import parse_qs, unquote, urlsplit
 
 COMMIT = "c" * 40
 TOKEN = "hf_standInToken"
+_LARGE_FILE_BYTES = 100_000
 _API = re.compile(
     r"/api/(?:models|datasets)/([^/]+/[^/]+)(?:/(revision|tree|paths-info|auth-check)(?:/([^/]+)(?:/(.*))?)?)?"
 )
@@ -65,7 +66,7 @@ class Handler(BaseHTTPRequestHandler):
     def send_file(self, content):
         if content is None:
             return self.answer(404, X_Error_Code="EntryNotFound", X_Repo_Commit=COMMIT)
-        headers = {"X_Repo_Commit": COMMIT, "ETag": f'"{_oid(content)}"'}
+        headers = {"X_Repo_Commit": COMMIT, "ETag": f'"{etag(content)}"'}
         if wanted := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", "")):
             first, last = int(wanted[1]), min(int(wanted[2] or len(content)), len(content) - 1)
             return self.answer(
@@ -82,7 +83,12 @@ def _entries(files):
 
 
 def _oid(content):
-    return hashlib.sha1(content).hexdigest()
+    return hashlib.sha1(b"blob %d\0" % len(content) + content).hexdigest()
+
+
+def etag(content):
+    """Return the Hub's checksum of a file: git's object id, or the SHA-256 of a file that is too large for git."""
+    return hashlib.sha256(content).hexdigest() if len(content) >= _LARGE_FILE_BYTES else _oid(content)
 
 
 @contextlib.contextmanager
