@@ -4,8 +4,10 @@ import contextlib
 import importlib.util
 import platform
 import re
+import subprocess
 import sys
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import psutil
@@ -17,6 +19,7 @@ from trickletune.engine.units import GIB
 
 _VECTOR_INSTRUCTIONS = {"AVX512F": "AVX-512", "AVX2": "AVX2", "AVX": "AVX", "SVE": "SVE", "ASIMD": "NEON"}
 _MAX_PROGRAMS_NAMED = 4
+_CPUINFO = Path("/proc/cpuinfo")
 _CGROUP_FILES = (  # for cgroup versions 2 and 1: the limit's file, the statistics' file, and the key for memory in use
     ("memory.max", "memory.stat", "anon"),
     ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"),
@@ -111,12 +114,39 @@ def ram(cgroup: Path = Path("/sys/fs/cgroup")) -> tuple[int, int]:
     return memory.total, memory.available
 
 
+@cache
 def cpu_name() -> str:
     """Return the processor's model name, under which its measurements are recorded."""
+    with contextlib.suppress(OSError, subprocess.SubprocessError):
+        if name := _cpu_brand().strip():
+            return name
+    return platform.processor() or platform.machine()  # only the family, such as "arm"
+
+
+def _cpu_brand() -> str:
+    """Ask the system for the name that the processor is sold under."""
+    if sys.platform == "win32":
+        import winreg
+
+        with winreg.OpenKey(winreg.HKEY_LOCAL_MACHINE, r"HARDWARE\DESCRIPTION\System\CentralProcessor\0") as key:
+            return str(winreg.QueryValueEx(key, "ProcessorNameString")[0])
+    if sys.platform == "darwin":
+        return subprocess.check_output(["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"], text=True)
+    found = re.search(r"model name\s*:\s*(.+)", _CPUINFO.read_text())
+    return found[1] if found else ""
+
+
+def cpu_has_bf16() -> bool:
+    """Return whether the processor has x86's bf16 instructions: AVX-512 BF16, or AMX.
+
+    numpy asks the processor itself, on every system. Its older versions know only a feature that implies them on
+    Intel's, and none knows AMX, so on Linux the kernel's list is read too.
+    """
+    if any(map(__cpu_features__.get, ("AVX512BF16", "AVX512FP16"))):
+        return True
     with contextlib.suppress(OSError):
-        if found := re.search(r"model name\s*:\s*(.+)", Path("/proc/cpuinfo").read_text()):
-            return found[1]
-    return platform.processor() or platform.machine()
+        return bool(re.search(r"\b(avx512_bf16|amx_bf16)\b", _CPUINFO.read_text()))
+    return False
 
 
 def torch_build() -> str | None:

@@ -6,14 +6,18 @@ import os
 import platform
 import re
 import sys
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
 import psutil
 from trickletune.engine.hardware import heap
 from trickletune.engine.hardware.computer import torch_build
+from trickletune.engine.units import GIB
 
 _OPEN_FILES = 10_240  # the most that macOS grants
+_MPS_HEAP_BYTES = GIB
+_LOWEST_MPS_WATERMARK = 0.001  # 0 would turn the watermark off
 
 
 def resident_bytes() -> int:
@@ -63,13 +67,28 @@ def prepare_for_torch() -> None:
     _allow_open_files()
     if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys() and has_expandable_segments():
         os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
-    # Below this share of its limit, MPS reserves memory a GiB at a time.
-    os.environ.setdefault("PYTORCH_MPS_LOW_WATERMARK_RATIO", "0.001")
+    set_mps_watermark(psutil.virtual_memory().available)  # unless the caller, who knows its budget, has done so
     os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")  # bitsandbytes' fallbacks would start a compiler
     # oneDNN compiles a kernel for each shape that it meets, and two caches would keep over 400 MiB of them.
     os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "128")
     os.environ.setdefault("LRU_CACHE_CAPACITY", "1")
     refuse_hub_kernels()
+
+
+def set_mps_watermark(budget: int) -> None:
+    """Put the low watermark of torch's MPS allocator one heap below a budget. The first call in a process decides.
+
+    Below the watermark, the allocator reserves heaps of 1 GiB, which must not carry it past the budget. Above it, it
+    reserves only what is asked for, but sends the GPU each operation on its own, which is slow. torch reads the
+    watermark once, before it first uses the GPU, as a share of Metal's recommended working set. Only torch can ask for
+    that size, so the share is taken of all the RAM, which errs on the low side.
+    """
+    if sys.platform != "darwin":
+        return
+    ratio = max((budget - _MPS_HEAP_BYTES) / psutil.virtual_memory().total, _LOWEST_MPS_WATERMARK)
+    with suppress(KeyError, ValueError):  # torch refuses to start if the user's high watermark is the lower one
+        ratio = min(ratio, float(os.environ["PYTORCH_MPS_HIGH_WATERMARK_RATIO"]) or ratio)  # 0 means that there is none
+    os.environ.setdefault("PYTORCH_MPS_LOW_WATERMARK_RATIO", str(min(ratio, 1.0)))
 
 
 def _allow_open_files() -> None:

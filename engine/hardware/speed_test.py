@@ -2,8 +2,6 @@
 
 import mmap
 import os
-import tempfile
-import time
 from contextlib import suppress
 from itertools import cycle
 from pathlib import Path
@@ -11,10 +9,9 @@ from typing import Any
 
 import torch
 from torch.nn.functional import scaled_dot_product_attention
-from trickletune.engine.files import require_space, sync
 from trickletune.engine.hardware import heap
 from trickletune.engine.hardware.devices import traits_of
-from trickletune.engine.hardware.disk import open_uncached
+from trickletune.engine.hardware.disk import read_rates
 from trickletune.engine.hardware.kernels import (
     by_onednn,
     faster_matmul,
@@ -28,8 +25,6 @@ from trickletune.engine.hardware.process import refuse_hub_kernels
 from trickletune.engine.hardware.rates import PACKING_TOKENS
 from trickletune.engine.units import MIB
 
-_FILE_BYTES = 128 * MIB
-_PIECE_BYTES = 8 * MIB
 _TOKENS, _WIDTH, _RANK = 256, 1024, 16
 _FRESH_MIB = 8
 _SHARES_S = 4
@@ -65,7 +60,7 @@ def measure_rates(device: str, dtype: str, folder: str) -> dict[str, Any]:
         x = torch.randn(1024, 1024)
         seconds = median_seconds(lambda: by_onednn(x, x.T), device, 0.2)
         flop["fp32"] = max(flop["fp32"], 2 * len(x) ** 3 / seconds)
-    disk, cached = _read_rates(Path(folder))
+    disk, cached = read_rates(Path(folder))
     tiny = torch.ones(4, device=device, requires_grad=True)
     return {
         "flop": dict.fromkeys(TORCH_DTYPES, min(flop.values())) | flop,
@@ -145,22 +140,3 @@ def _copy_rate(device: str) -> float:
     source = torch.empty(32 * MIB, dtype=torch.uint8, pin_memory=traits_of(device).has_own_memory)
     into = torch.empty_like(source, device=device)
     return source.nbytes / median_seconds(lambda: into.copy_(source, non_blocking=True), device, 0.2)
-
-
-def _read_rates(folder: Path) -> tuple[float, float]:
-    """Return the bytes a second that are read from the disk itself, and from the page cache."""
-    require_space(folder, 2 * _FILE_BYTES, "The speed test")
-    with tempfile.TemporaryDirectory(dir=folder) as scratch, mmap.mmap(-1, _PIECE_BYTES) as buffer:
-        path, piece = Path(scratch) / "noise", os.urandom(_PIECE_BYTES)  # no drive can compress random bytes
-        with path.open("wb") as file:
-            file.writelines([piece] * (_FILE_BYTES // _PIECE_BYTES))
-        sync(path)
-
-        def read(cached: bool) -> float:
-            started = time.perf_counter()
-            with path.open("rb", buffering=0) if cached else open_uncached(path) as source:
-                while source.readinto(buffer):
-                    pass
-            return _FILE_BYTES / (time.perf_counter() - started)
-
-        return read(cached=False), read(cached=True)

@@ -7,8 +7,11 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 from trickletune.engine.hardware.disk import PAGE, open_uncached
+from trickletune.engine.units import GIB
 from trickletune.engine.weights.checkpoint import ITEM_BYTES, Span
 from trickletune.engine.weights.mapping import DTYPES, cut_short, read_into
+
+_LARGEST_READ_BYTES = GIB  # on Windows and macOS, Python would cut a larger one to 2 GiB less a byte: not whole pages
 
 
 def direct_bytes(spans: Iterable[Span]) -> int:
@@ -35,7 +38,8 @@ def read_direct(span: Span, into: Tensor) -> Tensor:
             file.seek(span.start - lead)
             done, room = 0, into.numpy().data
             while done < lead + span.nbytes:
-                count = 0 if done % PAGE else file.readinto(room[done:])  # only the file's end is not a whole page
+                piece = room[done : done + _LARGEST_READ_BYTES]
+                count = 0 if done % PAGE else file.readinto(piece)  # only the file's end is not a whole page
                 if not count:
                     raise cut_short(span)
                 done += count
