@@ -10,6 +10,7 @@ from trickletune.engine.hardware.process import refuse_hub_kernels
 
 from tests.support.gates import Gate
 from tests.support.ports import UNUSED_PORT
+from tests.support.windows_rules import enforced
 
 pytest_plugins = ["tests.support.slow_tier"]
 
@@ -37,6 +38,13 @@ def gate(tmp_path_factory, monkeypatch):
     gate = Gate(tmp_path_factory.mktemp("gate"), monkeypatch)
     yield gate
     gate.open()
+
+
+@pytest.fixture
+def windows_rules(tmp_path, tmp_path_factory):
+    """Hold this test, and every process that it starts, to Windows' rules for files. See windows_rules.py."""
+    with enforced(tmp_path_factory.mktemp("rules"), tmp_path) as rules:
+        yield rules
 
 
 @pytest.fixture(scope="session")

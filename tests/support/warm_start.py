@@ -14,7 +14,7 @@ import sys
 from pathlib import Path
 from unittest import mock
 
-from tests.support.gate import worker_gate
+from tests.support.gate import file_rules, worker_gate
 
 _ROOT = Path(__file__).resolve().parents[2]
 _PRELOADED = "tests.support.preloaded"
@@ -70,5 +70,6 @@ def _run_command(arguments, environment, cwd, stdout, stderr):
     os.environ.update(environment)
     os.chdir(cwd)
     worker_gate.install()
+    file_rules.install()
     sys.argv = ["trickletune", *arguments]
     runpy.run_module("trickletune", run_name="__main__")
