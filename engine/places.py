@@ -1,7 +1,13 @@
-"""Decides where the app keeps its files: in its own folder, or in one that the user chose on another drive."""
+"""Decides where the app keeps its files: in its own folder, or in one that the user chose on another drive.
+
+The Microsoft Store's Python needs care. Windows redirects what it writes under `%LOCALAPPDATA%` into its own package,
+where no other program looks, and which is deleted when that Python is uninstalled. So under it the app's folder is in
+the user's profile instead. Every Python also lists the folders that the others have used, so that no run goes missing.
+"""
 
 import os
 import shutil
+import sys
 import tempfile
 import time
 from contextlib import suppress
@@ -19,6 +25,7 @@ PLACES_VERSION = 1
 _PLACES_FILE = "places.json"
 _BACKUP_FILE = "places.backup.json"
 _SUBFOLDER = "Trickletune"
+_STORE_PACKAGE = "PythonSoftwareFoundation.Python."
 
 
 def _require_absolute(folder: Path) -> Path:
@@ -43,12 +50,56 @@ class _Places:
 def own_folder() -> Path:
     """Return the app's own folder. It always holds the small things: the chosen folders, locks and measurements."""
     moved = os.environ.get("TRICKLETUNE_HOME")
-    return Path(moved).expanduser().resolve() if moved else platformdirs.user_data_path("trickletune", False)
+    if moved:
+        return Path(moved).expanduser().resolve()
+    return _profile_folder() if _is_store_python() else _standard_folder()
+
+
+def _is_store_python() -> bool:
+    return _STORE_PACKAGE in sys.base_prefix
+
+
+def _standard_folder() -> Path:
+    return platformdirs.user_data_path("trickletune", False)
+
+
+def _profile_folder() -> Path:
+    return Path.home() / "trickletune-files"
+
+
+def _redirected_folders(version: str = "*") -> list[Path]:
+    """Return the app folders that Windows has redirected into the packages of the Store's Pythons."""
+    return sorted(_standard_folder().parent.glob(f"Packages/{_STORE_PACKAGE}{version}_*/LocalCache/Local/trickletune"))
 
 
 def homes() -> list[Path]:
     """Return every folder that has been in use, the present one first. Nothing is moved, so each may hold runs."""
-    return list(dict.fromkeys([*_chosen_folders()[0], own_folder()]))
+    chosen = _chosen_folders()[0]
+    if os.environ.get("TRICKLETUNE_HOME"):
+        return list(dict.fromkeys([*chosen, own_folder()]))
+    app_folders = [*_redirected_folders(), _standard_folder(), _profile_folder()]
+    others = [folder for folder in app_folders if folder != own_folder() and folder.is_dir()]
+    chosen_in_others = [folder for other in others for folder in _chosen_in(other)]
+    if not chosen and chosen_in_others and chosen_in_others[0] not in app_folders:
+        chosen = chosen_in_others[:1]  # a drive that was chosen under another Python stays the present one
+    # A Store Python sees its own package's files in the standard folder, and would list them twice.
+    aliases = _redirected_folders("{}.{}".format(*sys.version_info)) if _is_store_python() else []
+    folders = dict.fromkeys([*chosen, own_folder(), *chosen_in_others, *others])
+    return [folder for folder in folders if folder not in aliases]
+
+
+def _chosen_in(app_folder: Path) -> list[Path]:
+    """Return the folders that were chosen in another Python's app folder, as far as its record can be read."""
+    for name in (_PLACES_FILE, _BACKUP_FILE):
+        with suppress(DamagedFile, UserError, OSError):
+            if places := read_app_file(app_folder / name, _Places, PLACES_VERSION):
+                return places.folders
+    return []
+
+
+def runs_inside_store_python() -> list[Path]:
+    """Return the folders of runs that Windows would delete along with the Microsoft Store's Python."""
+    return [folder / "runs" for folder in _redirected_folders() if any(folder.glob("runs/*"))]
 
 
 def damaged_places_warning() -> str | None:

@@ -4,10 +4,23 @@ import importlib.metadata
 import re
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
 
 from trickletune.engine.errors import UserError
+from trickletune.engine.hardware.install_checks import LONGEST_ENVIRONMENT_PATH, disk_shortage, require_short_path
+from trickletune.engine.hardware.pip_failures import read_pip_failure
+from trickletune.engine.units import GIB
 
 TORCH_INDEX = "https://download.pytorch.org/whl"
+
+
+class InstallSize(NamedTuple):
+    """The bytes that some packages take as wheels, and once installed."""
+
+    download: float
+    installed: float
 
 
 def torch_variant(platform: str, nvidia: str | None, amd: bool) -> str | None:
@@ -25,6 +38,15 @@ def torch_variant(platform: str, nvidia: str | None, amd: bool) -> str | None:
     return "rocm7.2" if amd and platform == "linux" else None
 
 
+def torch_size(platform: str, variant: str | None) -> InstallSize:
+    """Estimate the size of a build of torch, with the GPU libraries that it brings."""
+    if variant and variant.startswith("rocm"):
+        return InstallSize(6 * GIB, 14 * GIB)
+    if platform == "linux":  # where the default build has CUDA too
+        return InstallSize(3 * GIB, 5 * GIB)
+    return InstallSize(2.5 * GIB, 4.5 * GIB) if variant else InstallSize(0.15 * GIB, 0.7 * GIB)
+
+
 def oldest_driver(capability: float) -> int:
     """Return the oldest NVIDIA driver that runs the build that `torch_variant` picks for a GPU of this generation."""
     return 580 if capability >= 10 else 528 if sys.platform == "win32" else 525
@@ -34,11 +56,17 @@ def install_cuda_build(driver: str, capability: float) -> None:
     """Replace a CPU-only torch. pip downloads everything first, so a failure leaves the old one in place."""
     variant = torch_variant(sys.platform, f"{driver}, {capability:.1f}", amd=False) or "cu130"
     wanted = f"torch=={importlib.metadata.version('torch').partition('+')[0]}+{variant}"
-    command = [sys.executable, "-m", "pip", "install", wanted, "--index-url", f"{TORCH_INDEX}/{variant}"]
+    environment, size = Path(sys.prefix), torch_size(sys.platform, variant)
+    remedy = "Open Trickletune with start.bat, which installs at a short path."
+    require_short_path(environment, LONGEST_ENVIRONMENT_PATH, remedy)
+    if shortage := disk_shortage([(environment, size.installed), (Path(tempfile.gettempdir()), size.download)]):
+        raise _not_installed(shortage)
+    pip = [sys.executable, "-X", "utf8", "-m", "pip", "install", "--no-input", "--no-cache-dir"]
+    command = [*pip, wanted, "--index-url", f"{TORCH_INDEX}/{variant}"]
     result = subprocess.run(command, capture_output=True, encoding="utf-8", errors="replace", check=False)
     if result.returncode:
-        cause = (result.stderr.strip().splitlines() or ["pip gave no reason"])[-1]
-        raise UserError(
-            f"PyTorch for your card could not be installed ({cause}). Training on the processor still works. Check "
-            "the internet connection and that 8 GB of disk is free, and try again."
-        )
+        raise _not_installed(read_pip_failure(result.stderr).advice)
+
+
+def _not_installed(reason: str) -> UserError:
+    return UserError(f"PyTorch for your card could not be installed. {reason} Training on the processor still works.")

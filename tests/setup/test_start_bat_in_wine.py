@@ -1,0 +1,112 @@
+"""`start.bat` and the set-up behind it, with Windows' Python and Windows' wheels under Wine.
+
+Wine has no PowerShell, so the download of uv is not run. It also allows long paths, so they are measured instead.
+"""
+
+import re
+import shutil
+import zipfile
+
+import pytest
+from trickletune.engine.hardware.install_checks import DEEPEST_INSTALLED_PATH, LONGEST_WINDOWS_PATH
+
+from scripts.installing.windows_runtime import RUNTIME_LIBRARIES, is_too_old
+from tests.support.installs import copy_checkout
+from tests.support.wine import PYTHON, WHEELS, windows_computer
+
+pytestmark = [
+    pytest.mark.slow(inputs=("start.bat", "scripts", "trickletune", "engine/hardware", "engine/errors.py")),
+    pytest.mark.xdist_group("start.bat"),
+]
+
+OFFLINE = {"PIP_NO_INDEX": "1", "PIP_COMPILE": "0", "PIP_CERT": None, "PIP_CONSTRAINT": None}
+
+
+@pytest.fixture(scope="module")
+def windows(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("windows")
+    with windows_computer(folder) as computer:
+        yield computer
+    shutil.rmtree(folder)
+
+
+def unpack(windows, name):
+    """Put a copy where Extract All would, at a path that left no room for an environment inside it."""
+    checkout = copy_checkout(windows.home / "Downloads" / name / "trickletune-main")
+    assert len(windows.path(checkout)) > 61
+    return checkout
+
+
+def start(windows, checkout, *arguments, **options):
+    variables = OFFLINE | {"PIP_FIND_LINKS": "file:///" + windows.path(WHEELS).replace("\\", "/").replace(" ", "%20")}
+    return windows.run("cmd", "/c", "start.bat", *arguments, cwd=checkout, **variables | options)
+
+
+def test_the_limits_that_set_up_checks_are_those_of_the_pinned_wheels(windows):
+    lengths, imported = [], set()
+    for wheel in WHEELS.glob("*.whl"):
+        with zipfile.ZipFile(wheel) as archive:
+            for name in archive.namelist():
+                path = re.sub(r"^(torch-[\d.]+)\.dist-info", r"\1+cu130.dist-info", name)
+                path = re.sub(r"([^/]+)\.py$", r"__pycache__/\1.cpython-311.pyc", path)
+                lengths += [len(path), len(path.rpartition("/")[0]) + 12]  # a folder must leave room for an 8.3 name
+                if name.endswith((".dll", ".pyd")) and wheel.name.startswith(("torch", "bitsandbytes")):
+                    found = re.findall(rb"\0((?:msvcp|vcruntime|vcomp)140\w*\.dll)\0", archive.read(name).lower())
+                    imported.update(map(bytes.decode, found))
+    assert max(lengths) == DEEPEST_INSTALLED_PATH
+    assert imported == set(RUNTIME_LIBRARIES)
+    assert not is_too_old(PYTHON / "msvcp140.dll")
+
+
+def test_start_bat_installs_at_a_short_path_and_a_second_copy_shares_it(windows):
+    first = unpack(windows, "Mes modèles & données (1)")
+    result = start(windows, first, "--help")
+    assert result.stdout.startswith("usage: trickletune")
+    assert len(result.stderr.splitlines()) == 5
+    [environment] = (windows.home / ".trickletune").glob("env-????????")
+    assert "Successfully installed" in (environment.parent / "setup.log").read_text(encoding="utf-8")
+    assert max(len(windows.path(path)) for path in environment.rglob("*")) <= LONGEST_WINDOWS_PATH
+    assert not (first / ".venv").exists()
+
+    second = unpack(windows, "Mise à jour, 100% prête!")
+    shutil.rmtree(first)
+    result = start(windows, second, "hardware")
+    assert ("PyTorch        built for CPU" in result.stdout, result.stderr) == (True, "")
+    assert "no-such-file" in start(windows, second, "data", "no-such-file.csv", status=2).stderr
+
+    code = "import sys, pathlib; from scripts.installing.environment import *; print(is_running(Path(sys.argv[1])))"
+    for python, expected in ((environment / "Scripts" / "python.exe", "True\n"), ("python", "False\n")):
+        assert windows.run(python, "-c", code, environment, cwd=second).stdout == expected
+
+
+@pytest.mark.parametrize(
+    ("computer", "message"),
+    [
+        ({"WINEPATH": None}, "found none that it can use"),
+        ({"TRICKLETUNE_SETUP": "C:\\" + "x" * 60}, "leave room for only 66"),
+    ],
+)
+def test_start_bat_refuses_before_any_download(windows, computer, message):
+    result = start(windows, unpack(windows, f"Téléchargé {message}"), "hardware", typed="N\r\n", status=2, **computer)
+    assert message in result.stdout + result.stderr
+    assert "[1/3]" not in result.stderr
+
+
+def test_start_bat_says_why_it_passed_over_a_python(windows):
+    checkout = unpack(windows, "Python du Microsoft Store")
+    store = windows.drive_c / "WindowsApps" / "PythonSoftwareFoundation.Python.3.11_x64"
+    shutil.copytree(PYTHON, store, ignore=shutil.ignore_patterns("*.pdb", "Library", "site-packages"))
+    result = start(windows, checkout, "hardware", typed="N\r\n", status=2, WINEPATH=store)
+    assert "is from the Microsoft Store" in result.stdout
+
+
+def test_the_shortcut_goes_on_a_desktop_that_onedrive_has_moved(windows):
+    checkout, desktop = unpack(windows, "Zoë's 100% $PATH 模型 (2)"), windows.home / "OneDrive" / "Bureau à moi"
+    desktop.mkdir(parents=True)
+    folders = r"HKCU\Software\Microsoft\Windows\CurrentVersion\Explorer\User Shell Folders"
+    windows.run("reg", "add", folders, "/v", "Desktop", "/d", desktop, "/f")
+    code = "from scripts.installing.shortcuts import *; write(usual_places()[0], Path.cwd())"
+    windows.run("python", "-c", code, cwd=checkout)
+    link = (desktop / "Trickletune.lnk").read_bytes()
+    assert windows.path(checkout / "scripts" / "installing" / "icon.ico").encode("utf-16-le") in link
+    assert b"start.bat" in link and (checkout / "scripts" / "installing" / "icon.ico").exists()
