@@ -63,16 +63,31 @@ def as_typed(words: list[str]) -> str:
 def python_command(
     function: Callable[Arguments, object], /, *args: Arguments.args, **kwargs: Arguments.kwargs
 ) -> list[str]:
-    """Return the command that calls a module-level function in a new Python. Its arguments must be strings."""
+    """Return the command that calls a module-level function in a new Python. Its arguments must be strings.
+
+    Run it with `python_environment()`.
+    """
     name = function.__name__
     code = f"import sys; from {function.__module__} import {name}; {name}(*sys.argv[1:])"
     # -P keeps the working directory off the path, so that a user's own files cannot shadow a package.
-    return [sys.executable, "-P", "-X", "utf8", "-c", code, *map(str, args)]
+    return [_python(), "-P", "-X", "utf8", "-c", code, *map(str, args)]
 
 
 def python_environment() -> dict[str, str]:
     """Return the environment for a process of ours."""
-    return {**os.environ, "HF_HUB_DISABLE_TELEMETRY": "1", "TRANSFORMERS_NO_ADVISORY_WARNINGS": "1"}
+    environment = {**os.environ, "HF_HUB_DISABLE_TELEMETRY": "1", "TRANSFORMERS_NO_ADVISORY_WARNINGS": "1"}
+    if _python() != sys.executable:
+        environment["__PYVENV_LAUNCHER__"] = sys.executable  # how the launcher tells Python which packages to use
+    return environment
+
+
+def _python() -> str:
+    """Return the program for our processes. On Windows that passes over the virtual environment's launcher.
+
+    The launcher runs the real Python as its child. A wait for a killed launcher would end while that child still held
+    its files, its locks and its memory. `multiprocessing` passes over it in the same way.
+    """
+    return getattr(sys, "_base_executable", sys.executable) if sys.platform == "win32" else sys.executable
 
 
 def run_task(task: Callable[Arguments, Result], /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:

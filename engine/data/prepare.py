@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -14,13 +15,14 @@ from trickletune.engine.data.summary import Summary
 from trickletune.engine.data.tasks import tokenise_into
 from trickletune.engine.data.tokenizer_files import template_in, tokenizer_files
 from trickletune.engine.errors import UserError
-from trickletune.engine.files import absolute, file_digest
+from trickletune.engine.files import absolute, delete_folder, file_digest, require_room_below
 from trickletune.engine.settings import Settings
 from trickletune.engine.tasks import Progress, no_progress, run_with_progress
 from trickletune.engine.weights.hub import MODEL_CONFIG_FILES, local_folder
 
 _CACHE_VERSION = 5
 _CACHES_KEPT = 8
+_LONGEST_INSIDE = len("..draft/tokenizer/additional_chat_templates/tool_use.jinja")
 
 
 class NotPrepared(Exception):
@@ -66,6 +68,7 @@ def prepare(
     Without `build`, a store that is not cached raises `NotPrepared`.
     """
     folder = cache_folder("tokens", _cache_key(ingredients, on_progress))
+    require_room_below(folder, _LONGEST_INSIDE, "On the Hardware tab, under Storage, choose a folder less deep.")
     _discard_if_damaged(folder)
     if not build and not folder.exists():
         raise NotPrepared
@@ -73,7 +76,8 @@ def prepare(
     os.utime(folder)  # marks it as the most recently used
     summaries = sorted(folder.parent.glob(f"[!.]*/{SUMMARY_FILE}"), key=lambda path: path.parent.stat().st_mtime)
     for unused in summaries[:-_CACHES_KEPT]:  # this is safe because each run has its own copy
-        shutil.rmtree(unused.parent, ignore_errors=True)
+        with cache_lock(unused.parent), suppress(OSError):  # on Windows, one that is being read goes next time
+            delete_folder(unused.parent)
     return TokenStore(folder), Summary.open(folder)
 
 

@@ -11,10 +11,13 @@ from pathlib import Path
 
 import psutil
 from trickletune.engine.errors import UserError
-from trickletune.engine.files import rename, sync
+from trickletune.engine.export.request import plain_name
+from trickletune.engine.files import rename, require_room_below, sync
 
 _REMOVAL_TRIES = 20
 _TEMPORARY = re.compile(r"\.trickletune-(\d+)-\w+\.draft")
+_TEMPORARY_LENGTH = len("/.trickletune-1234567-abcdefgh.draft/export")
+_LONGEST_INSIDE = len("/unpacked/additional_chat_templates/tool_use.jinja")
 
 
 def require_free(out: Path, is_file: bool) -> None:
@@ -30,6 +33,10 @@ def atomic_export(out: Path, is_file: bool) -> Iterator[Path]:
     require_free(out, is_file)
     # An empty folder that is already there may be a drive's root, or somebody's working directory. So it stays.
     parent = out if out.is_dir() else out.parent
+    # A GGUF is named after the export, and a zip is too.
+    longest_inside, remedy = max(_LONGEST_INSIDE, len(f"/{plain_name(out.name)}-q4_k_m.gguf")), "Choose a shorter one."
+    require_room_below(out, 0 if is_file else longest_inside, remedy)
+    require_room_below(parent, _TEMPORARY_LENGTH + longest_inside, remedy)
     made = [folder for folder in (parent, *parent.parents) if not folder.exists()]
     parent.mkdir(parents=True, exist_ok=True)
     _clear_abandoned(parent)

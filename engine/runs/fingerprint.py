@@ -5,12 +5,12 @@ Continuing on other weights would spoil the result without any sign, so `model.j
 
 import os
 from dataclasses import replace
-from pathlib import Path
+from pathlib import Path, PurePath
 
 from pydantic import BaseModel
 from trickletune.engine.app_files import read_app_file
 from trickletune.engine.errors import UserError
-from trickletune.engine.files import write_json
+from trickletune.engine.files import stored_path, write_json
 from trickletune.engine.runs.folder import Run
 from trickletune.engine.runs.lineage import note_if_derived
 from trickletune.engine.tasks import Progress, as_typed, no_progress
@@ -30,8 +30,8 @@ def _recorded(run: Run) -> _Fingerprint | None:
     return read_app_file(run.fingerprint_file, _Fingerprint)
 
 
-def _holds_a_model(folder: Path) -> bool:
-    return (folder / "config.json").exists()
+def _holds_a_model(folder: PurePath) -> bool:
+    return Path(folder, "config.json").exists()
 
 
 def earlier_model_folder(run: Run) -> Path | None:
@@ -40,9 +40,9 @@ def earlier_model_folder(run: Run) -> Path | None:
     return Path(recorded.folder) if recorded and _holds_a_model(Path(recorded.folder)) else None
 
 
-def missing_model_folder(run: Run) -> Path | None:
+def missing_model_folder(run: Run) -> PurePath | None:
     """Return the model's folder if it has been moved or deleted. A model from the Hub is never missing."""
-    folder = Path(run.settings.model)
+    folder = stored_path(run.settings.model)
     is_missing = folder.is_absolute() and not _holds_a_model(folder) and earlier_model_folder(run) is None
     return folder if is_missing else None
 
@@ -63,8 +63,8 @@ def model_folder(run: Run, on_progress: Progress = no_progress) -> Path:
         return folder
     require_model(run)
     recorded, revision = _recorded(run), None
-    if recorded and Path(recorded.folder).parent.name == "snapshots":
-        revision = Path(recorded.folder).name
+    if recorded and stored_path(recorded.folder).parent.name == "snapshots":
+        revision = stored_path(recorded.folder).name
     return fetch_model(run.settings.model, on_progress, revision)
 
 
@@ -106,6 +106,6 @@ def relocate_model(run: Run, folder: Path, on_progress: Progress = no_progress) 
                 "unchanged. Give the folder that the run's model was moved to."
             )
         write_json(run.fingerprint_file, _Fingerprint(folder=str(folder), files=recorded.files).model_dump())
-        if Path(settings.model).is_absolute():  # a Hub id still names the model, wherever its files are
+        if stored_path(settings.model).is_absolute():  # a Hub id still names the model, wherever its files are
             run.save_settings(replace(settings, model=str(folder)))
         note_if_derived(run.folder, replace(settings, model=str(folder)))

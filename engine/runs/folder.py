@@ -7,6 +7,7 @@ import filecmp
 import os
 import re
 import shutil
+import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -19,7 +20,14 @@ from filelock import FileLock, Timeout
 from pydantic import BaseModel, ConfigDict, StrictInt, ValidationError
 from trickletune.engine.errors import UserError
 from trickletune.engine.events import Ending, RunFailed, RunFinished, Saved, Step
-from trickletune.engine.files import absolute, read_json_object, write_json
+from trickletune.engine.files import (
+    absolute,
+    move_all_or_none,
+    read_json_object,
+    require_room_below,
+    room_below,
+    write_json,
+)
 from trickletune.engine.places import home, homes
 from trickletune.engine.planning.adapters import WEIGHTS_FILE
 from trickletune.engine.runs.event_log import EventLog, Record
@@ -50,6 +58,9 @@ _FILES_BEFORE_TRAINING = {
     "activity",
 }
 _REQUESTS = ("stop", "pause")
+_LONGEST_INSIDE = 70
+"""The most characters that a run's own files add to its path, with some to spare. A checkpoint's add about 60."""
+_LONGEST_MODEL_NAME = 60
 
 
 class _RunFile(BaseModel):
@@ -123,6 +134,7 @@ class Run:
 
     def require_unused(self) -> None:
         """Refuse a folder unless it is new, empty, or holds only a run of ours that never made an update."""
+        self.require_short_path("Choose a folder with a shorter path.")
         if not self.folder.exists():
             return
         if self.folder.is_dir():
@@ -130,6 +142,10 @@ class Run:
             if not names or (names <= _FILES_BEFORE_TRAINING and self._never_trained()):
                 return
         raise _already_in_use(self.folder)
+
+    def require_short_path(self, remedy: str) -> None:
+        """Refuse a folder that lies so deep that this system could not name the files of a checkpoint."""
+        require_room_below(self.folder, _LONGEST_INSIDE, remedy)
 
     def _never_trained(self) -> bool:
         """Return whether this is an idle run of ours with no update and no checkpoint.
@@ -289,12 +305,17 @@ class Run:
         locks = [self.folder / name for name in (_RESERVATION_LOCK, _WORKER_LOCK)]
         with self._holding(_RESERVATION_LOCK, timeout=0), self.exclusively(timeout=1):
             self.require_no_dependants("Deleting")
-            # The log goes last, so that a run that could be only partly deleted is still listed.
-            for path in sorted(set(self.folder.iterdir()) - set(locks), key=lambda path: path == self.events_file):
-                if path.is_dir() and not path.is_symlink():
-                    shutil.rmtree(path)
-                else:
-                    path.unlink()
+            doomed = Path(tempfile.mkdtemp(prefix=".", dir=self.folder))
+            try:  # Windows refuses to move a file that is in use, as it would refuse to delete it
+                move_all_or_none(sorted(set(self.folder.iterdir()) - {*locks, doomed, self.events_file}), doomed)
+            except PermissionError as error:
+                doomed.rmdir()
+                raise UserError(
+                    f"{error.filename} is open in a program, or is protected, so nothing was deleted. Let any export "
+                    "finish, close the programs that use this run's files, and delete it again."
+                ) from error
+            shutil.rmtree(doomed)
+            self.events_file.unlink(missing_ok=True)  # last, so that a run that is only partly deleted is still listed
         for lock in locks:  # only now, since Windows cannot delete a file that is open
             lock.unlink(missing_ok=True)
         self.folder.rmdir()
@@ -378,8 +399,11 @@ def _already_in_use(folder: Path) -> UserError:
 
 def _make_new_folder(model: str) -> Path:
     """Make a folder that is named after the time and the model. Two callers never get the same one."""
-    name = re.sub(r"[^\w.-]+", "-", model_label(model))[:60]
-    stem, runs = f"{time.strftime('%Y-%m-%d-%H%M%S')}-{name}", home() / "runs"
+    began, runs = time.strftime("%Y-%m-%d-%H%M%S"), home() / "runs"
+    reserved = len(f"/{began}--99") + _LONGEST_INSIDE
+    require_room_below(runs, reserved, "On the Hardware tab, under Storage, choose a folder less deep.")
+    name = re.sub(r"[^\w.-]+", "-", model_label(model))[: min(_LONGEST_MODEL_NAME, room_below(runs) - reserved)]
+    stem = f"{began}-{name}".rstrip(".")  # Windows would drop a last dot
     runs.mkdir(parents=True, exist_ok=True)
     numbers = count(1)
     while True:

@@ -22,6 +22,7 @@ def rewind(run: Run, **changes: Any) -> list[str]:
     Return the notes that were added to the log. A caller that goes on to start a worker holds `run.reserved()`.
     """
     settings = replace(run.settings, **changes)
+    run.require_short_path("The run is safe. Move its folder to a place with a shorter path, and resume it there.")
     with run.exclusively(timeout=1):
         if run.is_finished:
             raise UserError(f"{run.folder} has already finished. To train more, start a new run from its result.")

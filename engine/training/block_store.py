@@ -62,8 +62,10 @@ def _put_in_place(temporary: Path, digest: str) -> Path:
     names = (temporary.stem if number == 1 else f"{temporary.stem}-{number}" for number in count(1))
     paths = (temporary.with_name(f"{name}.safetensors") for name in names)
     path = next(path for path in paths if not path.exists() or file_digest(path) == digest)
-    path.unlink(missing_ok=True)
-    rename(temporary, path)
+    if path.exists():  # it is equal, and Windows could not replace it while an export reads it
+        temporary.unlink()
+    else:
+        rename(temporary, path)
     return path
 
 

@@ -25,7 +25,7 @@ from typing import Annotated
 import psutil
 from pydantic import BaseModel, Field
 from trickletune.engine.errors import UserError
-from trickletune.engine.files import atomic_folder, file_digest, rename, write_json
+from trickletune.engine.files import atomic_folder, delete_folder, file_digest, rename, write_json
 from trickletune.engine.settings import CHECKPOINTS_KEPT
 from trickletune.engine.weights.store import STORED_FILE, clear_store, files_written_by, stored_files
 
@@ -117,7 +117,8 @@ class Checkpoints:
                 and not self._is_held(step)
                 and not (keep_every and step % keep_every == 0)
             ):
-                shutil.rmtree(self.folder(step), ignore_errors=True)
+                with suppress(OSError):  # on Windows, a chat may be reading it; it goes next time
+                    delete_folder(self.folder(step))
         with suppress(UserError, OSError):  # a checkpoint that cannot be read may need any file, so none is deleted
             clear_store(self._run, self._needed_from_store())
 
@@ -127,7 +128,7 @@ class Checkpoints:
 
         A hold is an empty file, whose name has the holder's process id, so it ends if that process is killed.
         """
-        name = f"{_HOLD_PREFIX}{os.getpid()}-{uuid.uuid4().hex}"
+        name = f"{_HOLD_PREFIX}{os.getpid()}-{uuid.uuid4().hex[:8]}"
         holds = [self._root / f"{name}-all"]
 
         def narrow(step: int | None) -> None:

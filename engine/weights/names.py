@@ -3,12 +3,13 @@
 import re
 from pathlib import Path
 
+from trickletune.engine.files import stored_path
 from trickletune.engine.weights.hub import is_hub_id
 
 
 def hub_id(model: str) -> str | None:
     """Return the Hub id of a model that is given by that id, or by the full path of a folder in the Hub's cache."""
-    path = Path(model)
+    path = stored_path(model)
     if not path.is_absolute():
         return model
     cached = path.parent.parent.name.removeprefix("models--").replace("--", "/")
@@ -17,8 +18,8 @@ def hub_id(model: str) -> str | None:
 
 def model_label(model: str) -> str:
     """Return a short name for a model: the last part of its id or folder, or for a run's model, the run's name."""
-    path = Path(model)
-    if path.is_absolute() and path.name == "model" and (path.parent / "run.json").is_file():
+    path = stored_path(model)
+    if path.is_absolute() and path.name == "model" and Path(path.parent, "run.json").is_file():
         return re.sub(r"^[\d-]{18}", "", path.parent.name) + "-tuned"  # without the time at which it began
     return path.name
 

@@ -93,6 +93,7 @@ def test_mps_batches_its_work_until_a_heap_could_pass_the_budget(monkeypatch, bu
     monkeypatch.setattr(process, "sys", SimpleNamespace(platform="darwin", modules=sys.modules))
     monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=16 * GIB, available=13 * GIB))
     monkeypatch.setattr(process.heap, "reuse_freed", lambda reuse: None)  # this process's allocator stays as it is
+    monkeypatch.setattr(process, "_allow_open_files", lambda: None)
     if budget_gib:
         process.set_mps_watermark(int(budget_gib * GIB))
     process.prepare_for_torch()
