@@ -17,7 +17,8 @@ if defined PYTHON goto run
 set "EXPLAIN=yes"
 call :find_python
 echo Trickletune needs Python 3.11 to 3.14, and found none that it can use.
-choice /m "Download one for Trickletune alone now, with uv (about 60 MB)"
+echo Download one for Trickletune alone now? It comes through uv, and is about 60 MB.
+choice
 if not "%ERRORLEVEL%"=="1" goto declined
 set "UV_UNMANAGED_INSTALL=%SETUP%\uv"
 set "UV_PYTHON_INSTALL_DIR=%SETUP%\python"
@@ -40,20 +41,26 @@ exit /b %STATUS%
 rem Sets PYTHON to the command for the first Python that suits. With EXPLAIN, says why each one does not.
 :find_python
 set "PYTHON="
-for /d %%d in ("%SETUP%\python\cpython-3*") do (
-    set CANDIDATE="%%~d\python.exe"
-    call :try_candidate
-)
+set "PARENT=%SETUP%\python"
+call :try_subfolders
 for %%v in (3.13 3.12 3.11 3.14) do (
     set "CANDIDATE=py.exe -%%v"
     call :try_candidate
 )
 set "CANDIDATE=python.exe"
 call :try_candidate
-for /d %%d in ("%LOCALAPPDATA%\Programs\Python\Python3*") do (
-    set CANDIDATE="%%~d\python.exe"
+set "PARENT=%LOCALAPPDATA%\Programs\Python"
+call :try_subfolders
+exit /b
+
+:try_subfolders
+if not exist "%PARENT%" exit /b
+pushd "%PARENT%"
+for /d %%d in (*) do (
+    set CANDIDATE="%PARENT%\%%d\python.exe"
     call :try_candidate
 )
+popd
 exit /b
 
 :try_candidate
@@ -65,7 +72,7 @@ if "%ERRORLEVEL%"=="0" set PYTHON=%CANDIDATE%
 exit /b
 
 :not_downloaded
-echo Python could not be downloaded, or does not run here. The lines above say why.
+echo Python could not be downloaded, or does not run on this computer.
 :declined
 echo Install the 64-bit Python 3.13 from https://www.python.org/downloads/windows/ and start again.
 goto failed

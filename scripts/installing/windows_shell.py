@@ -62,4 +62,5 @@ def _call(interface: ctypes.c_void_p, position: int, *arguments: object) -> None
     """Call a method of a COM object, and raise OSError if it fails."""
     if sys.platform == "win32":
         table = ctypes.cast(interface, ctypes.POINTER(ctypes.POINTER(ctypes.c_void_p))).contents
-        ctypes.WINFUNCTYPE(ctypes.HRESULT)(table[position])(interface, *arguments)
+        types = [{str: ctypes.c_wchar_p, int: ctypes.c_int}.get(type(each), ctypes.c_void_p) for each in arguments]
+        ctypes.WINFUNCTYPE(ctypes.HRESULT, ctypes.c_void_p, *types)(table[position])(interface, *arguments)

@@ -1,6 +1,7 @@
 """`start.bat` and the set-up behind it, with Windows' Python and Windows' wheels under Wine.
 
-Wine has no PowerShell, so the download of uv is not run. It also allows long paths, so they are measured instead.
+Wine has no PowerShell, so the download of uv is not run. It allows long paths, so they are measured instead. Its cmd
+expands a line's percent signs twice, so no path that `start.bat` is given has one.
 """
 
 import re
@@ -27,7 +28,7 @@ def windows(tmp_path_factory):
     folder = tmp_path_factory.mktemp("windows")
     with windows_computer(folder) as computer:
         yield computer
-    shutil.rmtree(folder)
+    shutil.rmtree(folder)  # it holds over a gigabyte
 
 
 def unpack(windows, name):
@@ -39,7 +40,8 @@ def unpack(windows, name):
 
 def start(windows, checkout, *arguments, **options):
     variables = OFFLINE | {"PIP_FIND_LINKS": "file:///" + windows.path(WHEELS).replace("\\", "/").replace(" ", "%20")}
-    return windows.run("cmd", "/c", "start.bat", *arguments, cwd=checkout, **variables | options)
+    # Without the folder, Wine's cmd takes the name for its own command `start`.
+    return windows.run("cmd", "/c", r".\start.bat", *arguments, cwd=checkout, **variables | options)
 
 
 def test_the_limits_that_set_up_checks_are_those_of_the_pinned_wheels(windows):
@@ -58,6 +60,7 @@ def test_the_limits_that_set_up_checks_are_those_of_the_pinned_wheels(windows):
     assert not is_too_old(PYTHON / "msvcp140.dll")
 
 
+@pytest.mark.timeout(1500)  # Wine is slow to create tens of thousands of files
 def test_start_bat_installs_at_a_short_path_and_a_second_copy_shares_it(windows):
     first = unpack(windows, "Mes modèles & données (1)")
     result = start(windows, first, "--help")
@@ -68,7 +71,7 @@ def test_start_bat_installs_at_a_short_path_and_a_second_copy_shares_it(windows)
     assert max(len(windows.path(path)) for path in environment.rglob("*")) <= LONGEST_WINDOWS_PATH
     assert not (first / ".venv").exists()
 
-    second = unpack(windows, "Mise à jour, 100% prête!")
+    second = unpack(windows, "Mise à jour; prête!")
     shutil.rmtree(first)
     result = start(windows, second, "hardware")
     assert ("PyTorch        built for CPU" in result.stdout, result.stderr) == (True, "")
@@ -82,22 +85,29 @@ def test_start_bat_installs_at_a_short_path_and_a_second_copy_shares_it(windows)
 @pytest.mark.parametrize(
     ("computer", "message"),
     [
-        ({"WINEPATH": None}, "found none that it can use"),
+        ({"WINEPATH": None, "typed": "N"}, "found none that it can use"),
+        ({"WINEPATH": None, "typed": "Y"}, "could not be downloaded"),
         ({"TRICKLETUNE_SETUP": "C:\\" + "x" * 60}, "leave room for only 66"),
     ],
 )
 def test_start_bat_refuses_before_any_download(windows, computer, message):
-    result = start(windows, unpack(windows, f"Téléchargé {message}"), "hardware", typed="N\r\n", status=2, **computer)
+    result = start(windows, unpack(windows, f"Téléchargé {message}"), "hardware", status=2, **computer)
     assert message in result.stdout + result.stderr
     assert "[1/3]" not in result.stderr
 
 
-def test_start_bat_says_why_it_passed_over_a_python(windows):
-    checkout = unpack(windows, "Python du Microsoft Store")
+def test_start_bat_passes_over_store_python_for_the_one_that_it_downloaded(windows):
+    checkout, setup = unpack(windows, "Python du Microsoft Store"), windows.home / "Réglages (1)"
+    (checkout / "scripts" / "bootstrap.py").write_text("import sys; print(ascii(sys.executable))")
     store = windows.drive_c / "WindowsApps" / "PythonSoftwareFoundation.Python.3.11_x64"
-    shutil.copytree(PYTHON, store, ignore=shutil.ignore_patterns("*.pdb", "Library", "site-packages"))
-    result = start(windows, checkout, "hardware", typed="N\r\n", status=2, WINEPATH=store)
-    assert "is from the Microsoft Store" in result.stdout
+    store.parent.mkdir()
+    store.symlink_to(PYTHON)
+    computer = {"WINEPATH": f"{windows.path(store)};{windows.path(PYTHON)}/Library/bin", "TRICKLETUNE_SETUP": setup}
+    assert "is from the Microsoft Store" in start(windows, checkout, "hardware", typed="N", status=2, **computer).stdout
+
+    (setup / "python").mkdir(parents=True)
+    (downloaded := setup / "python" / "cpython-3.11.9-windows-x86_64-none").symlink_to(PYTHON)
+    assert start(windows, checkout, **computer).stdout == f"{windows.path(downloaded / 'python.exe')!a}\n"
 
 
 def test_the_shortcut_goes_on_a_desktop_that_onedrive_has_moved(windows):
