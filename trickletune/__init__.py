@@ -42,7 +42,13 @@ def __getattr__(name: str) -> object:
 
 
 def launch(port: int | None = None, browser: bool = True, estimator_only: bool = False) -> None:
-    """Open the app, on this computer only. In a notebook it appears inline; elsewhere this returns when it closes."""
-    from trickletune.ui.server import serve  # Gradio takes seconds to import, and the commands do not need it
+    """Open the app, on this computer only. In a notebook it appears inline; elsewhere this returns when it closes.
+
+    On Colab and Kaggle it appears through the platform's own proxy, without a public tunnel.
+    """
+    from trickletune.engine.hardware.proxies import without_proxies
+
+    with without_proxies():  # importing Gradio makes an HTTP client
+        from trickletune.ui.server import serve  # Gradio takes seconds to import, and the commands do not need it
 
     serve(port, browser, estimator_only)

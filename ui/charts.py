@@ -26,7 +26,7 @@ _PART_COLOURS = ("#94a3b8", "#0d9488", "#2563eb", "#7c3aed", "#db2777", "#ca8a04
 
 def plotly_head() -> str:
     """Return the tag that loads Plotly from the installed package, so that the page needs no other host."""
-    return f'<script src="{PLOTLY_ROUTE}"></script>'
+    return f'<script src=".{PLOTLY_ROUTE}"></script>'  # relative, since a notebook's proxy may add a path in front
 
 
 def chart(elem_id: str) -> gr.HTML:

@@ -14,15 +14,17 @@ from starlette.routing import Route
 from trickletune.assets import ASSETS
 from trickletune.engine.data.formats.records import MAX_FILE_BYTES
 from trickletune.engine.errors import UserError
+from trickletune.engine.hardware.proxies import without_proxies
+from trickletune.engine.places import own_folder
 from trickletune.ui.charts import PLOTLY_JS, PLOTLY_ROUTE, plotly_head
 from trickletune.ui.estimate.public import build_public_page
 from trickletune.ui.guard import EstimatorRoutesOnly, LocalOnly
+from trickletune.ui.hosted import show_in_notebook
 from trickletune.ui.instance import Instance
 from trickletune.ui.transfers import close_transfers, open_transfers
 
 _FONTS = ("system-ui", "-apple-system", "Segoe UI", "sans-serif")  # Gradio's default fonts come from another host
 _SCRIPTS = ("answers.js", "typed_ids.js")
-_INLINE_HEIGHT = 760
 _QUIT_DELAY_S = 1.5  # lets the answer to Quit reach the page before the server closes
 
 
@@ -49,7 +51,8 @@ def serve(port: int | None, browser: bool, estimator_only: bool = False) -> None
             guards.append(Middleware(LocalOnly))
         if not instance:
             guards.append(Middleware(EstimatorRoutesOnly))
-        address = _launch(page, port, guards, on_space)
+        with without_proxies():  # Gradio calls its own server as it starts
+            address = _launch(page, port, guards, on_space)
     except BaseException:
         if instance:
             instance.release()
@@ -67,10 +70,10 @@ def serve(port: int | None, browser: bool, estimator_only: bool = False) -> None
 
     if instance:
         instance.announce(address)
-    _show(address, browser and not on_space, "open")
     if _in_notebook():
         threading.Thread(target=close_when_asked, name="trickletune-app", daemon=True).start()
-    else:
+    _show(address, browser and not on_space, "open")
+    if not _in_notebook():
         close_when_asked()
 
 
@@ -81,7 +84,7 @@ def _launch(page: gr.Blocks, port: int | None, guards: list[Middleware], on_spac
         _, address, _ = page.launch(
             server_name=None if on_space else "127.0.0.1",  # a Space names its own
             server_port=port,
-            share=False,
+            share=False,  # or on Colab and Kaggle, Gradio opens a public tunnel
             inline=False,
             prevent_thread_lock=True,
             quiet=True,
@@ -115,8 +118,6 @@ def _show(address: str, browser: bool, state: str) -> None:
     """Print the address, and open it in the notebook or in a browser."""
     print(f"Trickletune is {state} at {address}", flush=True)
     if _in_notebook():
-        from IPython.display import IFrame, display
-
-        display(IFrame(address, "100%", _INLINE_HEIGHT, extras=['allow="clipboard-write"']))
+        show_in_notebook(address, own_folder())
     elif browser:
         webbrowser.open(address)

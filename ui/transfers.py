@@ -68,7 +68,8 @@ class OnDemandDownload:
 
     @staticmethod
     def address_of(path: Path) -> str:
-        return f"/gradio_api/file={quote(path.as_posix())}"
+        """Return the file's address relative to the page, since a notebook's proxy may add a path in front."""
+        return f"./gradio_api/file={quote(path.as_posix())}"
 
     def connect(self, handler: Any, status: gr.HTML) -> None:
         """Call `handler` at a click. It yields pairs of a status and an address, and the last address is downloaded."""
