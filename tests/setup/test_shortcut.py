@@ -96,7 +96,7 @@ def test_a_real_terminal_is_asked_and_not_waited_on_for_ever(typed, seconds, ans
         os.close(descriptor)
 
 
-@pytest.mark.skipif(not shutil.which("gio"), reason="needs GLib's launcher")
+@pytest.mark.skipif(sys.platform != "linux" or not shutil.which("gio"), reason="needs GLib's launcher")
 def test_linuxs_own_launcher_opens_an_awkward_path(tmp_path, monkeypatch):
     script(tmp_path / AWKWARD / "start.sh", 'printf %s "$0" > "$OPENED.part" && mv "$OPENED.part" "$OPENED"')
     for terminal in ("xdg-terminal-exec", "gnome-terminal"):  # GLib's first choice, in new and in old versions

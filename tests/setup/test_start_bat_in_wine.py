@@ -12,13 +12,16 @@ import pytest
 from trickletune.engine.hardware.install_checks import DEEPEST_INSTALLED_PATH, LONGEST_WINDOWS_PATH
 
 from scripts.installing.windows_runtime import RUNTIME_LIBRARIES, is_too_old
+from tests.support.commands import ROOT
 from tests.support.installs import copy_checkout
-from tests.support.wine import PYTHON, WHEELS, windows_computer
+from tests.support.wine import PACKAGES, PYTHON, WHEELS, windows_computer
 
-pytestmark = [
-    pytest.mark.slow(inputs=("start.bat", "scripts", "trickletune", "engine/hardware", "engine/errors.py")),
-    pytest.mark.xdist_group("start.bat"),
-]
+SET_UP = (
+    *("start.bat", "scripts/bootstrap.py", "scripts/check_python.py", "scripts/installing", "trickletune"),
+    *(f"engine/hardware/{name}.py" for name in ("install_checks", "pip_failures", "torch_builds")),
+    "engine/errors.py",
+)
+pytestmark = [pytest.mark.slow(inputs=SET_UP), pytest.mark.xdist_group("start.bat")]
 
 OFFLINE = {"PIP_NO_INDEX": "1", "PIP_COMPILE": "0", "PIP_CERT": None, "PIP_CONSTRAINT": None}
 
@@ -120,3 +123,14 @@ def test_the_shortcut_goes_on_a_desktop_that_onedrive_has_moved(windows):
     link = (desktop / "Trickletune.lnk").read_bytes()
     assert windows.path(checkout / "scripts" / "installing" / "icon.ico").encode("utf-16-le") in link
     assert b"start.bat" in link and (checkout / "scripts" / "installing" / "icon.ico").exists()
+
+
+def test_torch_without_the_visual_cpp_runtime_is_explained(windows):
+    code = (
+        "from trickletune.engine.errors import explain_os_error\n"
+        "try: import torch\n"
+        "except OSError as error: print(ascii(explain_os_error(error)))"
+    )
+    without_runtime = windows.environment()["WINEDLLOVERRIDES"] + ";msvcp140="
+    result = windows.run("python", "-c", code, cwd=ROOT, PYTHONPATH=PACKAGES, WINEDLLOVERRIDES=without_runtime)
+    assert "Windows could not load a library" in result.stdout and "drive" not in result.stdout
