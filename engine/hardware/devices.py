@@ -6,6 +6,7 @@ other half, which copies tensors and reads allocators, is `streaming.devices`.
 
 from dataclasses import dataclass
 
+from trickletune.engine.hardware.buckets import EXACT_LENGTHS, Buckets
 from trickletune.engine.hardware.rates import TYPICAL, Rates
 from trickletune.engine.units import MIB
 
@@ -32,6 +33,10 @@ class DeviceTraits:
     """bitsandbytes has a kernel to dequantise. Without one, it goes by way of int32 and fp32 temporaries."""
     has_8bit_optimizer: bool = True
     """bitsandbytes' 8-bit AdamW runs on the device. If it does not, it has to run on the host."""
+    has_strided_products: bool = True
+    """A matrix product can write into some columns of a wider tensor. On MPS that fails under macOS 14 and 15."""
+    buckets: Buckets = EXACT_LENGTHS
+    """The lengths that tensors are padded to."""
 
     budget_share: float
     """The share of the free memory that is the budget, unless the user sets one."""
@@ -99,6 +104,8 @@ MPS = DeviceTraits(
     copies_through_ram=True,
     has_4bit_kernel=False,
     has_8bit_optimizer=False,
+    has_strided_products=False,
+    buckets=Buckets(enabled=True),
     budget_share=0.75,
     spending_share=0.80 / 0.88,
     reserve_bytes=400 * MIB,

@@ -51,6 +51,23 @@ def read_nvidia() -> Nvidia:
         _query(pynvml.nvmlShutdown)
 
 
+class FreeMemory:
+    """Reads one GPU's free memory as its driver sees it.
+
+    On Windows and WSL, CUDA's own figure leaves out other programs, so a run would plan for memory that they hold.
+    """
+
+    def __init__(self, uuid: str) -> None:
+        """Find the GPU by torch's `uuid` for it, because CUDA and NVML may number their GPUs differently."""
+        _query(pynvml.nvmlInit)  # for as long as the process lives, since starting NVML is slow
+        self._handle = _query(pynvml.nvmlDeviceGetHandleByUUID, f"GPU-{uuid}")
+
+    def at_most(self, free_by_cuda: int) -> int:
+        """Return the smaller of CUDA's figure and NVML's. There is none from NVML for an AMD GPU, say."""
+        memory = None if self._handle is None else _query(pynvml.nvmlDeviceGetMemoryInfo, self._handle)
+        return min(free_by_cuda, int(memory.free)) if memory else free_by_cuda
+
+
 def _query(question: Callable[..., Any], *arguments: Any) -> Any:
     """Call an NVML function, and return None if this GPU or driver cannot answer it."""
     try:

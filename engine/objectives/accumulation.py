@@ -39,7 +39,9 @@ def log_probs_by_pass(
 def _log_probs(backbone: Backbone, prefix_groups: Sequence[PrefixGroup], context: ForwardContext) -> LogProbs:
     """Run one pass. This is a function of its own so that the hidden states are freed before the backward pass."""
     states = backbone.hidden_states(prefix_groups, context)
-    return LogProbs(backbone.model.head.log_probs(states.values, states.targets, context), states.samples)
+    values = backbone.model.head.log_probs(states.values, states.targets, context)
+    # They are few. On the host, an objective can take them apart without a GPU compiling a kernel for each length.
+    return LogProbs(values.cpu(), states.samples)
 
 
 def summed_loss(

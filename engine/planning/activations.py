@@ -79,8 +79,9 @@ def _block_at_work(work: Workload, block: Block, layout: Layout, target: Target,
     if recomputes:
         terms["graph of the recomputed block"] = tokens * saved_per_token(work, block, layout.dtype, target)
 
-    # Dropout, a fused gate and oneDNN each make one more tensor as wide as the MLP.
-    extra_tensors = [work.dropout, work.shape.family.fused_gate_up, layout.matmul == "onednn"].count(True)
+    # Dropout, a fused gate and a product that cannot be written in place each make one more tensor as wide as the MLP.
+    copies_products = layout.matmul == "onednn" or not target.traits.has_strided_products
+    extra_tensors = [work.dropout, work.shape.family.fused_gate_up, copies_products].count(True)
     mlp_tensor = tokens * block.intermediate * itemsize
     candidates = {
         # The MLP's gradients appear before its saved tensors are freed.
@@ -100,7 +101,9 @@ def _loss(work: Workload, layout: Layout) -> Terms:
     tile_rows = min(shape.vocab, layout.head_tile_rows(shape.hidden))
     logit_tiles = min(LOSS_TOKENS, tokens) * (4 * tile_rows + 2 * shape.hidden)
     final_norm = 6 * work.micro_batch_tokens(layout) * shape.hidden
+    padded_copy = {"padded copy of the normed states": tokens * shape.hidden * itemsize} if work.buckets.enabled else {}
     return {
+        **padded_copy,
         "normed states and the head's target rows": tokens * 2 * shape.hidden * itemsize,
         "gradient of the normed states": tokens * shape.hidden * FP32_BYTES,
         "logit tiles or the final norm's temporaries": max(logit_tiles, final_norm) * FP32_BYTES,
@@ -170,15 +173,16 @@ def attention_temporaries(work: Workload, block: Block, target: Target) -> int:
     Without a fused kernel, the engine works out fp32 scores of shape (heads, ATTENTION_CHUNK, keys). A soft cap, and a
     sliding window that is shorter than the example, both rule the fused kernel out.
     """
-    shape, keys = work.shape, work.longest
+    shape, longest = work.shape, work.buckets.attention(work.longest)
     if block.recurrent_state:
-        return _linear_attention_temporaries(block, work.longest)
+        return _linear_attention_temporaries(block, longest)
+    keys = longest
     if target.fused_attention and not shape.soft_capped:
         if shape.sliding_window is None or work.longest <= shape.sliding_window:
             return 0
         keys = min(keys, shape.sliding_window + ATTENTION_CHUNK)
-    scores = block.heads * min(ATTENTION_CHUNK, work.longest) * keys
-    queries_keys_values_output = 4 * work.longest * block.q_width
+    scores = block.heads * min(ATTENTION_CHUNK, longest) * keys
+    queries_keys_values_output = 4 * longest * block.q_width
     return (5 * scores + queries_keys_values_output) * FP32_BYTES
 
 

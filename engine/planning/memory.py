@@ -18,6 +18,8 @@ _HEAP_BYTES_PER_BLOCK = MIB // 2  # for its modules, and for autograd's nodes an
 _HEAP_BYTES_PER_EXPERT = 6 * 1024
 _HEAP_BYTES_PER_EXAMPLE = 128  # for the token store's index, the split and an epoch's order
 KERNEL_CACHE_BYTES = 32 * MIB  # oneDNN compiles kernels for each length, up to a limit that the worker sets
+_MPS_GRAPHS = 4000  # a run's length buckets need fewer than this
+_MPS_GRAPH_BYTES = 55 * 1024  # as reported in pyg-team/pytorch_geometric#10689
 _FRAGMENTED_SHARE = 0.04  # of the activations, in a heap that reuses freed memory
 _HUGE_PAGE_SLACK_BYTES = 16 * MIB
 _8BIT_MOMENT_BYTES = 1 + FP32_BYTES / 256  # every 256 values share an fp32 scale
@@ -79,7 +81,11 @@ def library_terms(work: Workload, layout: Layout, target: Target) -> Terms:
             "modules": work.shape.layers * _HEAP_BYTES_PER_BLOCK + experts * _HEAP_BYTES_PER_EXPERT,
             "index of the examples": work.examples * _HEAP_BYTES_PER_EXAMPLE,
         }
-        if work.lengths_vary or (target.traits.is_cpu and layout.dtype != "fp32"):  # the self-check fills the cache too
+        if work.buckets.enabled:
+            terms["compiled graphs"] = _MPS_GRAPHS * _MPS_GRAPH_BYTES
+        elif work.lengths_vary or (
+            target.traits.is_cpu and layout.dtype != "fp32"
+        ):  # the self-check fills the cache too
             terms["compiled kernels"] = KERNEL_CACHE_BYTES
     if target.processes > 1:
         terms["data-parallel buckets"] = 4 * BUCKET_BYTES

@@ -301,6 +301,7 @@ class Planner:
                 supervised_share=self.supervised_share,
             ),
             reply_tokens=self.reply_tokens,
+            buckets=self.target.traits.buckets,
         )
         return with_trained_base_weights(work, settings) if method.trains_base_weights else work
 

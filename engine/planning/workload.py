@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from trickletune.engine.hardware.buckets import EXACT_LENGTHS, Buckets
 from trickletune.engine.hardware.rates import Phase
 from trickletune.engine.planning.layout import Layout
 from trickletune.engine.planning.shapes import NF4_BYTES, Block, ModelShape
@@ -68,6 +69,8 @@ class Workload:
     """The update whose time is estimated. Without one, the largest update is timed."""
     reply_tokens: int = 0
     """The most tokens to generate for each prompt, or zero for training."""
+    buckets: Buckets = EXACT_LENGTHS
+    """The lengths that the device pads to."""
 
     @property
     def phases(self) -> tuple[Phase, ...]:
@@ -88,13 +91,17 @@ class Workload:
         return self.largest_trained or self.trained_parameters
 
     def pass_tokens(self, layout: Layout) -> int:
-        """Return the number of tokens in the largest pass. An example is never split, and prompts share one pass."""
-        limit = self.update_tokens if self.reply_tokens else min(layout.pass_tokens, self.update_tokens)
-        return max(self.longest, limit)
+        """Return the number of tokens in the largest pass, with any padding."""
+        return self.buckets.most_tokens(self._real_pass_tokens(layout), layout.micro_tokens)
 
     def micro_batch_tokens(self, layout: Layout) -> int:
-        """Return the number of tokens in the largest micro-batch."""
-        return max(self.longest, min(layout.micro_tokens, self.pass_tokens(layout)))
+        """Return the number of tokens in the largest micro-batch, with any padding."""
+        return self.buckets.tokens(max(self.longest, min(layout.micro_tokens, self._real_pass_tokens(layout))))
+
+    def _real_pass_tokens(self, layout: Layout) -> int:
+        """Return the examples' tokens in the largest pass. An example is never split, and prompts share one pass."""
+        limit = self.update_tokens if self.reply_tokens else min(layout.pass_tokens, self.update_tokens)
+        return max(self.longest, limit)
 
 
 def stored_bytes(shape: ModelShape, quantised: bool, quantised_head: bool) -> Sizes:

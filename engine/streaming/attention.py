@@ -1,4 +1,4 @@
-"""Attention over packed examples: each attends within itself, with no padding and no dense mask.
+"""Attention over packed examples: each attends within itself, with no dense mask.
 
 transformers builds no mask for an attention function that it does not know, and hands a block's extra keyword arguments
 down to that function. That is how the `Segments` arrive.
@@ -15,9 +15,11 @@ from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
+from trickletune.engine.hardware.buckets import EXACT_LENGTHS, Buckets
 from trickletune.engine.planning.layout import ATTENTION_CHUNK
 from trickletune.engine.streaming import cpu_attention
 from trickletune.engine.streaming.context import AttentionCache
+from trickletune.engine.streaming.padding import pad, unpad
 
 AttentionKernel = Literal["cpu_flash", "sdpa", "eager"]
 """The CPU's flash kernel, whose partial results can be merged; torch's own choice of kernel; or plain matmuls."""
@@ -31,6 +33,12 @@ class Segments:
     kernel: AttentionKernel
     caches: Sequence[AttentionCache] | None = None
     """For generation, a cache for each group, which is then a single sequence."""
+    buckets: Buckets = EXACT_LENGTHS
+
+    @property
+    def tokens(self) -> int:
+        """The number of the examples' tokens. Any that the micro-batch has after those are padding."""
+        return sum(shared + sum(lengths) for shared, lengths in self.groups)
 
 
 def register() -> str:
@@ -54,10 +62,24 @@ def segment_attention(
 ) -> tuple[Tensor, None]:
     """Return causal attention within each example, as (1, tokens, heads, head_dim), and no attention weights."""
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    q, k, v = (unpad(tensor, segments.tokens, dim=2) for tensor in (query, key, value))
+    return pad(_attend_by_example(module, q, k, v, segments, scale, sliding_window, softcap), query.shape[2], 1), None
+
+
+def _attend_by_example(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    segments: Segments,
+    scale: float,
+    sliding_window: int | None,
+    softcap: float | None,
+) -> Tensor:
     longest = max(shared + max(lengths) for shared, lengths in segments.groups)
     plain = not softcap and not segments.caches and longest <= (sliding_window or longest)
     if segments.kernel == "cpu_flash" and plain and cpu_attention.is_available():
-        return cpu_attention.attend(query, key, value, segments.groups, scale), None
+        return cpu_attention.attend(query, key, value, segments.groups, scale)
 
     def attend(q: Tensor, *keys_and_values: Tensor) -> Tensor:
         """Attend to the keys and values, which alternate: a shared prefix's first, if any, and then the example's."""
@@ -68,7 +90,7 @@ def segment_attention(
         else:  # only a GPU has a kernel for this, and elsewhere torch would build a dense mask
             has_kernel = segments.kernel == "sdpa" and not segments.caches
         if not has_kernel or softcap or keys > (sliding_window or keys):
-            return _chunked_attention(q, k, v, scale, sliding_window, softcap)
+            return _chunked_attention(q, k, v, scale, sliding_window, softcap, segments.buckets)
         repeats = q.shape[1] // k.shape[1]
         if repeats > 1:  # the only kernel for older GPUs and for fp32 does not take grouped heads
             k, v = k.repeat_interleave(repeats, dim=1), v.repeat_interleave(repeats, dim=1)
@@ -87,7 +109,7 @@ def segment_attention(
                 k, v = segments.caches[index].extend(module, k, v)
             # Each example's copy of the prefix is made again in the backward pass, and is not kept.
             outputs.append(recomputed(attend, q, *prefix, k, v) if shared else attend(q, k, v))
-    return torch.cat([out.transpose(1, 2) for out in outputs], dim=1), None
+    return torch.cat([out.transpose(1, 2) for out in outputs], dim=1)
 
 
 def _joined(parts: Sequence[Tensor]) -> Tensor:
@@ -103,29 +125,38 @@ def recomputed(function: Callable[..., Tensor], *arguments: Any) -> Tensor:
 
 
 def _chunked_attention(
-    q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None, softcap: float | None
+    q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None, softcap: float | None, buckets: Buckets
 ) -> Tensor:
     """Attend with a few queries at a time, to the keys that they can see. The backward pass recomputes the scores."""
     outputs = []
     position = k.shape[2] - q.shape[2]
     for chunk in q.split(ATTENTION_CHUNK, dim=2):
         seen = slice(max(0, position - window + 1) if window else 0, position + chunk.shape[2])
-        outputs.append(recomputed(_eager_attention, chunk, k[:, :, seen], v[:, :, seen], scale, window, softcap))
+        keys_and_values = k[:, :, seen], v[:, :, seen]
+        outputs.append(recomputed(_eager_attention, chunk, *keys_and_values, scale, window, softcap, buckets))
         position += chunk.shape[2]
     return torch.cat(outputs, dim=2)
 
 
 def _eager_attention(
-    q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None, softcap: float | None
+    q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None, softcap: float | None, buckets: Buckets
 ) -> Tensor:
-    """Compute causal attention with plain matmuls, where the last query is at the last key's position."""
+    """Compute causal attention with plain matmuls, where the last query is at the last key's position.
+
+    The scores are computed in fp32, as fused kernels compute them. The keys of Qwen2 and Qwen2.5 reach about 170, so
+    their scores are in the thousands, where a step of bf16 is 8 or more, and differences of 1 decide the softmax.
+    """
+    real_queries, real_keys = q.shape[2], k.shape[2]
+    q, k, v = (pad(tensor, buckets.attention(tensor.shape[2]), dim=2) for tensor in (q, k, v))
     _, heads, queries, _ = q.shape
     _, kv_heads, keys, _ = k.shape
-    scores = ((q * scale).reshape(1, kv_heads, -1, q.shape[-1]) @ k.mT).view(1, heads, queries, keys).float()
+    scores = ((q.float() * scale).reshape(1, kv_heads, -1, q.shape[-1]) @ k.float().mT).view(1, heads, queries, keys)
     if softcap:
         scores = torch.tanh(scores / softcap) * softcap
-    positions = torch.arange(keys, device=q.device)
-    distance = positions[-queries:, None] - positions
+    # A padding query sits at the last real position, so it sees some key, and no query sees a padding key.
+    first = real_keys - real_queries
+    positions = torch.arange(first, first + queries, device=q.device).minimum(torch.tensor(real_keys - 1))
+    distance = positions[:, None] - torch.arange(keys, device=q.device)
     masked = (distance < 0) | (distance >= (window or keys))
     weights = scores.masked_fill(masked, -torch.inf).softmax(-1).to(v.dtype)
-    return (weights.view(1, kv_heads, -1, keys) @ v).view(1, heads, queries, -1)
+    return unpad((weights.view(1, kv_heads, -1, keys) @ v).view(1, heads, queries, -1), real_queries, dim=2)

@@ -69,7 +69,7 @@ class Backbone:
             this_pass.forward()
             return HiddenStates(this_pass.final_states(), targets, samples)
 
-        sizes = [batch.hidden.shape[1] for batch in batches]
+        sizes = [batch.segments.tokens for batch in batches]
         no_recompute = layout.no_recompute_in_pass(sum(sizes), len(model.blocks))
         self.passes.append(PassSize(sum(sizes), max(sizes), no_recompute))
         this_pass = Pass(

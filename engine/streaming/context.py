@@ -11,7 +11,9 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
+from trickletune.engine.hardware.buckets import EXACT_LENGTHS, Buckets
 from trickletune.engine.streaming.adapter import Adapter
+from trickletune.engine.streaming.padding import pad
 from trickletune.engine.weights.rounding import seeded_generator
 
 
@@ -60,6 +62,7 @@ class BlockContext:
     """In the last block, the only token positions whose output anything will read."""
     recomputing: bool = False
     """True if the block runs again only to build its graph for the backward pass, so its output is not read."""
+    buckets: Buckets = EXACT_LENGTHS
 
     def dropout_mask(self, module: str, width: int, rate: float, device: torch.device) -> Tensor:
         """Return which of a layer's inputs are kept, as (tokens, width) booleans.
@@ -70,9 +73,9 @@ class BlockContext:
         masks = []
         for key, length in self.examples:
             generator = seeded_generator(f"{self.forward.dropout_key}/{key}/{module}", device)
-            mask = torch.empty(length, width, dtype=torch.bool, device=device)
-            masks.append(mask.bernoulli_(1 - rate, generator=generator))
-        return torch.cat(masks)
+            mask = torch.empty(self.buckets.tokens(length), width, dtype=torch.bool, device=device)
+            masks.append(mask.bernoulli_(1 - rate, generator=generator)[:length])
+        return pad(torch.cat(masks), self.buckets.tokens(sum(map(len, masks))))
 
 
 class ActiveContext:

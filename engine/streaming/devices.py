@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from trickletune.engine.hardware import heap
 from trickletune.engine.hardware.computer import ram
+from trickletune.engine.hardware.devices import traits_of
+from trickletune.engine.hardware.gpus import FreeMemory
 from trickletune.engine.hardware.process import peak_resident_bytes, resident_and_mapped, resident_bytes, under_windows
 from trickletune.engine.streaming.attention import AttentionKernel
 
@@ -22,7 +24,7 @@ class Device:
     _kernel: AttentionKernel = "cpu_flash"
 
     def __init__(self, name: str = "cpu", fused_attention: bool = True) -> None:
-        self.torch = torch.device(name)
+        self.torch, self.traits = torch.device(name), traits_of(name)
         self.attention: AttentionKernel = self._kernel if fused_attention else "eager"
         self._heap = heap.Growth()
         self._heap_ceiling: int | None = None
@@ -126,6 +128,7 @@ class CudaDevice(StreamDevice):
         super().__init__(name, fused_attention)
         torch.cuda.set_device(self.torch)
         self._copies = torch.cuda.Stream(self.torch)
+        self._nvml = FreeMemory(str(torch.cuda.get_device_properties(self.torch).uuid))
         self.may_spill = under_windows()
 
     def limit_memory(self, budget: int) -> None:
@@ -148,7 +151,7 @@ class CudaDevice(StreamDevice):
         return recent
 
     def spare_bytes(self) -> int:
-        return torch.cuda.mem_get_info(self.torch)[0]
+        return self._nvml.at_most(torch.cuda.mem_get_info(self.torch)[0])
 
     def staging(self, size: int) -> Tensor:
         return torch.empty(size, dtype=torch.uint8, pin_memory=True)

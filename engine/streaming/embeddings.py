@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from trickletune.engine.hardware.buckets import Buckets
+from trickletune.engine.streaming.padding import pad
 from trickletune.engine.weights.matrices import StoredMatrix
 from trickletune.engine.weights.rounding import RoundingNoise
 
@@ -53,24 +55,26 @@ class RowLookup:
         table: StoredMatrix,
         dtype: torch.dtype,
         device: torch.device,
+        buckets: Buckets,
         trained_rows: Callable[[], TrainedRows | None],
     ) -> None:
         """`trained_rows` returns those that apply to the call in progress."""
         self._table, self._dtype, self._device, self._trained_rows = table, dtype, device, trained_rows
+        self._buckets = buckets
         self._padding, embedding.padding_idx = embedding.padding_idx, None
         embedding.register_forward_pre_hook(self._load_rows)
         embedding.register_forward_hook(self._drop_rows)
 
     def _load_rows(self, module: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        ids, renumbered = (tensor.to(self._device) for tensor in args[0].cpu().unique(return_inverse=True))
+        ids, renumbered = args[0].cpu().unique(return_inverse=True)
         if int(ids[-1]) >= self._table.shape[0]:
             raise IndexError(f"Row {int(ids[-1])} is outside an embedding table of {self._table.shape[0]} rows.")
-        trained = self._trained_rows()
+        ids, trained = pad(ids, self._buckets.tokens(len(ids))).to(self._device), self._trained_rows()
         if trained is None:
             module.weight = nn.Parameter(self._read(ids), requires_grad=False)
         else:
             module.weight = self._with_trained_rows(ids, trained)
-        return (renumbered, *args[1:])
+        return (renumbered.to(self._device), *args[1:])
 
     def _with_trained_rows(self, ids: Tensor, trained: TrainedRows) -> nn.Parameter:
         """Return the small table for these ids. Its gradient is passed on to the trained rows."""
@@ -84,7 +88,7 @@ class RowLookup:
 
         def pass_gradient_on(weight: Tensor) -> None:
             assert weight.grad is not None
-            trained.gradient.index_add_(0, slots[learning], weight.grad[learning].float())
+            trained.gradient.index_add_(0, slots.clamp(min=0), weight.grad.masked_fill_(~learning[:, None], 0).float())
 
         weight = nn.Parameter(values)
         weight.register_post_accumulate_grad_hook(pass_gradient_on)

@@ -10,8 +10,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from trickletune.engine.hardware.buckets import Buckets
 from trickletune.engine.streaming.context import ActiveContext, BlockContext
 from trickletune.engine.streaming.linear import StreamedLinear
+from trickletune.engine.streaming.padding import pad
 from trickletune.engine.streaming.window import Window
 
 
@@ -33,6 +35,7 @@ class StreamedExperts:
     window: Window
     active: ActiveContext
     skip_on_recompute: bool
+    buckets: Buckets
 
     def __call__(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         """Return the weighted sum of the chosen experts. `x` is (tokens, hidden), and the others (tokens, top_k)."""
@@ -43,12 +46,17 @@ class StreamedExperts:
         """Load each chosen expert in turn, and call `work` with the rows and columns of `chosen` that name it."""
         numbers, counts = chosen.unique(return_counts=True)
         experts = [self.experts[number] for number in numbers.tolist()]
-        choices = chosen.flatten().argsort(stable=True).split(counts.tolist())
-        top_k = chosen.shape[1]
+        order, top_k, sizes = chosen.flatten().argsort(stable=True), chosen.shape[1], counts.tolist()
+        tokens, choices = (order // top_k).split(sizes), (order % top_k).split(sizes)
         with self.window.prefetching(expert.unit for expert in experts):
-            for expert, entries in zip(experts, choices, strict=True):
+            for expert, rows, columns in zip(experts, tokens, choices, strict=True):
                 with self.window.hold(expert.unit):
-                    work(expert, entries // top_k, entries % top_k)
+                    work(expert, rows, columns)
+
+    def padded(self, tokens: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+        """Fill one expert's tokens up to a bucket. The extra rows are the first token's, with a weight of zero."""
+        length = self.buckets.tokens(len(tokens))
+        return pad(tokens, length), pad(weights, length)
 
     def run_expert(self, expert: Expert, x: Tensor, weights: Tensor, recomputing: bool) -> Tensor:
         context = BlockContext(recomputing=recomputing)
@@ -64,7 +72,8 @@ class _RoutedExperts(torch.autograd.Function):
         ctx.save_for_backward(x, weights, chosen)
 
         def add_output(expert: Expert, tokens: Tensor, choices: Tensor) -> None:
-            y.index_add_(0, tokens, layer.run_expert(expert, x[tokens], weights[tokens, choices], recomputing=False))
+            rows, row_weights = layer.padded(tokens, weights[tokens, choices])
+            y.index_add_(0, rows, layer.run_expert(expert, x[rows], row_weights, recomputing=False))
 
         if not (layer.skip_on_recompute and layer.active.value.recomputing):
             layer.visit(chosen, add_output)
@@ -76,11 +85,13 @@ class _RoutedExperts(torch.autograd.Function):
         grad_x, grad_weights = torch.zeros_like(x), torch.zeros_like(weights)
 
         def add_gradient(expert: Expert, tokens: Tensor, choices: Tensor) -> None:
-            inputs = x[tokens].requires_grad_(), weights[tokens, choices].requires_grad_()
+            rows, row_weights = ctx.layer.padded(tokens, weights[tokens, choices])
+            inputs = x[rows].requires_grad_(), row_weights.requires_grad_()
             with torch.enable_grad():
                 y = ctx.layer.run_expert(expert, *inputs, recomputing=True)
-            grad_tokens, grad_weights[tokens, choices] = torch.autograd.grad(y, inputs, grad[tokens])
-            grad_x.index_add_(0, tokens, grad_tokens)
+            grad_rows, grad_row_weights = torch.autograd.grad(y, inputs, grad[rows])
+            grad_x.index_add_(0, rows, grad_rows)
+            grad_weights[tokens, choices] = grad_row_weights[: len(tokens)]
 
         ctx.layer.visit(chosen, add_gradient)
         return grad_x, grad_weights, None, None

@@ -18,11 +18,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from trickletune.engine.hardware.buckets import Buckets
 from trickletune.engine.planning.layout import LOSS_TOKENS
 from trickletune.engine.streaming.context import ForwardContext
 from trickletune.engine.streaming.embeddings import TrainedRows
 from trickletune.engine.streaming.matmul import DequantisingMatmul
 from trickletune.engine.streaming.model_forward import ModelForward
+from trickletune.engine.streaming.padding import pad, unpad
 from trickletune.engine.streaming.window import Window
 from trickletune.engine.weights.matrices import MasterMatrix, Matrix
 from trickletune.engine.weights.meta_model import Unsupported
@@ -85,6 +87,7 @@ class TiledHead:
     window: Window
     matmul: DequantisingMatmul
     trained_rows: Callable[[ForwardContext], TrainedRows | None]
+    buckets: Buckets
 
     def log_probs(self, states: Tensor, targets: Tensor, context: ForwardContext) -> Tensor:
         """Return each target's fp32 log-probability, (tokens,), for `states` of (tokens, hidden).
@@ -92,14 +95,18 @@ class TiledHead:
         The result is differentiable. The gradient of any trained rows is added to them in the backward pass.
         """
         differentiate = torch.is_grad_enabled() and states.requires_grad
-        result: Tensor = _LogProbs.apply(states, targets, self, self.trained_rows(context), differentiate)  # type: ignore[no-untyped-call]
-        return result
+        result = _LogProbs.apply(*self._padded(states, targets), self, self.trained_rows(context), differentiate)  # type: ignore[no-untyped-call]
+        return unpad(result, len(targets))
 
     @torch.no_grad()
     def is_likeliest(self, states: Tensor, targets: Tensor, context: ForwardContext) -> Tensor:
         """Return whether each target is the token that greedy decoding would choose, as (tokens,)."""
-        softmax = self.online_softmax(states, targets, self.trained_rows(context), differentiate=False)
-        return (softmax.target_logit >= softmax.highest_logit).view(-1)
+        softmax = self.online_softmax(*self._padded(states, targets), self.trained_rows(context), differentiate=False)
+        return unpad((softmax.target_logit >= softmax.highest_logit).view(-1), len(targets))
+
+    def _padded(self, states: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        length = self.buckets.tokens(len(targets))
+        return pad(states, length), pad(targets, length)
 
     @torch.no_grad()
     def logits(self, states: Tensor, contexts: Sequence[ForwardContext]) -> Tensor:

@@ -42,6 +42,13 @@ class Blas:
         out.addmm_(x, weight, beta=0 if first else 1)
 
 
+class BlasIntoWholeTensors(Blas):
+    """torch's own product, on a device where it cannot write into some columns of a wider tensor."""
+
+    def write(self, out: Tensor, x: Tensor, weight: Tensor) -> None:
+        out.copy_(x @ weight)
+
+
 class OneDnn:
     """oneDNN's fp32 product, which is faster than BLAS on some CPUs. It cannot write into a given tensor."""
 
@@ -66,7 +73,7 @@ class DequantisingMatmul:
 
     def __init__(self, fetch: Fetch, layout: Layout, device: Device) -> None:
         self._fetch, self._tile_weights, self._device = fetch, layout.tile_weights, device
-        self._kernel = _KERNELS[layout.matmul]
+        self._kernel = _KERNELS[layout.matmul] if device.traits.has_strided_products else BlasIntoWholeTensors()
         self._buffer = torch.empty(0, dtype=TORCH_DTYPES[layout.dtype], device=device.torch)
         self.flop = 0
         """The floating-point operations done so far in the linear layers, their adapters and the head."""

@@ -1,4 +1,7 @@
-"""A micro-batch: examples packed end to end, with no padding, that go through a block in one call."""
+"""A micro-batch: examples packed end to end, which go through a block in one call.
+
+There is no padding between them. A device with length buckets gets some at the end, which no example can see.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -36,6 +39,8 @@ class MicroBatch:
     """The positions whose next token the loss mask covers."""
     targets: Tensor
     """The next token at each of those positions."""
+    needed_rows: Tensor | None
+    """The rows that the last block must compute: those positions, and others to fill a bucket. None means all."""
     graphs: list[BlockGraph] = field(default_factory=list)
     """The graphs of the blocks that skip recomputation, in the order of the forward pass."""
 
@@ -51,24 +56,35 @@ def embed(
     For generation, each group is one sequence's new tokens, and has its cache in `caches`.
     """
 
-    def packed(column: Callable[[Sample], NDArray[Any]]) -> Tensor:
-        return torch.from_numpy(np.concatenate([group.lay_out(column) for group in groups])).to(model.device.torch)
+    def packed(column: Callable[[Sample], NDArray[Any]]) -> NDArray[Any]:
+        return np.concatenate([group.lay_out(column) for group in groups])
 
+    def on_device(values: NDArray[Any]) -> Tensor:
+        return torch.from_numpy(values).to(model.device.torch)
+
+    buckets, tokens = model.device.traits.buckets, sum(map(len, groups))
+    padding = 0 if caches else buckets.tokens(tokens) - tokens  # generation has few lengths: the prompts', and then 1
     samples = [sample for group in groups for sample in group.samples]
     starts = {sample: cache.tokens for sample, cache in zip(samples, caches or (), strict=False)}
     position_ids = packed(lambda sample: np.arange(len(sample)) + starts.get(sample, 0))
-    block_context = BlockContext(context, tuple((sample.key, len(sample)) for sample in samples))
+    # The padding repeats the last token at its position, since a later one could switch on LongRoPE.
+    columns = [np.pad(column, (0, padding), "edge") for column in (packed(lambda sample: sample.ids), position_ids)]
+    block_context = BlockContext(context, tuple((sample.key, len(sample)) for sample in samples), buckets=buckets)
     with model.active.use(block_context), torch.set_grad_enabled(torch.is_grad_enabled() and model.trains_embeddings):
-        inputs = model.forward.block_inputs(packed(lambda sample: sample.ids), position_ids)
+        inputs = model.forward.block_inputs(*map(on_device, columns))
     hidden = inputs.hidden.detach()
     if not inputs.hidden.requires_grad:  # then the embeddings need not outlive the first block
         inputs = inputs._replace(hidden=hidden.new_empty(0))
-    positions = packed(lambda sample: np.append(sample.loss_mask[1:], False)).nonzero()[:, 0]
+    is_supervised = np.pad(packed(lambda sample: np.append(sample.loss_mask[1:], False)), (0, padding))
+    positions = np.flatnonzero(is_supervised)
+    needed_rows = np.argsort(~is_supervised, kind="stable")[: buckets.tokens(len(positions))]
+    lengths = [(group.shared, group.lengths) for group in groups]
     return MicroBatch(
-        segments=Segments([(group.shared, group.lengths) for group in groups], model.device.attention, caches),
+        segments=Segments(lengths, model.device.attention, caches, buckets),
         inputs=inputs,
         context=block_context,
         hidden=hidden,
-        positions=positions,
-        targets=packed(lambda sample: np.roll(sample.ids, -1))[positions],
+        positions=on_device(positions),
+        targets=on_device(packed(lambda sample: np.roll(sample.ids, -1))[positions]),
+        needed_rows=None if caches else on_device(needed_rows),
     )

@@ -87,6 +87,7 @@ class StreamedModel:
             window=self.window,
             matmul=self.matmul,
             trained_rows=lambda context: self._trained_rows(meta_model.head, context),
+            buckets=device.traits.buckets,
         )
         self.train_base_weights(trainable if isinstance(trainable, MasterSpec) else MasterSpec())
 
@@ -190,7 +191,8 @@ class StreamedModel:
             return self._trained_rows(module, self.active.value.forward)
 
         table, _ = self.meta_model.matrix(self.meta_model.locate(module))
-        RowLookup(module, table, self.dtype, self.device.torch, trained_rows)  # its hooks keep it alive
+        buckets = self.device.traits.buckets
+        RowLookup(module, table, self.dtype, self.device.torch, buckets, trained_rows)  # its hooks keep it alive
         self._embeddings.append(module)
 
     def _linear(self, name: str, location: MatrixLocation, **options: Any) -> StreamedLinear:
@@ -224,7 +226,8 @@ class StreamedModel:
                 experts.append(Expert(len(self._expert_units), gate, up, down))
                 self._expert_units.append(list(zip((gate, up, down), locations, strict=True)))
             activation, skip = module.get_submodule("act_fn"), module is analysis.skip_on_recompute
-            module.forward = StreamedExperts(experts, activation, self._expert_window, self.active, skip)
+            buckets = self.device.traits.buckets
+            module.forward = StreamedExperts(experts, activation, self._expert_window, self.active, skip, buckets)
         return range(first, len(self._expert_units))
 
     def _point_at_weights(self) -> None:

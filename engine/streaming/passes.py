@@ -108,8 +108,7 @@ class Pass:
             return self._run(index, batch, hidden.detach().requires_grad_(needs_grad), recomputing)
 
     def _run(self, index: int, batch: MicroBatch, hidden: Tensor, recomputing: bool) -> BlockGraph:
-        only_loss_positions = index == self._blocks[-1] and not batch.segments.caches
-        needed_rows = batch.positions if only_loss_positions else None
+        needed_rows = batch.needed_rows if index == self._blocks[-1] else None
         with self._model.active.use(replace(batch.context, needed_rows=needed_rows, recomputing=recomputing)):
             return BlockGraph(hidden, *batch.inputs.calls[index].run(self._model.blocks[index], hidden, batch.segments))
 

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from transformers import DynamicCache
 from trickletune.engine.streaming.attention import Segments, recomputed
 from trickletune.engine.streaming.model_forward import stubbed
+from trickletune.engine.streaming.padding import pad, unpad
 
 
 def recurrent_layers(module: nn.Module) -> Iterator[nn.Module]:
@@ -30,17 +31,21 @@ class BySegment:
         in_projections = [child for name, child in self._layer.named_children() if name.startswith("in_proj")]
         out_projection = self._layer.get_submodule("out_proj")
 
-        def mix(cache: Any, hidden: Tensor, *projected: Tensor) -> Tensor:
-            """Run the stock layer on one example, with its projections stubbed out."""
+        def mix(cache: Any, *example: Tensor) -> Tensor:
+            """Run the stock layer on one example's hidden states, with stubs that return their projections."""
+            length = example[0].shape[1]
+            padded = length if segments.caches else segments.buckets.attention(length)  # padding would enter a cache
+            hidden, *projected = (pad(tensor, padded, dim=1) for tensor in example)
             stubs = {layer: partial(_constant, value) for layer, value in zip(in_projections, projected, strict=True)}
             with stubbed({**stubs, out_projection: lambda mixed: mixed}):
                 mixed: Tensor = self._stock_forward(hidden, cache=cache)
-            return mixed
+            return unpad(mixed, length, dim=1)
 
         lengths = [length for _, group in segments.groups for length in group]
         tensors = [hidden_states, *(layer(hidden_states) for layer in in_projections)]
+        pieces = (unpad(tensor, segments.tokens, dim=1).split(lengths, 1) for tensor in tensors)
         outputs = []
-        for index, example in enumerate(zip(*(tensor.split(lengths, 1) for tensor in tensors), strict=True)):
+        for index, example in enumerate(zip(*pieces, strict=True)):
             state = None
             if segments.caches and not torch.is_grad_enabled():
                 cache = segments.caches[index]
@@ -48,7 +53,7 @@ class BySegment:
                     cache.recurrent_state = DynamicCache(config=self._config)
                 state = cache.recurrent_state
             outputs.append(recomputed(partial(mix, state), *example))
-        result: Tensor = out_projection(torch.cat(outputs, 1))
+        result: Tensor = out_projection(pad(torch.cat(outputs, 1), hidden_states.shape[1], dim=1))
         return result
 
 
