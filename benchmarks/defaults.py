@@ -18,7 +18,8 @@ from typing import Any
 from ollama import Client
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from trickletune.engine.api.job import TrainedRun
-from trickletune.engine.export.ollama import add_to_ollama, local_address
+from trickletune.engine.export.ollama import add_to_ollama
+from trickletune.engine.hardware.ollama_server import local_address
 
 from benchmarks.lessons import Pair
 from trickletune import Settings, TrainingJob

@@ -8,11 +8,12 @@ import os
 import tempfile
 from pathlib import Path
 
+from trickletune.engine.check.trial_model import write_random_model
 from trickletune.engine.planning.catalogue import catalogue
 
 from benchmarks.contenders.job import Job
 from benchmarks.contest import contest, ours
-from benchmarks.random_models import random_examples, write_random_model
+from benchmarks.random_examples import random_examples
 
 
 def main() -> None:

@@ -12,13 +12,13 @@ from pathlib import Path
 from typing import Any
 
 from trickletune.engine.api.recipes import as_file
+from trickletune.engine.check.trial_model import write_random_model
 from trickletune.engine.planning.catalogue import catalogue
 from trickletune.engine.settings import Settings
 from trickletune.engine.weights.hub import fetch_model
 from trickletune.engine.workers.verdicts import estimate
 
 from benchmarks.gnu_time import peak_gib
-from benchmarks.random_models import write_random_model
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _ROOMIER_GIB = 0.7

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import numpy as np
 from trickletune.assets import ASSETS
+from trickletune.engine.check.trial_model import write_random_model
 from trickletune.engine.files import sync
 from trickletune.engine.hardware.target import find_target
 from trickletune.engine.places import home
@@ -24,7 +25,7 @@ from trickletune.engine.weights.hub import fetch_model
 
 from benchmarks.contenders.job import UNLEARNED, Example, Job
 from benchmarks.contest import Contender, contest, ours
-from benchmarks.random_models import random_examples, write_random_model
+from benchmarks.random_examples import random_examples
 
 SMALL, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "1.7B"))
 GSM8K, ALPACA = "gsm8k_train.jsonl", "alpaca_instructions.json"

@@ -8,11 +8,13 @@ import signal
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any
 
 from trickletune.engine.api.job import TrainingJob, export_run, new_run, raise_if_failed
+from trickletune.engine.check.checking import run_checks
+from trickletune.engine.check.report import CheckReport
 from trickletune.engine.console import (
     RunPrinter,
     StatusPrinter,
@@ -25,10 +27,11 @@ from trickletune.engine.console import (
 from trickletune.engine.data.report import Report
 from trickletune.engine.errors import UserError, explain_os_error
 from trickletune.engine.events import RunFinished
-from trickletune.engine.export.request import FORMATS, QUANT_BYTES, Request
+from trickletune.engine.export.request import FORMATS, QUANT_BYTES, Request, Status
 from trickletune.engine.hardware.computer import describe_computer
-from trickletune.engine.hardware.diagnoses import diagnose
+from trickletune.engine.hardware.diagnoses import diagnose, ollama_in_the_way
 from trickletune.engine.hardware.gpus import read_nvidia
+from trickletune.engine.hardware.ollama_server import unload_ollama
 from trickletune.engine.hardware.ownership import tested_when_idle
 from trickletune.engine.hardware.ranks import torchrun_rank
 from trickletune.engine.hardware.target import find_target
@@ -103,14 +106,16 @@ def _parser() -> argparse.ArgumentParser:
         sub.set_defaults(command=run)
         return sub
 
-    hardware, estimate, data = map(command, (_hardware, _estimate, _data))
+    hardware, check, estimate, data = map(command, (_hardware, _check, _estimate, _data))
     train, resume, chat, exporting = map(command, (_train, _resume, _chat, _export))
-    for sub in (hardware, estimate):
+    for sub in (hardware, check, estimate):
         sub.add_argument("--json", action="store_true", help="print JSON")
     for sub in (estimate, train):
         sub.add_argument("--settings", type=Path, metavar="FILE", help="a JSON file of settings; flags override it")
         _add_flags(sub, RULES)
     hardware.add_argument("--retest", action="store_true", help="repeat the speed test")
+    hardware.add_argument("--unload-ollama", action="store_true", help="first have Ollama free its models' memory")
+    _add_flags(check, {"device": RULES["device"]})
     estimate.add_argument("--stack", choices=("trickletune", "peft"), help="peft is plain transformers + PEFT on CUDA")
     _add_flags(estimate.add_argument_group("with --stack peft"), _STOCK_ONLY)
     data.add_argument("path", nargs="*", metavar="FILE", help="files, or folders of files")
@@ -156,6 +161,12 @@ def _settings_from_file_and_flags(arguments: argparse.Namespace) -> dict[str, An
 
 def _hardware(arguments: argparse.Namespace) -> None:
     """Show what this computer has, and what it can train. The first time, test its speed."""
+    if arguments.unload_ollama:
+        say(
+            f"Ollama has unloaded {' and '.join(names)}."
+            if (names := unload_ollama())
+            else "Ollama has no model loaded."
+        )
     computer, target = describe_computer(), find_target()
     if computer.torch_build and (arguments.retest or not target.rates):
         try:
@@ -163,11 +174,22 @@ def _hardware(arguments: argparse.Namespace) -> None:
         except UserError as error:  # the rest is still worth showing
             print(error, file=sys.stderr)
     prospects, diagnoses = outlook(target) if target.rates else None, list(diagnose(computer, target))
+    if crowding := ollama_in_the_way(target):
+        diagnoses.append(replace(crowding, remedy=f"{crowding.remedy} To do so: trickletune hardware --unload-ollama"))
     if arguments.json:
         found = {"rates": target.rates and asdict(target.rates), "outlook": prospects and asdict(prospects)}
         print(json.dumps(asdict(computer) | found | {"diagnoses": list(map(asdict, diagnoses))}, indent=2))
     else:
         print_computer(computer, target, prospects, diagnoses)
+
+
+def _check(arguments: argparse.Namespace) -> int:
+    """Check that this computer trains correctly, in about two minutes, and print a report to share."""
+    with closing(StatusPrinter()) as printer, closing(run_checks(arguments.device or "auto")) as checking:
+        while not isinstance(found := next(checking), CheckReport):
+            printer(Status(found.doing))
+    print(json.dumps(found.to_json(), indent=2) if arguments.json else found.text)
+    return 0 if found.passed else 1
 
 
 def _stock_plan(values: dict[str, Any], stock_only: dict[str, Any]) -> StockPlan:

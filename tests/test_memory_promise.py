@@ -7,16 +7,16 @@ import sys
 
 import pytest
 from trickletune.assets import ASSETS
+from trickletune.engine.check.trial_model import write_random_model
 from trickletune.engine.units import GIB
 
 from benchmarks import gnu_time
-from benchmarks.random_models import write_random_model
 from tests.support.commands import as_flags, events, trickletune, write_jsonl
 from tests.support.exports import backend
 from tests.support.slow_tier import CHAT, ENGINE, EXPORT, READERS, RUN_FOLDER
 from tests.support.tokenizers import make_tokenizer
 
-INPUTS = (*ENGINE, "benchmarks/gnu_time.py", "benchmarks/random_models.py")
+INPUTS = (*ENGINE, "benchmarks/gnu_time.py")
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs GNU time")
 only_trains = pytest.mark.slow(inputs=INPUTS, ignores=READERS + RUN_FOLDER + CHAT + EXPORT)
 with_wide_model = pytest.mark.xdist_group("wide model")  # so that it is written once

@@ -14,10 +14,12 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from trickletune.engine.api.job import TrainingJob
+    from trickletune.engine.check.checking import check_computer
     from trickletune.engine.errors import UserError
+    from trickletune.engine.hardware.ollama_server import unload_ollama
     from trickletune.engine.settings import Settings
 
-__all__ = ["Settings", "TrainingJob", "UserError", "launch"]
+__all__ = ["Settings", "TrainingJob", "UserError", "check_computer", "launch", "unload_ollama"]
 
 # A wheel has the subpackages inside this folder. A checkout has them beside it.
 if not (Path(__file__).parent / "engine" / "__init__.py").exists():
@@ -25,7 +27,7 @@ if not (Path(__file__).parent / "engine" / "__init__.py").exists():
 
 
 def __getattr__(name: str) -> object:
-    """Import a public class when it is first used, so that a worker or the installer loads only what it needs."""
+    """Import a public name when it is first used, so that a worker or the installer loads only what it needs."""
     if name == "Settings":
         from trickletune.engine.settings import Settings
 
@@ -38,6 +40,14 @@ def __getattr__(name: str) -> object:
         from trickletune.engine.errors import UserError
 
         return UserError
+    if name == "check_computer":
+        from trickletune.engine.check.checking import check_computer
+
+        return check_computer
+    if name == "unload_ollama":
+        from trickletune.engine.hardware.ollama_server import unload_ollama
+
+        return unload_ollama
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

@@ -28,7 +28,7 @@ def build_page(on_quit: Callable[[], None]) -> gr.Blocks:
     with page:
         build_masthead(follower, on_quit)
         with gr.Tabs(elem_id="tabs") as tabs:
-            with gr.Tab("Hardware", id="hardware"):
+            with gr.Tab("Hardware", id="hardware") as hardware_tab:
                 hardware = HardwareTab(follower)
                 next_step("choose a model", "estimate")
             with gr.Tab("Estimate", id="estimate") as estimate_tab:
@@ -41,7 +41,7 @@ def build_page(on_quit: Callable[[], None]) -> gr.Blocks:
                 train = TrainTab(form, follower)
             with gr.Tab("Try", id="try") as try_tab:
                 try_out = TryTab(follower)
-        hardware.connect(page, tabs)
+        hardware.connect(page, tabs, hardware_tab)
         estimate.connect(estimate_tab)
         data.connect(data_tab)
         train.connect(train_tab)

@@ -28,3 +28,9 @@ jobs:
       - if: runner.os == 'Windows'
         shell: cmd
         run: start.bat test
+      # Check this computer, as a user would. It runs even after a failed test, since its report says much.
+      - if: ${{ !cancelled() && runner.os != 'Windows' }}
+        run: ./start.sh check
+      - if: ${{ !cancelled() && runner.os == 'Windows' }}
+        shell: cmd
+        run: start.bat check

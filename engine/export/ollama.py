@@ -1,71 +1,22 @@
 """Hands a GGUF export to the Ollama on this computer, through Ollama's own client."""
 
-import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
 from http import HTTPStatus
 from typing import Any
-from urllib.parse import urlsplit
 
 import httpx
-from ollama import Client, ResponseError
 from trickletune.engine.errors import UserError
 from trickletune.engine.export.meter import Meter
 from trickletune.engine.export.request import Exported, OnStatus, Status
+from trickletune.engine.hardware.ollama_server import ResponseError, is_running, ollama_client
 from trickletune.engine.tasks import Publish, watch_task
-
-_PORT = 11434
-_LOOPBACK = {
-    "": "127.0.0.1",
-    "0.0.0.0": "127.0.0.1",
-    "localhost": "127.0.0.1",
-    "127.0.0.1": "127.0.0.1",
-    "::": "[::1]",
-    "::1": "[::1]",
-}
-_WORK_TIMEOUT = httpx.Timeout(600)
-_PROBE_TIMEOUT = httpx.Timeout(15, connect=1)
-"""An Ollama that takes the connection is there, though a busy computer may keep it from answering at once."""
-
-
-def local_address() -> str:
-    """Return the address of this computer's Ollama. OLLAMA_HOST may name another computer, which is never used."""
-    named = os.environ.get("OLLAMA_HOST", "").strip()
-    host, port = "127.0.0.1", _PORT
-    with suppress(KeyError, ValueError):
-        address = urlsplit(named if "://" in named else f"//{named}")
-        host, port = _LOOPBACK[address.hostname or ""], address.port or _PORT
-    return f"http://{host}:{port}"
-
-
-@contextmanager
-def _client(timeout: httpx.Timeout = _WORK_TIMEOUT, **options: Any) -> Iterator[Client]:
-    """Yield a client that no proxy or redirect can lead elsewhere, and put its errors into words for the user."""
-    try:
-        with Client(local_address(), timeout=timeout, follow_redirects=False, trust_env=False, **options) as client:
-            yield client
-    except (ConnectionError, httpx.HTTPError) as error:
-        raise UserError("Ollama stopped answering. Start it again, and check that its drive has room.") from error
-    except ResponseError as error:
-        reason = str(error.error)[:300]
-        raise UserError(
-            f"Ollama refused the model ({reason}). Update Ollama, and check that its drive has room."
-        ) from error
-
-
-def is_running() -> bool:
-    """Return whether the program at Ollama's address answers as Ollama does."""
-    with suppress(UserError, ValueError, TypeError), _client(_PROBE_TIMEOUT) as client:
-        client.ps()
-        return True
-    return False
 
 
 def require_new(name: str) -> None:
     """Refuse to go on unless Ollama is running and has no model of this name."""
     if not is_running():
         raise UserError("Ollama is not running on this computer. Start it, or get it from ollama.com, and try again.")
-    with _client() as client:
+    with ollama_client() as client:
         try:
             client.show(name)
         except ResponseError as error:
@@ -96,11 +47,11 @@ def create_model(publish: Publish[Status], exported: Exported, name: str) -> Non
         request.stream = _CountedBody(request.stream, meter.advance)
 
     meter.begin("Working out the file's checksum")
-    with _client(event_hooks={"request": [report_upload]}) as client:
+    with ollama_client(event_hooks={"request": [report_upload]}) as client:
         digest = client.create_blob(path)
     meter.begin("Waiting for Ollama")
     require_new(name)  # again, since the upload can take minutes and `create` would replace a model
-    with _client() as client:
+    with ollama_client() as client:
         client.create(name, files={path.name: digest}, **model)
         shown = client.show(name)
     if shown.template != model["template"] or model["system"] not in (shown.modelfile or ""):

@@ -4,9 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from trickletune.engine.hardware.computer import Computer
+from trickletune.engine.hardware.ollama_server import loaded_models
 from trickletune.engine.hardware.target import Target
 from trickletune.engine.hardware.torch_builds import oldest_driver
 from trickletune.engine.places import damaged_places_warning
+from trickletune.engine.units import size_text
 
 _SLOW_DISK_BYTES_PER_S = 200e6
 _LOW_DISK_GIB = 10
@@ -43,6 +45,20 @@ def diagnose(computer: Computer, target: Target) -> Iterator[Diagnosis]:
         yield Diagnosis("The computer is on its battery, which is slower and will not last.", "Plug it in.")
 
 
+def ollama_in_the_way(target: Target) -> Diagnosis | None:
+    """Say so if Ollama has a model in the memory that a run on this device would use."""
+    traits, held = target.traits, {}
+    for model in loaded_models():  # on a Mac, the GPU's memory and the RAM are the same
+        held[model.name] = model.gpu_bytes * traits.is_gpu + model.ram_bytes * (not traits.has_own_memory)
+    if not any(held.values()):
+        return None
+    names = " and ".join(name for name, size in held.items() if size)
+    return Diagnosis(
+        f"Ollama holds {size_text(sum(held.values()))} of the memory that training uses, for {names}.",
+        "Unload it to train faster. Nothing is deleted, and Ollama loads it again when you next chat.",
+    )
+
+
 def _gpu_problems(computer: Computer, target: Target) -> Iterator[Diagnosis]:
     """Yield a fault of the NVIDIA driver, and the first reason why the best GPU is unused or crowded."""
     nvidia, update = computer.nvidia, "Install the latest driver from NVIDIA, and restart the computer."
@@ -51,6 +67,11 @@ def _gpu_problems(computer: Computer, target: Target) -> Iterator[Diagnosis]:
             f"The NVIDIA driver does not answer ({nvidia.fault}).", f"Restart the computer. If that fails: {update}"
         )
     if not nvidia.cards:
+        if target.gpu_fault and not nvidia.fault:
+            yield Diagnosis(
+                f"PyTorch cannot use the GPU ({target.gpu_fault}), so training runs on the processor.",
+                "Update the system and the graphics driver, and restart the computer.",
+            )
         return
     gpu = max(nvidia.cards, key=lambda gpu: gpu.free_gib or 0)
     needed, version = oldest_driver(gpu.capability or 0), (nvidia.driver or "").partition(".")[0]
@@ -62,7 +83,11 @@ def _gpu_problems(computer: Computer, target: Target) -> Iterator[Diagnosis]:
         remedy = 'Click "Enable my GPU" on the Hardware tab. It downloads about 3 GB.'
         yield Diagnosis(f"The {gpu.name} is not being used: this PyTorch runs only on the processor.", remedy, True)
     elif target.traits.is_cpu:
-        yield Diagnosis(f"PyTorch cannot use the {gpu.name}.", f"Close programs that fill it. If that fails: {update}")
+        reason = f" ({target.gpu_fault})" if target.gpu_fault else ""
+        yield Diagnosis(
+            f"PyTorch cannot use the {gpu.name}{reason}, so training runs on the processor.",
+            f'Close programs that fill it, and click "Test the speed again". If that fails: {update}',
+        )
     elif gpu.memory_gib and gpu.free_gib is not None and gpu.free_gib < _CROWDED_GPU_FREE_SHARE * gpu.memory_gib:
         problem = f"Other programs hold {gpu.memory_gib - gpu.free_gib:.1f} GiB of the {gpu.name}."
         yield Diagnosis(

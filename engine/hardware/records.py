@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, cast
 
 from filelock import FileLock
 from pydantic import Field, OnErrorOmit
@@ -53,7 +53,7 @@ class _Record:
     library_bytes: Annotated[int, Field(strict=True, ge=0, le=2**50)] | None = None
     """The resident size of the latest worker before it loaded a model."""
     fast_dtypes: dict[str, _Dtype] = field(default_factory=dict)
-    """The number format that a CPU's probe found fastest, by the version of torch."""
+    """The number format that timing found fastest, by the version of torch."""
 
 
 def _file() -> Path:
@@ -100,9 +100,14 @@ def known_fast_dtype(device: str, torch_version: str) -> str | None:
     return _record_of(device).fast_dtypes.get(torch_version)
 
 
-def record_fast_dtype(device: str, torch_version: str, dtype: _Dtype) -> None:
+def record_fast_dtype(device: str, torch_version: str, dtype: str) -> None:
     with _editing(device) as record:
-        record.fast_dtypes[torch_version] = dtype
+        record.fast_dtypes[torch_version] = cast(_Dtype, dtype)
+
+
+def forget_fast_dtype(device: str) -> None:
+    with _editing(device) as record:
+        record.fast_dtypes.clear()
 
 
 def record_rates(device: str, rates: dict[str, Any]) -> None:

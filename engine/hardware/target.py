@@ -1,41 +1,24 @@
 """Finds the device that a run will use, and describes it for the planner."""
 
-import contextlib
-import importlib.metadata
-import re
-import time
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any, Literal
 
 from trickletune.engine.errors import UserError
-from trickletune.engine.hardware.computer import cpu_name, ram, torch_build
+from trickletune.engine.hardware.computer import cpu_has_bf16, cpu_name, ram, torch_build
 from trickletune.engine.hardware.devices import DeviceTraits, traits_of
+from trickletune.engine.hardware.probing import GpuSurvey, fastest_dtype, forget_timings, survey_gpus
 from trickletune.engine.hardware.ranks import ALONE, Rank
 from trickletune.engine.hardware.rates import Rates
-from trickletune.engine.hardware.records import (
-    known_fast_dtype,
-    known_library_bytes,
-    known_rates,
-    record_fast_dtype,
-    record_rates,
-)
-from trickletune.engine.hardware.tasks import measure_rates, probe_cpu, probe_gpus
+from trickletune.engine.hardware.records import known_library_bytes, known_rates, record_rates
+from trickletune.engine.hardware.tasks import measure_rates
 from trickletune.engine.places import home
 from trickletune.engine.tasks import run_task
 from trickletune.engine.units import GIB, MIB
-
-PROBE_LIFETIME_S = 60
 
 # The resident size of a worker with torch, transformers, PEFT and bitsandbytes loaded and warmed up. The figure for
 # GPU builds is a guess. A worker measures itself, and plans again if it is larger; later estimates use that size.
 LIBRARY_BYTES = 415 * MIB
 _UNMEASURED_LIBRARY_BYTES = 440 * MIB  # it varies with the computer and the run: from 410 to 436 MiB on one Xeon
 GPU_BUILD_LIBRARY_BYTES = 900 * MIB
-
-_probed: dict[str, tuple[float, dict[str, Any]]] = {}
-"""Each probe's latest answer, and when it was given."""
 
 
 @dataclass(frozen=True)
@@ -62,6 +45,8 @@ class Target:
     """How many processes share the run's work."""
     processes_per_device: int = 1
     """How many of them share this device. The free memory is one process's part."""
+    gpu_fault: str | None = None
+    """Why this is the CPU although the computer may have a GPU: what went wrong when torch tried it."""
 
     @property
     def traits(self) -> DeviceTraits:
@@ -73,7 +58,7 @@ class Target:
         if dtype == "fp32":
             return True
         if self.traits.is_cpu:
-            return dtype == "bf16" and _cpu_has_bf16()
+            return dtype == "bf16" and cpu_has_bf16()
         return self.fast_dtype in (dtype, "bf16")  # every GPU with bf16 has fp16 too
 
 
@@ -89,8 +74,9 @@ def speed_tested(target: Target) -> Target:
     """Run the speed test, which takes a few seconds, record it, and return the target with its new rates."""
     home().mkdir(parents=True, exist_ok=True)
     try:
-        if target.rates and target.traits.is_cpu:  # a repeated test also repeats the probe
-            target = replace(target, fast_dtype=_cpu_dtype(probe_again=True))
+        if target.rates:  # a repeated test also times the number formats again
+            forget_timings(target.name)
+            target = replace(target, fast_dtype=find_target(target.device).fast_dtype)
         record_rates(target.name, run_task(measure_rates, target.device, target.fast_dtype, home()))
     except RuntimeError as fault:
         raise UserError(
@@ -118,13 +104,14 @@ def speed_facts(target: Target) -> list[tuple[str, str]]:
 
 def count_gpus() -> int:
     """Return the number of GPUs that torch can use."""
-    return len(_gpus("auto"))
+    return len(_survey("auto").gpus)
 
 
-def _gpus(device: str) -> list[dict[str, Any]]:
+def _survey(device: str) -> GpuSurvey:
     """Return the usable GPUs that the `device` setting allows."""
-    gpus = _probe(probe_gpus)["gpus"] if device != "cpu" and (torch_build() or "cpu") != "cpu" else []
-    return [gpu for gpu in gpus if device in ("auto", gpu["device"], gpu["device"].partition(":")[0])]
+    survey = survey_gpus() if device != "cpu" and (torch_build() or "cpu") != "cpu" else GpuSurvey()
+    allowed = [gpu for gpu in survey.gpus if device in ("auto", gpu["device"], gpu["device"].partition(":")[0])]
+    return replace(survey, gpus=allowed)
 
 
 def _find(device: str, rank: Rank) -> Target:
@@ -132,7 +119,8 @@ def _find(device: str, rank: Rank) -> Target:
     build = torch_build() or "cpu"
     free = ram()[1] // rank.local_size
     libraries = _UNMEASURED_LIBRARY_BYTES if build in ("cpu", "mps") else GPU_BUILD_LIBRARY_BYTES
-    if gpus := _gpus(device):
+    survey = _survey(device)
+    if gpus := survey.gpus:
         if len(gpus) < rank.local_size:
             raise UserError(
                 f"{rank.local_size} processes need a GPU each, and the device {device} has {len(gpus)}. "
@@ -142,35 +130,10 @@ def _find(device: str, rank: Rank) -> Target:
         return Target(**gpu, host_free_bytes=free, library_bytes=libraries)
     if device not in ("auto", "cpu"):
         raise UserError(
-            f"The device {device} is not available to the installed PyTorch (a {build} build). "
+            f"The device {device} is not available to the installed PyTorch ({survey.fault or f'a {build} build'}). "
             "Choose the device auto or cpu, or check the graphics driver."
         )
-    return Target("cpu", cpu_name(), free, free, _cpu_dtype(), libraries, processes_per_device=rank.local_size)
-
-
-def _cpu_dtype(probe_again: bool = False) -> str:
-    """Return the CPU's fastest number format. The probe imports torch, so its answer is kept for each version."""
-    if not _cpu_has_bf16() or not torch_build():
-        return "fp32"
-    version = importlib.metadata.version("torch")
-    if not probe_again and (known := known_fast_dtype(cpu_name(), version)):
-        return known
-    dtype: Literal["fp32", "bf16"] = run_task(probe_cpu)["fast_dtype"]
-    with contextlib.suppress(OSError):  # a full drive only means probing again
-        record_fast_dtype(cpu_name(), version, dtype)
-    return dtype
-
-
-def _cpu_has_bf16() -> bool:
-    with contextlib.suppress(OSError):
-        return bool(re.search(r"\b(avx512_bf16|amx_bf16)\b", Path("/proc/cpuinfo").read_text()))
-    return False
-
-
-def _probe(probe: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-    """Run a probe as a task, unless it has just answered. A GPU's free memory changes, so the answer expires."""
-    name = probe.__name__
-    if name not in _probed or time.monotonic() - _probed[name][0] > PROBE_LIFETIME_S:
-        result = run_task(probe)
-        _probed[name] = (time.monotonic(), result)
-    return _probed[name][1]
+    dtype = fastest_dtype(cpu_name(), "cpu", "bf16" if cpu_has_bf16() and torch_build() else "fp32")
+    return Target(
+        "cpu", cpu_name(), free, free, dtype, libraries, processes_per_device=rank.local_size, gpu_fault=survey.fault
+    )

@@ -54,7 +54,7 @@ class RunChat:
         if not run.data_folder.exists():
             raise UserError(f"{run.folder} has not trained yet. Let its training finish first.")
         self._folder = model_folder(run)
-        with importing_torch():
+        with importing_torch(find_target(self._settings.device).device):
             self.prompter = Prompter(run, self._folder)
         self._format = self.prompter.format
 

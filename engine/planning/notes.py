@@ -14,6 +14,8 @@ def plan_notes(fitter: Fitter, layout: Layout, updates: int | None, special_toke
     """Yield a sentence about each choice in the plan that the user may not expect."""
     settings, work, target = fitter.settings, fitter.work, fitter.target
     shape, layers = work.shape, work.shape.layers
+    if target.gpu_fault:
+        yield f"It trains on the processor, because PyTorch cannot use the GPU ({target.gpu_fault})."
     if layout.resident == layers:
         yield f"All {layers} of the model's blocks stay in memory."
     else:

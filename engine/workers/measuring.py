@@ -65,7 +65,7 @@ def _measure(settings: Settings, report: _Report) -> None:
     with exclusive_device(planner.target.device):
         folder = fetch_model(settings.model, phase(report, "download", "Getting the model"))
         set_mps_watermark(planner.budget)
-        with importing_torch():
+        with importing_torch(planner.target.device, planner.budget):
             from trickletune.engine.objectives.registry import objective_for
             from trickletune.engine.streaming.backbone import Backbone
             from trickletune.engine.streaming.opening import open_model

@@ -115,7 +115,7 @@ def launched_rank(rendezvous: str, number: str, processes: str, parent: str) -> 
 
 def serve_rank(rank: Rank, rendezvous: str | None = None) -> bool:
     """Carry out rank 0's commands, and return whether the run finished. If it did not, rank 0 knows why."""
-    with importing_torch():
+    with importing_torch("auto"):  # rank 0 has yet to say which device
         from trickletune.engine.training.data_parallel import Report
         from trickletune.engine.training.process_group import LostContact, ProcessGroup, rendezvous_store
 

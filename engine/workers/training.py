@@ -127,7 +127,7 @@ def _train(run: Run, observer: RunObserver) -> events.Ending:
 def _run_engine(run: Run, planner: Planner, folder: Path, observer: RunObserver, state: State) -> None:
     """Train, and then record how fast it went, for later estimates."""
     set_mps_watermark(planner.budget)
-    with importing_torch():
+    with importing_torch(planner.target.device, planner.budget):
         from trickletune.engine.workers.engine_loop import open_and_train
 
     opened = open_and_train(run, replace(planner, stage=state.stage), folder, observer, state)

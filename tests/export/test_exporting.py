@@ -17,6 +17,7 @@ from trickletune.engine.export import ollama
 from trickletune.engine.export.destination import atomic_export
 from trickletune.engine.export.exporting import export
 from trickletune.engine.export.request import Request, plain_name
+from trickletune.engine.hardware import ollama_server
 from trickletune.engine.places import exports_folder
 from trickletune.engine.runs.fingerprint import pin_model
 from trickletune.engine.runs.storage import stored_things
@@ -179,7 +180,7 @@ def test_a_name_stays_a_name(typed, name):
 )
 def test_only_this_computers_ollama_is_used(monkeypatch, named, used):
     monkeypatch.setenv("OLLAMA_HOST", named)
-    assert ollama.local_address() == f"http://{used}"
+    assert ollama_server.local_address() == f"http://{used}"
 
 
 def test_without_ollama_it_says_where_to_get_it():
@@ -198,7 +199,7 @@ def test_an_ollama_that_is_slow_to_answer_is_running(monkeypatch):
     with HTTPServer(("127.0.0.1", 0), Busy) as server:
         threading.Thread(target=server.handle_request, daemon=True).start()
         monkeypatch.setenv("OLLAMA_HOST", f"127.0.0.1:{server.server_port}")
-        assert ollama.is_running()
+        assert ollama_server.is_running()
 
 
 def test_storage_offers_exports_but_not_the_users_own_folders(trained):

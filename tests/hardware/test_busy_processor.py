@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from trickletune.engine.hardware.probes import probe_cpu
+from trickletune.engine.hardware.probes import time_formats
 from trickletune.engine.hardware.speed_test import matmul_ceiling
 
 WAIT_S = 0.008  # a scheduler's time slice
@@ -43,5 +43,5 @@ def test_an_emulated_format_is_measured_briefly(cpu):
 @pytest.mark.parametrize(("bf16_a_thread", "dtype"), [(3.5e11, "bf16"), (FP32_A_THREAD, "fp32"), (3e8, "fp32")])
 def test_waiting_does_not_hide_which_format_is_faster(cpu, bf16_a_thread, dtype):
     cpu.bf16_a_thread = bf16_a_thread
-    assert probe_cpu() == {"fast_dtype": dtype}
+    assert time_formats("cpu", "bf16") == dtype
     assert cpu.threads == 2

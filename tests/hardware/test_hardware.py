@@ -2,8 +2,8 @@
 
 import pytest
 from trickletune.engine.errors import UserError
-from trickletune.engine.hardware import computer, target
-from trickletune.engine.hardware.probes import gpu_dtype, probe_cpu
+from trickletune.engine.hardware import computer, probing, target
+from trickletune.engine.hardware.probes import gpu_dtype, time_formats
 
 
 @pytest.mark.parametrize(
@@ -23,9 +23,9 @@ def test_a_gpu_gets_only_a_dtype_that_it_has_units_for(capability, rocm, dtype):
 @pytest.mark.parametrize(("bf16_s", "dtype"), [(0.3, "bf16"), (0.9, "fp32"), (500, "fp32")])
 def test_a_cpu_uses_bf16_only_if_it_clearly_wins(monkeypatch, bf16_s, dtype):
     monkeypatch.setattr(
-        "trickletune.engine.hardware.probes._linear_seconds", lambda kind: bf16_s if kind.itemsize == 2 else 1
+        "trickletune.engine.hardware.probes._linear_seconds", lambda device, kind: bf16_s if kind.itemsize == 2 else 1
     )
-    assert probe_cpu() == {"fast_dtype": dtype}
+    assert time_formats("cpu", "bf16") == dtype
 
 
 def test_a_containers_limit_bounds_ram(tmp_path):
@@ -46,7 +46,7 @@ def test_the_freest_gpu_is_chosen_unless_one_is_named(monkeypatch):
         for i, free in enumerate((4, 9))
     ]
     monkeypatch.setattr(target, "torch_build", lambda: "cuda")
-    monkeypatch.setattr(target, "_probe", lambda probe: {"gpus": gpus})
+    monkeypatch.setattr(target, "survey_gpus", lambda: probing.GpuSurvey(gpus))
     chosen = [target.find_target(name).device for name in ("auto", "cuda", "cuda:0", "cpu")]
     assert chosen == ["cuda:1", "cuda:1", "cuda:0", "cpu"]
     for missing in ("cuda:2", "mps"):
@@ -56,8 +56,8 @@ def test_the_freest_gpu_is_chosen_unless_one_is_named(monkeypatch):
 
 def test_a_cpu_is_probed_once_for_each_version_of_torch(monkeypatch):
     probes = []
-    monkeypatch.setattr(target, "_cpu_has_bf16", lambda: True)
-    monkeypatch.setattr(target, "run_task", lambda probe: probes.append(probe) or {"fast_dtype": "bf16"})
+    monkeypatch.setattr(target, "cpu_has_bf16", lambda: True)
+    monkeypatch.setattr(probing, "run_task", lambda *task: probes.append(task) or "bf16")
     assert [target.find_target("cpu").fast_dtype for _ in range(2)] == ["bf16", "bf16"]
     assert len(probes) == 1
     monkeypatch.setattr("importlib.metadata.version", lambda name: "99.0")
@@ -76,6 +76,6 @@ def test_a_cpu_is_probed_once_for_each_version_of_torch(monkeypatch):
     ],
 )
 def test_a_device_supports_the_formats_that_it_has_units_for(monkeypatch, device, fast_dtype, cpu_has_bf16, supported):
-    monkeypatch.setattr(target, "_cpu_has_bf16", lambda: cpu_has_bf16)
+    monkeypatch.setattr(target, "cpu_has_bf16", lambda: cpu_has_bf16)
     found = target.Target(device, "name", 1, 1, fast_dtype, 0)
     assert list(filter(found.supports, ["fp32", "bf16", "fp16"])) == supported

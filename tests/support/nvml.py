@@ -48,6 +48,13 @@ class Nvml:
         ctypes.c_void_p.from_buffer(handle).value = index.value + 1
         return self.gpus[index.value].get("error")
 
+    def nvmlDeviceGetHandleByUUID(self, uuid, handle):
+        for number, gpu in enumerate(self.gpus, 1):
+            if gpu.get("uuid", "").encode() == uuid.value:
+                ctypes.c_void_p.from_buffer(handle).value = number
+                return None
+        return pynvml.NVML_ERROR_NOT_FOUND
+
     def nvmlDeviceGetName(self, handle, text, size):
         text.value = self._gpu(handle)["name"].encode()
 

@@ -13,10 +13,10 @@ from typing import Any
 import gradio as gr
 from trickletune.engine.data.summary import Summary
 from trickletune.engine.errors import UserError
-from trickletune.engine.export import ollama
 from trickletune.engine.export.origin import size_in_words
 from trickletune.engine.export.request import OnStatus, Request, plain_name
 from trickletune.engine.files import disk_usage
+from trickletune.engine.hardware.ollama_server import is_running
 from trickletune.engine.places import exports_folder
 from trickletune.engine.runs.folder import Run
 from trickletune.engine.units import size_text
@@ -123,7 +123,7 @@ class ExportPanel:
         """Show the panel if there is something to export, and fill it in afresh if the run has changed."""
         if not (view := self._exportable()):
             return {self._section: gr.Accordion(visible=False)}
-        self._has_ollama = ollama.is_running()
+        self._has_ollama = is_running()
         page: Page = {self._section: gr.Accordion(visible=True)}
         if shown_run != view.version:
             formats = _FORMATS[:-1] if view.run.settings.training_method.trains_base_weights else _FORMATS

@@ -18,29 +18,34 @@ from trickletune.engine.units import GIB
 from trickletune.ui import markup
 from trickletune.ui.events import on_any, repeat_property_updates
 from trickletune.ui.follower import Follower
+from trickletune.ui.hardware.checking import ComputerCheck
 from trickletune.ui.hardware.storage import Storage
+from trickletune.ui.ollama_offer import OllamaOffer
 
 
 class HardwareTab:
-    """Shows the computer's parts, its speed and any problems with its GPU, and holds the Storage section."""
+    """Shows the computer's parts, its speed and any problems with its GPU, and holds the check and Storage."""
 
     def __init__(self, follower: Follower) -> None:
         self._speed_test_lock = threading.Lock()
         self._verdict = gr.HTML(markup.verdict("info", "Looking at this computer..."), elem_id="hardware")
         self._diagnoses = gr.HTML(elem_id="diagnoses")
         self._enable = gr.Button("Enable my GPU", variant="primary", visible=False)
+        self._ollama = OllamaOffer("hardware-ollama")
         self._gauges = gr.HTML(elem_id="gauges")
         with gr.Row():
             self._facts = gr.HTML(elem_id="facts")
             self._retest = gr.Button("Test the speed again", size="sm", scale=0, min_width=170, elem_classes="aside")
+        self._check = ComputerCheck()
         self._storage = Storage(follower)
         self._timer = gr.Timer(2)
 
-    def connect(self, page: gr.Blocks, tabs: gr.Tabs) -> None:
+    def connect(self, page: gr.Blocks, tabs: gr.Tabs, tab: gr.Tab) -> None:
         """Connect the handlers. The meters are refreshed only while this tab is in view."""
         shown = [self._verdict, self._diagnoses, self._enable, self._facts, self._gauges]
         options: dict[str, Any] = {"show_progress": "hidden", "concurrency_limit": None}
-        page.load(self._describe, outputs=shown, **options)
+        unloaded = self._ollama.connect([page.load, tab.select])
+        on_any([page.load, unloaded, self._check.connect()], self._describe, outputs=shown, **options)
         on_any([self._retest.click, self._storage.connect()], self._describe, gr.State(True), shown, **options)
         self._enable.click(self._enable_gpu, outputs=shown, show_progress="hidden")
         self._timer.tick(_gauges, outputs=self._gauges, show_progress="hidden", queue=False)

@@ -26,6 +26,7 @@ from trickletune.ui.follower import Follower
 from trickletune.ui.form import Form, Values
 from trickletune.ui.methods import METHOD_TEXTS
 from trickletune.ui.navigation import next_step, open_tab_js
+from trickletune.ui.ollama_offer import OllamaOffer
 from trickletune.ui.run_view import RunView
 from trickletune.ui.train.curves import detail_charts, loss_chart
 from trickletune.ui.train.moved_model import MovedModel
@@ -70,6 +71,7 @@ class TrainTab:
         self._notes = gr.HTML(elem_id="notes")
         self._plan = gr.HTML(elem_id="plan")
         with gr.Column() as self._setup:
+            self._ollama = OllamaOffer("train-ollama")
             with gr.Row():
                 preset = gr.Radio(
                     _PRESETS, value="balanced", label="How long?", info="Each is scaled to your data.", scale=2
@@ -96,7 +98,7 @@ class TrainTab:
         edits = [control.change for control in self._controls]  # type: ignore[attr-defined]
         reset = self._reset.click(form.initial_values, outputs=form.widgets, show_progress="hidden")
         on_any(
-            [tab.select, reset.then, *edits],
+            [tab.select, reset.then, self._ollama.connect([tab.select]), *edits],
             self._describe,
             form.inputs,
             self._plan,

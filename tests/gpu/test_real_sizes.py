@@ -1,4 +1,4 @@
-"""Parity, the budget and running out of memory, on a real card. Run with `-m gpu`."""
+"""Parity, the budget and running out of memory, at a 32B model's width. These need a real CUDA or ROCm GPU."""
 
 import gc
 
@@ -6,23 +6,21 @@ import pytest
 import torch
 from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 from transformers import AutoModelForCausalLM
+from trickletune.engine.check.trial_model import write_random_model
 from trickletune.engine.hardware.target import find_target
 from trickletune.engine.planning.catalogue import catalogue, load_shape
 from trickletune.engine.planning.planner import Planner
 from trickletune.engine.settings import Settings
 from trickletune.engine.streaming.devices import open_device
 from trickletune.engine.streaming.opening import open_model
-from trickletune.engine.streaming.selfcheck import TOLERANCE_16_BITS, Variant, check_16_bits, self_check
 from trickletune.engine.training.loop import Trainer
 from trickletune.engine.units import MIB
 from trickletune.engine.weights.meta_model import linears_in
 from trickletune.engine.weights.nf4 import cached_nf4
 
 from benchmarks.contenders.ours import Examples
-from benchmarks.random_models import random_examples, write_random_model
+from benchmarks.random_examples import random_examples
 from tests.support.models import (
-    ADAPTED,
-    FAMILIES,
     accumulate,
     gradients,
     samples,
@@ -34,25 +32,6 @@ from tests.support.models import (
 from tests.support.observer import Recorder
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA or ROCm card")]
-
-
-@pytest.mark.parametrize(("dtype", "tolerance"), [("fp32", 1e-4), ("fp16", 0.02), ("bf16", 0.15)])
-@pytest.mark.parametrize("quantised", [False, True])
-@pytest.mark.parametrize("family", FAMILIES)
-def test_the_card_gives_the_cpus_gradients(tiny, family, quantised, dtype, tolerance):
-    folder = cached_nf4(tiny(family), head=True) if quantised else tiny(family)
-    on_cpu, on_card = streamed(folder), streamed(folder, open_device("cuda:0"), dtype=dtype, resident=1, offload="host")
-    for model in (on_cpu, on_card):
-        accumulate(model, samples())
-    assert worst_error(gradients(on_card), gradients(on_cpu), 2 * ADAPTED[family]) <= tolerance
-
-
-@pytest.mark.parametrize(("dtype", "four_bit"), [("bf16", False), ("fp16", True)])
-@pytest.mark.parametrize("family", FAMILIES)
-def test_the_self_check_passes_on_the_card(tiny, family, dtype, four_bit):
-    device, variant = open_device("cuda:0"), Variant(dtype=dtype, four_bit=four_bit)
-    assert self_check(tiny(family), device, variant) < 1e-4
-    assert check_16_bits(tiny(family), device, variant) < TOLERANCE_16_BITS[dtype] / 2
 
 
 def wide_model(folder, layers):

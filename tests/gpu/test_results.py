@@ -1,0 +1,81 @@
+"""A GPU computes what the CPU does, which the fast tier compares with stock transformers + PEFT."""
+
+import pytest
+import torch
+from trickletune.engine.streaming.adapter import AdapterSpec
+from trickletune.engine.streaming.master_weights import MasterSpec
+from trickletune.engine.streaming.selfcheck import TOLERANCE_16_BITS, Variant, check_16_bits, self_check
+from trickletune.engine.weights.nf4 import cached_nf4
+
+from tests.support.large_keys import attention_error, chat_error
+from tests.support.models import (
+    ADAPTED,
+    FAMILIES,
+    LAYERS,
+    accumulate,
+    cached,
+    check_base_weights_against_stock,
+    gradients,
+    next_logits,
+    samples,
+    streamed,
+    worst_error,
+)
+
+pytestmark = pytest.mark.gpu
+
+TOLERANCE = {"fp32": 1e-4, "fp16": 0.02, "bf16": 0.15}
+UNUSUAL = ["llama", "gpt2", "mixtral", "qwen3_5_text", "gemma4_text"]
+
+
+@pytest.mark.parametrize("dtype", TOLERANCE, indirect=True)
+@pytest.mark.parametrize("weights", ["plain", "nf4"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_adapters_gradients(tiny, device, family, weights, dtype):
+    folder = cached_nf4(tiny(family), head=True) if weights == "nf4" else tiny(family)
+    on_cpu, on_gpu = streamed(folder), streamed(folder, device, dtype=dtype, resident=1, offload="host")
+    for model in (on_cpu, on_gpu):
+        accumulate(model, samples())
+    assert worst_error(gradients(on_gpu), gradients(on_cpu), 2 * ADAPTED[family]) <= TOLERANCE[dtype]
+
+
+@pytest.mark.parametrize("family", UNUSUAL)
+def test_the_base_weights_gradients(tiny, tmp_path, device, family):
+    model = streamed(tiny(family), device, MasterSpec(everything=True), no_recompute=1, offload="disk")
+    check_base_weights_against_stock(model, tiny(family), tmp_path, lambda name: True)
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "fp16"], indirect=True)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_self_check_passes(tiny, device, family, dtype):
+    variant = Variant(dtype=dtype, four_bit=dtype == "fp16", train_tokens=family == "llama")
+    assert self_check(tiny(family), device, variant) < 1e-4
+    assert check_16_bits(tiny(family), device, variant) < TOLERANCE_16_BITS[dtype] / 2
+
+
+def test_dropout_survives_recomputing_and_any_split(tiny, device):
+    def run(key, **layout):
+        model = streamed(tiny("llama"), device, AdapterSpec(rank=4, alpha=8, dropout=0.3), **layout)
+        accumulate(model, samples(), key)
+        return gradients(model)
+
+    never_recomputed = run("0/1", no_recompute=LAYERS, micro_tokens=1000)
+    assert worst_error(run("0/1", micro_tokens=1, pass_tokens=50), never_recomputed, 42) <= 1e-4
+    assert worst_error(run("0/2"), never_recomputed, 42) > 0.1
+
+
+@pytest.mark.parametrize("family", UNUSUAL)
+def test_generation(tiny, device, family):
+    def logits(model):
+        context, ids = cached(model), samples()[0].ids.tolist()
+        return torch.cat([next_logits(model, [step], [context]).cpu() for step in (ids[:9], ids[9:10], ids[10:11])])
+
+    torch.testing.assert_close(
+        logits(streamed(tiny(family), device)), logits(streamed(tiny(family))), atol=1e-3, rtol=0
+    )
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "fp16"], indirect=True)
+def test_attention_with_keys_as_large_as_qwens(device, dtype):
+    assert attention_error(device, dtype) < 0.03
+    assert chat_error(device, dtype) < 0.03
