@@ -5,8 +5,8 @@ plan lists changes that would make it fit. The user's settings are never changed
 """
 
 import math
-import statistics
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -23,11 +23,13 @@ from trickletune.engine.planning.adapters import describe_adapter
 from trickletune.engine.planning.defaults import ExampleCounts, with_defaults
 from trickletune.engine.planning.fitting import Fitter, soft_limit
 from trickletune.engine.planning.layout import Layout
-from trickletune.engine.planning.length_limit import automatic_limit, cut_text, cuts_most
+from trickletune.engine.planning.length_limit import automatic_limit, cut_text
 from trickletune.engine.planning.memory import device_parts, host_bytes, phase_peaks, scratch_bytes
 from trickletune.engine.planning.notes import plan_notes
+from trickletune.engine.planning.remedies import Remedy, find_remedies
 from trickletune.engine.planning.shapes import ModelShape
 from trickletune.engine.planning.speed import update_seconds
+from trickletune.engine.planning.wording import approval, refusal
 from trickletune.engine.planning.workload import Sizes, TypicalUpdate, Workload, stored_bytes, with_trained_base_weights
 from trickletune.engine.settings import Settings
 from trickletune.engine.spec import RunSpec
@@ -42,10 +44,6 @@ _UNIFORM_LENGTH_TOLERANCE = 0.02  # lengths count as uniform if no more than thi
 _MAX_PREFIX_SHARE = 0.95  # of the mean length
 _CHAT_LENGTH_LIMITS = (2048, 1024, 512, 256)
 _TEXT_LENGTH_LIMITS = (512, 256)
-_MIN_COMBINED_SEQ_LEN = 256  # a remedy that changes several settings leaves examples at least this long
-
-Remedy = dict[str, Any]
-"""New values for one or more settings, by name."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -198,10 +196,15 @@ class Planner:
             tokens_per_s = min(settings.batch, work.examples) * work.typical.length / update_s
             seconds = self._run_seconds(settings, update_s)
 
-        remedies = [] if fits else self._remedies(fitter, layout)
+        remedies = []
+        if fits:
+            verdict = approval(peak, self.budget, seconds, self._lengths_note(settings))
+        else:
+            remedies = find_remedies(fitter, self.budget, self.whole_lengths, partial(self._fits_with, settings))
+            verdict = refusal(fitter, self.budget, self.whole_lengths, remedies)
         return Plan(
             fits=fits,
-            verdict=self._approval(settings, peak, seconds) if fits else self._refusal(fitter, layout, remedies),
+            verdict=verdict,
             peak_gib=peak / GIB,
             budget_gib=self.budget / GIB,
             parts={part: size / GIB for part, size in device_parts(work, layout, target, highest_phase).items()},
@@ -327,98 +330,17 @@ class Planner:
         low, high = (_START_UP_S + min(limit_s, seconds * factor) for factor in _TIME_RANGES[self.target.rates.source])
         return low, high
 
-    def _approval(self, settings: Settings, peak: int, seconds: tuple[float, float] | None) -> str:
-        time = f" About {duration_text(statistics.geometric_mean(seconds))}." if seconds else ""
-        verdict = f"Fits.{time} Uses up to {peak / GIB:.2f} GiB of the {self.budget / GIB:.2f} GiB allowed."
+    def _lengths_note(self, settings: Settings) -> str:
+        """Say what length the estimate assumes or, once the examples are known, how many of them are cut."""
         assert settings.seq_len
         if self.lengths is None and self.settings.seq_len is None:
-            return f"{verdict} That is for examples of up to {settings.seq_len:,} tokens."
-        return f"{verdict} {cut_text(self.whole_lengths, settings.seq_len)}".strip()
-
-    def _refusal(self, fitter: Fitter, leanest: Layout, remedies: list[Remedy]) -> str:
-        """Say why even the leanest layout does not fit, and what would help."""
-        needed, changes = fitter.peak(leanest), ", or with ".join(map(remedy_text, remedies))
-        advice = f"It would fit with {changes}." if remedies else "Choose a smaller model."
-        if cuts_most(self.whole_lengths, fitter.work.longest // 2) and not self.reply_tokens:
-            advice += f" The examples have up to {fitter.work.longest:,} tokens, and shorter ones would need less."
-        if not fitter.fits_host(leanest):
-            ram = host_bytes(fitter.work, leanest, self.target)
-            return (
-                f"Does not fit: beside the GPU's memory it needs {ram / GIB:.1f} GiB of RAM, and too little is "
-                f"free. {advice} Closing other programs may help."
-            )
-        if needed > self.target.free_bytes:
-            each = (
-                f" for each of the {self.target.processes_per_device} processes"
-                if self.target.processes_per_device > 1
-                else ""
-            )
-            advice += f" Only {self.target.free_bytes / GIB:.2f} GiB is free{each}; closing other programs may help."
-        allowed = f"{self.budget / GIB:.2f} GiB is allowed"
-        return f"Does not fit: it needs at least {_gib_rounded_up(needed):.2f} GiB, and {allowed}. {advice}"
-
-    def _remedies(self, fitter: Fitter, leanest: Layout) -> list[Remedy]:
-        """Return the smallest change of each setting that fits on its own or, failing that, one of several settings."""
-        settings, needed = fitter.settings, fitter.peak(leanest)
-        remedies: list[Remedy] = []
-        if self.budget < needed <= self.target.free_bytes and fitter.fits_host(leanest):
-            remedies.append({"memory_gib": _gib_rounded_up(needed)})
-        if self.reply_tokens:  # the other settings of a trained model can no longer change
-            return remedies
-        options = _leaner_values(settings, fitter.work)
-        options["seq_len"] = [limit for limit in options["seq_len"] if not cuts_most(self.whole_lengths, limit)]
-        for name, values in options.items():
-            for value in values:
-                if self._fits_with(settings, {name: value}):
-                    remedies.append({name: value})
-                    break
-        return remedies or self._combined_remedy(settings, options)
-
-    def _combined_remedy(self, settings: Settings, options: dict[str, list[Any]]) -> list[Remedy]:
-        """Lower one setting after another until the run fits. Return those changes as one remedy, or return none."""
-        changes: Remedy = {}
-        for name, values in options.items():
-            for value in values:
-                if name == "seq_len" and value < _MIN_COMBINED_SEQ_LEN:
-                    break
-                changes[name] = value
-                if self._fits_with(settings, changes):
-                    return [changes]
-        return []
+            return f"That is for examples of up to {settings.seq_len:,} tokens."
+        return cut_text(self.whole_lengths, settings.seq_len)
 
     def _fits_with(self, settings: Settings, changes: Remedy) -> bool:
         """Return whether the run would fit with these changes. Measured sizes are ignored: the method may change."""
         settings, work = replace(self, measured=None)._complete(replace(settings, **changes))
         return Fitter(settings, work, self.target).starting_layout(self.budget) is not None
-
-
-def _leaner_values(settings: Settings, work: Workload) -> dict[str, list[Any]]:
-    """Return the values that need less memory, for each setting. Both are ordered by how little the user gives up."""
-    options: dict[str, list[Any]] = {}
-    if settings.window.isdecimal():
-        options["window"] = ["auto"]
-    if settings.training_method.trains_in_stages:
-        options["elevator_blocks"] = list(range(min(8, settings.elevator_blocks - 1), 0, -1))
-    options["method"] = [method.name for method in settings.training_method.leaner]
-    options["seq_len"] = [2**power for power in range(17, 5, -1) if 2**power < work.longest]
-    if not work.trains_base_weights:
-        if settings.targets != "attention":
-            options["targets"] = ["attention"]
-        options["rank"] = [2**power for power in range(9, 1, -1) if 2**power < settings.rank]
-    return options
-
-
-def _gib_rounded_up(size: int) -> float:
-    """Round up to a hundredth of a GiB, so that a limit of the printed figure is enough."""
-    return math.ceil(size / GIB * 100) / 100
-
-
-def remedy_text(changes: Remedy) -> str:
-    """Word a remedy so that it completes "It would fit with ..."."""
-    return " and ".join(
-        f"a memory limit of {value:.2f} GiB" if name == "memory_gib" else f"{name.replace('_', '-')} {value}"
-        for name, value in changes.items()
-    )
 
 
 def speed_text(plan: Plan) -> str:

@@ -14,7 +14,8 @@ from trickletune.engine.errors import UserError
 from trickletune.engine.hardware.rates import TYPICAL
 from trickletune.engine.hardware.target import Target
 from trickletune.engine.planning.configs import shape_from_config
-from trickletune.engine.planning.planner import Planner, remedy_text
+from trickletune.engine.planning.planner import Planner
+from trickletune.engine.planning.remedies import remedy_text
 from trickletune.engine.planning.shapes import FAMILIES
 from trickletune.engine.settings import Settings
 from trickletune.engine.units import GIB

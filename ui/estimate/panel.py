@@ -8,7 +8,8 @@ import gradio as gr
 from trickletune.engine.errors import UserError
 from trickletune.engine.methods import LORA
 from trickletune.engine.planning.catalogue import catalogue, size_label
-from trickletune.engine.planning.planner import Plan, Planner, remedy_text
+from trickletune.engine.planning.planner import Plan, Planner
+from trickletune.engine.planning.remedies import remedy_text
 from trickletune.engine.planning.shapes import FAMILIES
 from trickletune.ui import markup
 from trickletune.ui.charts import chart, memory_figure
