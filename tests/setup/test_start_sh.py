@@ -88,6 +88,10 @@ def test_a_clean_install_survives_a_kill_and_an_awkward_path(tmp_path, monkeypat
     assert first.returncode == -signal.SIGKILL
     assert "already being set up" in second.stderr
 
+    # The repair is a step of its own, since it takes as long as the download does.
+    repair = subprocess.run([folder / "start.sh", "--help"], capture_output=True, text=True)
+    assert repair.returncode == 0, repair.stderr
+    assert "starts afresh" in repair.stderr and len(repair.stderr.splitlines()) == 6
     with running_app([folder / "start.command", "--no-browser"]):
         pass
     again = subprocess.run([folder / "start.sh", "hardware"], capture_output=True, text=True, check=True)
