@@ -13,7 +13,6 @@ import contextlib
 import json
 import os
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -25,14 +24,16 @@ class WindowsRules:
     """The record of what has been refused. `folder` is where the test keeps its files."""
 
     def __init__(self, records, folder):
-        self._refusals_file, self._folder = records / file_rules.REFUSALS_FILE, folder
+        self._refusals_file, self._folders = records / file_rules.REFUSALS_FILE, [folder]
 
-    def folder_of_length(self, length, name="Zoë's files"):
+    def folder_of_length(self, length, parent=None):
         """Make a folder whose full path has exactly so many characters, wherever this system keeps the tests' files."""
-        room = length - file_rules.path_length(self._folder) - 1
-        assert room > 0, f"{self._folder} is too long already. Give pytest a shorter --basetemp."
-        folder = self._folder / name.ljust(room, "_")[:room]
+        parent = parent or self._folders[0]
+        room = length - file_rules.path_length(parent) - 1
+        assert room > 0, f"{parent} is too long already. Give pytest a shorter --basetemp."
+        folder = parent / "Zoë's files".ljust(room, "_")[:room]
         folder.mkdir()
+        self._folders.append(folder)
         return folder
 
     def take_refusals(self):
@@ -52,7 +53,7 @@ class WindowsRules:
             for refusal in self.take_refusals()
             if refusal["action"] in ("too long", "truncate") or os.path.lexists(refusal["left_behind"])
         ]
-        paths = (Path(parent, name) for parent, _, names in os.walk(self._folder) for name in names)
+        paths = {path for folder in self._folders for path in folder.rglob("*")}
         return [*harmful, *(path for path in paths if file_rules.path_length(path) >= file_rules.MAX_PATH)]
 
 

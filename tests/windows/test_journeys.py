@@ -8,7 +8,7 @@ import shutil
 
 import pytest
 from playwright.sync_api import expect
-from trickletune.engine.places import home
+from trickletune.engine.places import choose_home, home
 from trickletune.engine.runs.folder import Run, past_runs
 from trickletune.engine.runs.storage import stored_things
 
@@ -17,9 +17,8 @@ from tests.support.commands import EXACT, as_flags, events, started, trickletune
 from tests.support.exports import save_chat_model
 from tests.support.slow_tier import ENGINE, PRODUCT
 
-APP_FOLDER_LENGTH = len(
-    r"D:\OneDrive - Université Claude Bernard Lyon\Documents\Projets de recherche\Modèles\Trickletune"
-)
+OWN_FOLDER = r"C:\Users\Marie-Hélène Lefebvre\AppData\Local\trickletune"
+CHOSEN_FOLDER = r"D:\OneDrive - Université de Nulle Part\Documents\Projets de recherche\Grands modèles"
 MODEL_NAME = "DeepSeek-R1-Distill-Llama-8B-abliterated-multilingual-instruct-long-context-v2.5"
 DATA_NAME = "Questions fréquentes du service client, janvier à décembre (version finale, corrigée) - Copie (2).jsonl"
 SETTINGS = {"steps": 12, "batch": 4, "save_every": 1, "eval_every": 6, "device": "cpu"}
@@ -28,9 +27,11 @@ METHODS = {"lora": STREAMED, "qlora": STREAMED, "elevator": STREAMED | {"elevato
 
 
 @pytest.fixture
-def inputs(windows_rules, questions, tmp_path):
-    """Move the app folder deep down, and return a model and a data file."""
-    os.environ["TRICKLETUNE_HOME"] = str(windows_rules.folder_of_length(APP_FOLDER_LENGTH))
+def inputs(windows_rules, questions, tmp_path, tmp_path_factory):
+    """Give the app's own folder and a chosen one the lengths of those above, and return a model and a data file."""
+    drive = tmp_path_factory.mktemp("c")
+    os.environ["TRICKLETUNE_HOME"] = str(windows_rules.folder_of_length(len(OWN_FOLDER), drive))
+    choose_home(str(windows_rules.folder_of_length(len(CHOSEN_FOLDER), drive)))
     return save_chat_model(tmp_path / MODEL_NAME), shutil.copy(questions, tmp_path / DATA_NAME)
 
 
@@ -93,6 +94,7 @@ def test_the_app_trains_tries_exports_and_deletes(inputs, gate):
         expect(page.locator("#status")).to_contain_text("Paused after")
         gate.open()
         page.get_by_role("button", name="Resume").click()
+        expect(page.locator("#status")).to_contain_text("Finished")
         with page.expect_download():
             page.get_by_role("button", name="Download the adapter").click()
         [run] = map(Run, (home() / "runs").iterdir())

@@ -48,6 +48,7 @@ def test_from_a_file_to_a_tuned_model(windows, model, data, gate):
         gate.open()
         page.get_by_role("button", name="Resume").click()
         wait_for_points(page, 40)
+        expect(page.locator("#status")).to_contain_text("Finished")
         with page.expect_download() as download:
             page.get_by_role("button", name="Download the adapter").click()
         [run] = (windows.app_folder / "runs").glob("*petit-modèle")
