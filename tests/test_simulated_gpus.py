@@ -40,7 +40,20 @@ def test_the_gpu_tests_pass_and_reach_every_line_of_gpu_code(tmp_path):
     for profile, selection in SELECTIONS.items():
         data = CoverageData(tmp_path / profile)
         measured = ["coverage", "run", f"--data-file={data.data_filename()}", "--include=engine/*"]
-        command = [sys.executable, "-m", *measured, "-m", "pytest", "tests/gpu", "-qn0", "-m", "gpu", "-k", selection]
+        command = [
+            sys.executable,
+            "-m",
+            *measured,
+            "-m",
+            "pytest",
+            "tests/gpu",
+            "-q",
+            "-n0",
+            "-m",
+            "gpu",
+            "-k",
+            selection,
+        ]
         result = subprocess.run(
             command, cwd=ROOT, env=os.environ | environment(profile), capture_output=True, text=True, check=False
         )
@@ -72,4 +85,4 @@ def test_a_run_moves_between_a_gpu_and_the_cpu(chat_model, questions, tmp_path, 
 def test_a_gtx_1650_beside_another_program_gets_fp32_and_the_memory_that_is_left(chat_model):
     with mock.patch.dict(os.environ, environment("gtx-1650", windows=True, others_gib=3)):
         plan = json.loads(trickletune("estimate", "--model", chat_model, "--json").stdout)
-    assert (plan["settings"]["dtype"], plan["budget_gib"]) == ("fp32", pytest.approx(0.88, abs=0.01))
+    assert (plan["layout"]["dtype"], plan["budget_gib"]) == ("fp32", pytest.approx(0.88, abs=0.01))

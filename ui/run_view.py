@@ -19,6 +19,8 @@ class RunView:
     done: float = 0
     total: float = 0
     """`done` of `total` is the progress within the current phase."""
+    done_before: float = 0
+    """How much of a download was there already, and so says nothing of its speed."""
     phase_s: float = 0
     """How long the phase had run when that progress was made."""
     phase_began: float = 0
@@ -54,8 +56,10 @@ class RunView:
                 self.planned_steps = event.steps
             case events.PhaseStarted():
                 self.phase, self.message, self.phase_began = event.phase, event.message, event.time
-                self.done = self.total = 0
+                self.done = self.total = self.done_before = 0
             case events.PhaseProgress():
+                if self.phase == "download" and not self.total:
+                    self.done_before = event.done
                 self.done, self.total, self.phase_s = event.done, event.total, event.time - self.phase_began
             case events.TrainingStarted():
                 self.planned_steps, self.started_at = event.steps, event.time

@@ -22,7 +22,7 @@ from trickletune.engine.errors import UserError
 from trickletune.engine.settings import Source
 from trickletune.engine.tasks import Progress, no_progress, run_task, run_with_progress
 from trickletune.engine.units import MIB
-from trickletune.engine.weights.hub import is_hub_id
+from trickletune.engine.weights.hub import is_hub_id, require_usable_proxy
 
 # Sampling reads so many bytes for each row that it keeps, spread over up to so many of the data set's files.
 _BYTES_READ_PER_ROW, _LEAST_BYTES_READ = 100 * 1024, 64 * MIB
@@ -52,6 +52,7 @@ SUGGESTIONS = (
 
 def search_datasets(words: str) -> list[str]:
     """Return the ids of the most downloaded data sets that match the words."""
+    require_usable_proxy()
     try:
         return [found.id for found in hf.list_datasets(search=words, sort="downloads", limit=20)]
     except (httpx2.HTTPError, errors.OfflineModeIsEnabled) as error:
@@ -169,6 +170,7 @@ def _datasets(dataset: str) -> Iterator[Any]:
     """
     if not is_hub_id(dataset) or "/" not in dataset:
         raise UserError(f"{dataset!r} is not a data set's id. An id looks like openai/gsm8k.")
+    require_usable_proxy()
     try:
         names = hf.list_repo_files(dataset, repo_type="dataset")
         if f"{dataset.partition('/')[2]}.py" in names:

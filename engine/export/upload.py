@@ -8,7 +8,7 @@ from huggingface_hub import errors
 from trickletune.engine.errors import UserError
 from trickletune.engine.files import files_in
 from trickletune.engine.tasks import Progress
-from trickletune.engine.weights.hub import is_hub_id
+from trickletune.engine.weights.hub import is_hub_id, require_usable_proxy
 
 _MADE_BY_THE_HUB = {".gitattributes"}
 _NEEDS_TOKEN = "Make a token with write access in your account's settings at huggingface.co, and paste it here."
@@ -20,6 +20,7 @@ def upload(progress: Progress, folder: Path, name: str, private: bool) -> str:
         raise UserError(f"{name!r} cannot name a model on Hugging Face. Use letters, digits and hyphens.")
     if not hf.get_token():
         raise UserError(f"Uploading needs an access token. {_NEEDS_TOKEN}")
+    require_usable_proxy()
     progress(0, 0)  # the client reports nothing, so the total is unknown
     try:
         return _upload(hf.HfApi(), folder, name, private)

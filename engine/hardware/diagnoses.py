@@ -7,7 +7,7 @@ from trickletune.engine.hardware.computer import Computer
 from trickletune.engine.hardware.ollama_server import loaded_models
 from trickletune.engine.hardware.target import Target
 from trickletune.engine.hardware.torch_builds import oldest_driver
-from trickletune.engine.places import damaged_places_warning
+from trickletune.engine.places import damaged_places_warning, runs_inside_store_python
 from trickletune.engine.units import size_text
 
 _SLOW_DISK_BYTES_PER_S = 200e6
@@ -32,6 +32,11 @@ def diagnose(computer: Computer, target: Target) -> Iterator[Diagnosis]:
     if problem := damaged_places_warning():
         yield Diagnosis(
             problem, "If you kept files on another drive, choose it again under Storage on the Hardware tab."
+        )
+    for folder in runs_inside_store_python():
+        yield Diagnosis(
+            f"Windows deletes the runs in {folder} if the Microsoft Store's Python is uninstalled.",
+            "Before uninstalling it, move them into the runs folder that Storage names.",
         )
     if computer.free_disk_gib < _LOW_DISK_GIB:
         yield Diagnosis(

@@ -37,7 +37,13 @@ def _holds_a_model(folder: PurePath) -> bool:
 def earlier_model_folder(run: Run) -> Path | None:
     """Return the folder that the run last used, if it is still there. The Hub's cache may hold newer revisions too."""
     recorded = _recorded(run)
-    return Path(recorded.folder) if recorded and _holds_a_model(Path(recorded.folder)) else None
+    if recorded is None or not _holds_a_model(folder := Path(recorded.folder)):
+        return None
+    # A cleared snapshot gets its config.json back from any estimate, and its small files from a stopped download.
+    is_partial_snapshot = folder.parent.name == "snapshots" and not all(
+        (folder / name).exists() for name in recorded.files
+    )
+    return None if is_partial_snapshot else folder
 
 
 def missing_model_folder(run: Run) -> PurePath | None:

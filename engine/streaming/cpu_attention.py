@@ -26,9 +26,11 @@ _OPERATOR = "_scaled_dot_product_flash_attention_for_cpu"
 def is_available() -> bool:
     """Return whether this torch has the private operator, and it still agrees with the public function."""
     generator = torch.Generator().manual_seed(0)
-    q, k, v = inputs = [torch.randn(1, 2, 5, 8, generator=generator).requires_grad_() for _ in range(3)]
+    # Keys have fewer heads than queries, which older kernels overlook. They then read on, so there is more to read.
+    stored = [torch.randn(1, 4, 5, 8, generator=generator) for _ in range(3)]
+    q, k, v = inputs = [tensor[:, :heads].requires_grad_() for tensor, heads in zip(stored, (4, 2, 2), strict=True)]
     with torch.enable_grad():
-        expected = scaled_dot_product_attention(q, k, v, is_causal=True, scale=0.5).transpose(1, 2)
+        expected = scaled_dot_product_attention(q, k, v, is_causal=True, scale=0.5, enable_gqa=True).transpose(1, 2)
         wanted = [expected, *torch.autograd.grad(expected.square().sum(), inputs)]
         try:
             actual = attend(q, k, v, groups=[(2, [3])], scale=0.5)

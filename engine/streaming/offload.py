@@ -1,5 +1,6 @@
 """Activation offload: where each block's input waits between the forward and the backward pass."""
 
+import os
 import tempfile
 import weakref
 from pathlib import Path
@@ -67,5 +68,6 @@ class FileStack:
 def open_stack(offload: Offload, device: Device, scratch: Path | None) -> ActivationStack:
     """Return an empty stack. `scratch` should be on a real disk, since the system's temporary folder may be in RAM."""
     if offload == "disk":
-        return FileStack(scratch, device.torch)
+        elsewhere = os.environ.get("TRICKLETUNE_SCRATCH")  # for runs that are kept on a cloud drive
+        return FileStack(Path(elsewhere) if elsewhere else scratch, device.torch)
     return MemoryStack(device.torch if offload == "device" else torch.device("cpu"), device.torch)

@@ -219,16 +219,21 @@ def _require_safetensors(model: str, names: list[str]) -> None:
         )
 
 
-@contextmanager
-def _explained(model: str) -> Iterator[None]:
-    """Turn the Hub client's errors into messages for the user."""
+def require_usable_proxy() -> None:
+    """Refuse to call the Hub if its client cannot be made with this computer's proxy settings."""
     try:
         hf.get_session()
     except (ImportError, ValueError, httpx2.InvalidURL) as error:  # httpx reads the proxy settings here
         raise UserError(
-            f"{model} cannot be fetched through this computer's proxy, which is a SOCKS proxy or has an address that "
-            "cannot be read. Switch to an HTTP proxy in the system's settings (or in HTTPS_PROXY), or turn it off."
+            "Hugging Face cannot be reached through this computer's proxy, which is a SOCKS proxy or has an address "
+            "that cannot be read. Switch to an HTTP proxy in the system's settings (or in HTTPS_PROXY), or turn it off."
         ) from error
+
+
+@contextmanager
+def _explained(model: str) -> Iterator[None]:
+    """Turn the Hub client's errors into messages for the user."""
+    require_usable_proxy()
     try:
         yield
     except (errors.HfHubHTTPError, errors.EntryNotFoundError, errors.DryRunError, *_NETWORK_ERRORS) as error:

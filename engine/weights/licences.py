@@ -19,6 +19,6 @@ def find_licence(folder: Path | None, hub_id: str | None = None) -> dict[str, st
     with suppress(OSError, ValueError, YAMLError):
         card = folder and hf.metadata_load(folder / CARD_FILE)
     if not card and hub_id:
-        with suppress(OSError, ValueError, httpx2.HTTPError):
+        with suppress(OSError, ValueError, ImportError, httpx2.HTTPError):  # a SOCKS proxy is an ImportError
             card = hf.model_info(hub_id, timeout=_TIMEOUT_S).card_data
     return {key: value for key in _KEYS if card and isinstance(value := card.get(key), str)}

@@ -18,7 +18,14 @@ from trickletune.engine.planning.starting_point import require_learning, startin
 from trickletune.engine.settings import Settings
 from trickletune.engine.tasks import run_task
 from trickletune.engine.weights.checkpoint import read_checkpoint
-from trickletune.engine.weights.hub import download_cache, fetch_config, has_tokenizer, is_on_disk, local_folder
+from trickletune.engine.weights.hub import (
+    download_cache,
+    downloaded_bytes,
+    fetch_config,
+    has_tokenizer,
+    is_on_disk,
+    local_folder,
+)
 from trickletune.engine.weights.nf4_cache import has_nf4_copy
 from trickletune.engine.workers.tasks import family_problem
 
@@ -73,8 +80,9 @@ def require_disk(planner: Planner, plan: Plan) -> None:
     copy = copy_bytes(plan, shape)
     if copy and not plan.obstacle and has_nf4_copy(settings):
         copy = 0
+    download = 0 if is_on_disk(settings.model) else max(0, model_bytes(shape) - downloaded_bytes(settings.model))
     needs = [
-        ("the download", download_cache(), 0 if is_on_disk(settings.model) else model_bytes(shape)),
+        ("the download", download_cache(), download),
         ("the 4-bit copy", home(), copy),
         ("the run", Path(settings.out or home()), run_bytes(plan, shape, examples)),
     ]

@@ -6,6 +6,9 @@ from pathlib import Path
 
 import platformdirs
 import pytest
+from trickletune.engine.hardware.computer import describe_computer
+from trickletune.engine.hardware.diagnoses import diagnose
+from trickletune.engine.hardware.target import Target
 from trickletune.engine.places import choose_home, home, homes, own_folder, runs_inside_store_python
 from trickletune.engine.runs.folder import past_runs
 
@@ -36,6 +39,8 @@ def test_runs_that_windows_hid_are_listed_under_another_python(local):
     store_run(hidden_folder(local))
     assert (len(past_runs()), home()) == (1, local / "trickletune")
     assert runs_inside_store_python() == [hidden_folder(local) / "runs"]
+    found = diagnose(describe_computer(), Target("cpu", "CPU", 1, 1, "fp32", 0))
+    assert any(f"Windows deletes the runs in {hidden_folder(local) / 'runs'}" in each.problem for each in found)
 
 
 def test_a_drive_that_was_chosen_under_store_python_stays_in_use(local, tmp_path):

@@ -5,9 +5,12 @@ import subprocess
 import sys
 
 import pytest
+from trickletune.engine.data.hub_data import list_parts, search_datasets
 from trickletune.engine.errors import UserError
-from trickletune.engine.tasks import no_progress, run_with_progress
+from trickletune.engine.export.upload import upload
+from trickletune.engine.tasks import no_progress, run_task, run_with_progress
 from trickletune.engine.weights.hub import download
+from trickletune.engine.weights.licences import find_licence
 
 from tests.support.hub import stub_hub
 from tests.support.ports import free_port
@@ -69,6 +72,19 @@ def test_a_socks_proxy_lets_the_app_open_and_is_named_when_it_stops_a_download(p
     assert "is a SOCKS proxy" in open_app_and_download()
     with pytest.raises(UserError, match="is a SOCKS proxy"):
         run_with_progress(no_progress, download, "org/tiny")
+
+
+def test_a_socks_proxy_is_named_for_data_sets_and_uploads_too(proxy, monkeypatch, tmp_path):
+    monkeypatch.setenv("ALL_PROXY", proxy.origin.replace("http", "socks5"))
+    monkeypatch.setenv("HF_TOKEN", "hf_test")
+    for attempt in (
+        lambda: run_task(search_datasets, "maths"),
+        lambda: list_parts("org/rows", None),
+        lambda: run_with_progress(no_progress, upload, tmp_path, "me/model", True),
+    ):
+        with pytest.raises(UserError, match="is a SOCKS proxy"):
+            attempt()
+    assert run_task(find_licence, None, "org/tiny") == {}
 
 
 def test_a_downloads_own_process_uses_the_proxy(proxy, monkeypatch):

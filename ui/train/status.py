@@ -42,8 +42,9 @@ def run_status(view: RunView) -> str:
     details = []
     if view.phase in ("download", "fingerprint", "convert", "write") and view.total:
         details.append(f"{size_text(view.done)} of {size_text(view.total)}.")
-        if view.done and view.phase_s > 1:
-            details[0] += f" About {duration_text(view.phase_s * (view.total / view.done - 1))} left."
+        if view.done > view.done_before and view.phase_s > 1:
+            rate = (view.done - view.done_before) / view.phase_s
+            details[0] += f" About {duration_text((view.total - view.done) / rate)} left."
     return (
         markup.verdict("info", f"{view.message}...", details)
         + markup.progress_bar(view.done, view.total)
