@@ -5,63 +5,22 @@ import hashlib
 import json
 import os
 import shutil
-import sys
 import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path, PurePath, PurePosixPath, PureWindowsPath
+from pathlib import Path
 from typing import Any
 
 from trickletune.engine.errors import UserError
 from trickletune.engine.units import MIB, size_text
 
 _RENAME_TRIES = 40
-_WINDOWS_LONGEST_PATH, _WINDOWS_LONGEST_EXTENDED_PATH = 259, 32_000
 
 
 def absolute(path: str | None) -> str | None:
     """Return a path as an absolute one. None and an empty string stay as they are."""
     return path and os.fspath(Path(path).absolute())
-
-
-def stored_path(text: str) -> PurePath:
-    """Parse a path as the system that wrote it would. A run that began on Windows may go on under Linux, or back.
-
-    To either system, the other's full path looks like a relative one, and so like a model's id on the Hub.
-    """
-    spellings = (Path(text), PureWindowsPath(text), PurePosixPath(text))
-    return next((path for path in spellings if path.is_absolute()), spellings[0])
-
-
-def longest_path() -> int:
-    """Return the most characters that a path may have. Windows allows few, unless an administrator has changed that."""
-    if sys.platform == "win32":
-        import winreg
-
-        name = r"SYSTEM\CurrentControlSet\Control\FileSystem"
-        with suppress(OSError), winreg.OpenKey(winreg.HKEY_LOCAL_MACHINE, name) as key:
-            if winreg.QueryValueEx(key, "LongPathsEnabled")[0]:
-                return _WINDOWS_LONGEST_EXTENDED_PATH
-        return _WINDOWS_LONGEST_PATH
-    return os.pathconf("/", "PC_PATH_MAX") - 1  # without the null at its end
-
-
-def room_below(folder: Path) -> int:
-    """Return how many more characters a path that begins with this folder may have. Windows counts an emoji as two."""
-    return longest_path() - len(os.fspath(folder.absolute()).encode("utf-16-le", "surrogatepass")) // 2
-
-
-def require_room_below(folder: Path, characters: int, remedy: str) -> None:
-    """Refuse a folder in which a path of so many more characters would be too long.
-
-    Windows would report that as a file that is not found, perhaps only after hours of work.
-    """
-    if (excess := characters - room_below(folder)) > 0:
-        raise UserError(
-            f"The path {folder} is too long, by {excess}: this system allows {longest_path()} characters, and that "
-            f"must include the files inside it. {remedy}"
-        )
 
 
 def disk_usage(path: Path) -> tuple[int, int]:

@@ -20,6 +20,7 @@ from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter, Validation
 from trickletune.engine.errors import UserError
 from trickletune.engine.files import read_json_object
 from trickletune.engine.methods import METHODS, Method
+from trickletune.engine.paths import stored_path
 
 SETTINGS_VERSION = 1
 HUB_ROWS = 5000
@@ -153,7 +154,7 @@ class Source:
     @property
     def name(self) -> str:
         """A short name for the source, for messages."""
-        return self.hub or Path(self.path or "").name or str(self.path)
+        return self.hub or stored_path(self.path or "").name or str(self.path)
 
     @property
     def columns(self) -> list[str]:

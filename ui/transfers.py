@@ -13,10 +13,12 @@ from urllib.parse import quote
 
 import gradio as gr
 from trickletune.engine.errors import UserError
+from trickletune.engine.paths import room_below
 from trickletune.engine.places import home, homes, own_folder
 
 _FOLDER_NAME = "in-transit"
 _VARIABLE = "GRADIO_TEMP_DIR"
+_ROOM_FOR_AN_UPLOAD = 66 + 120  # Gradio adds a folder that is named by a SHA-256, and then the file's own name
 _START_DOWNLOAD_JS = """(address) => {
   if (address) Object.assign(document.createElement("a"), { href: address, download: "" }).click();
 }"""
@@ -29,6 +31,8 @@ def open_transfers() -> None:
         folder = home() / _FOLDER_NAME
     except UserError:  # its drive is gone, which the page will explain
         folder = own_folder() / _FOLDER_NAME
+    if room_below(folder) < _ROOM_FOR_AN_UPLOAD:  # a deep folder on Windows
+        folder = max(folder, own_folder() / _FOLDER_NAME, key=room_below)
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     os.environ[_VARIABLE] = str(folder)
 

@@ -6,7 +6,6 @@ not matter how many updates a fast GPU makes before it is stopped.
 
 import json
 import statistics
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -26,7 +25,7 @@ from trickletune.engine.runs.resuming import rewind
 from trickletune.engine.settings import Settings
 from trickletune.engine.tasks import Publish
 from trickletune.engine.units import GIB, size_text
-from trickletune.engine.workers.launch import POLL_S, follow, start_worker
+from trickletune.engine.workers.launch import follow, start_worker
 
 _UPDATES_BEFORE_KILL, _UPDATES_AFTER_RESUME = 2, 3
 _ROOM_FOR_WEIGHTS = 0.25  # the share of the model's weights that the limit allows, beyond the least that a run needs
@@ -107,8 +106,6 @@ def _train_until(run: Run, is_enough: Callable[[events.Event], bool], kill: bool
     finally:
         worker.kill()
         worker.wait()
-        while run.has_worker():  # on Windows the process that was killed is only a launcher, and its child follows it
-            time.sleep(POLL_S)
     if not was_enough:
         raise UserError("The run ended before it had made the updates that it was asked for.")
 

@@ -15,7 +15,8 @@ from trickletune.engine.data.summary import Summary
 from trickletune.engine.data.tasks import tokenise_into
 from trickletune.engine.data.tokenizer_files import template_in, tokenizer_files
 from trickletune.engine.errors import UserError
-from trickletune.engine.files import absolute, delete_folder, file_digest, require_room_below
+from trickletune.engine.files import absolute, delete_folder, file_digest
+from trickletune.engine.paths import require_room_below
 from trickletune.engine.settings import Settings
 from trickletune.engine.tasks import Progress, no_progress, run_with_progress
 from trickletune.engine.weights.hub import MODEL_CONFIG_FILES, local_folder

@@ -12,7 +12,8 @@ from pathlib import Path
 import psutil
 from trickletune.engine.errors import UserError
 from trickletune.engine.export.request import plain_name
-from trickletune.engine.files import rename, require_room_below, sync
+from trickletune.engine.files import rename, sync
+from trickletune.engine.paths import require_room_below
 
 _REMOVAL_TRIES = 20
 _TEMPORARY = re.compile(r"\.trickletune-(\d+)-\w+\.draft")

@@ -4,15 +4,13 @@ The set-up script imports this, so it uses only the standard library.
 """
 
 import shutil
-import sys
 from collections.abc import Iterable
-from contextlib import suppress
 from pathlib import Path, PurePath
 
 from trickletune.engine.errors import UserError
+from trickletune.engine.paths import LONGEST_WINDOWS_PATH, path_length, paths_are_limited
 from trickletune.engine.units import size_text
 
-LONGEST_WINDOWS_PATH = 259
 DEEPEST_INSTALLED_PATH = 174
 """The most characters that a pinned package needs below `site-packages`.
 
@@ -22,20 +20,9 @@ That is for a folder of licences in torch's metadata, whose name a CUDA build le
 LONGEST_ENVIRONMENT_PATH = LONGEST_WINDOWS_PATH - len("\\Lib\\site-packages\\") - DEEPEST_INSTALLED_PATH
 
 
-def paths_are_limited() -> bool:
-    """Return whether this is Windows without its LongPathsEnabled setting, which is off unless someone turned it on."""
-    if sys.platform == "win32":
-        import winreg
-
-        settings = r"SYSTEM\CurrentControlSet\Control\FileSystem"
-        with suppress(OSError), winreg.OpenKey(winreg.HKEY_LOCAL_MACHINE, settings) as key:
-            return bool(winreg.QueryValueEx(key, "LongPathsEnabled")[0] != 1)
-    return sys.platform == "win32"
-
-
 def require_short_path(folder: PurePath, longest: int, remedy: str) -> None:
     """Refuse a folder whose path is too long for the files that go inside it."""
-    length = len(str(folder).encode("utf-16-le", "surrogatepass")) // 2  # as Windows counts: an emoji is two
+    length = path_length(folder)
     if length > longest and paths_are_limited():
         raise UserError(
             f"The path of {folder} has {length} characters. Windows limits the length of a path, and the files "

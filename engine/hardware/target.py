@@ -53,6 +53,12 @@ class Target:
         """All that is true of every device of this kind."""
         return traits_of(self.device)
 
+    def budget(self, memory_gib: float | None) -> int:
+        """Return the bytes that a run may use: the user's limit, as far as that is free, or a share of what is free."""
+        if memory_gib is None:
+            return int(self.free_bytes * self.traits.budget_share)
+        return min(int(memory_gib * GIB), self.free_bytes)
+
     def supports(self, dtype: str) -> bool:
         """Return whether the device has arithmetic units for a number format, however fast they are."""
         if dtype == "fp32":

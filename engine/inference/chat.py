@@ -54,7 +54,8 @@ class RunChat:
         if not run.data_folder.exists():
             raise UserError(f"{run.folder} has not trained yet. Let its training finish first.")
         self._folder = model_folder(run)
-        with importing_torch(find_target(self._settings.device).device):
+        target = find_target(self._settings.device)
+        with importing_torch(target.device, target.budget(self._settings.memory_gib)):
             self.prompter = Prompter(run, self._folder)
         self._format = self.prompter.format
 

@@ -146,10 +146,7 @@ class Planner:
 
     @property
     def budget(self) -> int:
-        """The bytes that the run may use: the user's limit if that much is free, or else a share of what is free."""
-        if self.settings.memory_gib is None:
-            return int(self.target.free_bytes * self.target.traits.budget_share)
-        return min(int(self.settings.memory_gib * GIB), self.target.free_bytes)
+        return self.target.budget(self.settings.memory_gib)
 
     def length_limit(self, plain_text: bool = False) -> int:
         """Return the user's `seq_len`, or else the longest usual limit that fits, for data that is not known yet."""

@@ -10,7 +10,8 @@ from pathlib import Path, PurePath
 from pydantic import BaseModel
 from trickletune.engine.app_files import read_app_file
 from trickletune.engine.errors import UserError
-from trickletune.engine.files import stored_path, write_json
+from trickletune.engine.files import write_json
+from trickletune.engine.paths import stored_path
 from trickletune.engine.runs.folder import Run
 from trickletune.engine.runs.lineage import note_if_derived
 from trickletune.engine.tasks import Progress, as_typed, no_progress

@@ -20,14 +20,8 @@ from filelock import FileLock, Timeout
 from pydantic import BaseModel, ConfigDict, StrictInt, ValidationError
 from trickletune.engine.errors import UserError
 from trickletune.engine.events import Ending, RunFailed, RunFinished, Saved, Step
-from trickletune.engine.files import (
-    absolute,
-    move_all_or_none,
-    read_json_object,
-    require_room_below,
-    room_below,
-    write_json,
-)
+from trickletune.engine.files import absolute, move_all_or_none, read_json_object, write_json
+from trickletune.engine.paths import require_room_below, room_below
 from trickletune.engine.places import home, homes
 from trickletune.engine.planning.adapters import WEIGHTS_FILE
 from trickletune.engine.runs.event_log import EventLog, Record

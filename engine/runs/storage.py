@@ -1,7 +1,6 @@
 """Lists the models, runs, exports and caches that take up disk space, and deletes them."""
 
 import re
-import shutil
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ from pathlib import Path
 
 import huggingface_hub as hf
 from trickletune.engine.errors import UserError
+from trickletune.engine.files import delete_folder
 from trickletune.engine.hardware.ownership import any_device_in_use
 from trickletune.engine.places import exports_folder, homes
 from trickletune.engine.runs.folder import Run, past_runs
@@ -106,8 +106,13 @@ def _caches() -> Iterator[Stored]:
 
 
 def _remove(folders: list[Path]) -> None:
-    for folder in folders:
-        shutil.rmtree(folder)
+    for folder in sorted(folders):  # a hidden, unfinished one comes first, as `delete_folder` needs its name
+        try:
+            delete_folder(folder)
+        except PermissionError as error:
+            raise UserError(
+                f"{folder} is open in a program, or is protected, so it is kept. Close that program, and try again."
+            ) from error
 
 
 def _size(folder: Path) -> int:

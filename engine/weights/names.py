@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from trickletune.engine.files import stored_path
+from trickletune.engine.paths import stored_path
 from trickletune.engine.weights.hub import is_hub_id
 
 

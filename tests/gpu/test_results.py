@@ -1,7 +1,10 @@
 """A GPU computes what the CPU does, which the fast tier compares with stock transformers + PEFT."""
 
+from dataclasses import replace
+
 import pytest
 import torch
+from trickletune.engine.errors import UserError
 from trickletune.engine.streaming.adapter import AdapterSpec
 from trickletune.engine.streaming.master_weights import MasterSpec
 from trickletune.engine.streaming.selfcheck import TOLERANCE_16_BITS, Variant, check_16_bits, self_check
@@ -51,6 +54,12 @@ def test_the_self_check_passes(tiny, device, family, dtype):
     variant = Variant(dtype=dtype, four_bit=dtype == "fp16", train_tokens=family == "llama")
     assert self_check(tiny(family), device, variant) < 1e-4
     assert check_16_bits(tiny(family), device, variant) < TOLERANCE_16_BITS[dtype] / 2
+
+
+def test_a_gpu_that_multiplies_wrongly_is_blamed_and_the_model_is_not(tiny, device, simulated, monkeypatch):
+    monkeypatch.setattr(simulated, "profile", replace(simulated.profile, fault="wrong products"))
+    with pytest.raises(UserError, match="passes on the processor but not on"):
+        self_check(tiny("llama"), device)
 
 
 def test_dropout_survives_recomputing_and_any_split(tiny, device):

@@ -9,7 +9,8 @@ import shutil
 import zipfile
 
 import pytest
-from trickletune.engine.hardware.install_checks import DEEPEST_INSTALLED_PATH, LONGEST_WINDOWS_PATH
+from trickletune.engine.hardware.install_checks import DEEPEST_INSTALLED_PATH
+from trickletune.engine.paths import LONGEST_WINDOWS_PATH
 
 from scripts.installing.windows_runtime import RUNTIME_LIBRARIES, is_too_old
 from tests.support.commands import ROOT

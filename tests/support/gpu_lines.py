@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 _ABOUT_A_GPU = re.compile(
-    r"(?i:cuda|nccl|rocm|gpu|stag(ing|ed)|pin_memory|buckets\.)|(?<![a-z])(mps|Mps)|StreamDevice|_on_host|WholeTensors"
+    r"(?i:cuda|nccl|rocm|gpu|stag(ing|ed)|pin_memory)|(?<![a-z])(mps|Mps)|StreamDevice|_on_host|WholeTensors"
+    r"|buckets\.(tokens|attention)"
 )
 
 

@@ -8,8 +8,10 @@ from trickletune.engine import files
 from trickletune.engine.data import prepare
 from trickletune.engine.errors import UserError
 from trickletune.engine.export.destination import atomic_export
+from trickletune.engine.places import exports_folder
 from trickletune.engine.runs.folder import Run
 from trickletune.engine.runs.resuming import rewind
+from trickletune.engine.runs.storage import CARD_MARK, stored_things
 from trickletune.engine.settings import CHECKPOINTS_KEPT, Settings
 from trickletune.engine.training.block_store import _put_in_place
 from trickletune.engine.training.checkpoints import State
@@ -70,6 +72,20 @@ def test_cached_tokens_that_are_being_read_stay_whole_and_go_later(windows_rules
     assert contents(oldest) == before
     assert prepared(limit) == newest
     assert not oldest.exists()
+
+
+def test_an_export_that_another_program_has_open_is_not_deleted_in_part(windows_rules):
+    (export := exports_folder() / "tuned").mkdir(parents=True)
+    (export / "tuned.gguf").write_text("weights")
+    for name in ("README.md", "Modelfile"):
+        (export / name).write_text(CARD_MARK)
+    [thing] = (thing for thing in stored_things() if thing.folder == export)
+    before = contents(export)
+    with (export / "tuned.gguf").open(), pytest.raises(UserError, match="is open in a program"):
+        thing.delete()
+    assert contents(export) == before
+    thing.delete()
+    assert not list(exports_folder().iterdir())
 
 
 def test_the_elevator_meets_its_own_block_file_while_that_is_in_use(windows_rules, tmp_path):
