@@ -2,6 +2,8 @@
 
 import json
 import os
+import subprocess
+import sys
 from dataclasses import replace
 from pathlib import Path, PureWindowsPath
 from unittest import mock
@@ -10,14 +12,17 @@ import pytest
 from trickletune.engine.check import checking
 from trickletune.engine.check.report import Check, Checking, without_paths
 from trickletune.engine.check.trial_runs import judge_memory, judge_resume, judge_speed
-from trickletune.engine.events import Step
+from trickletune.engine.events import Ending, Step
 from trickletune.engine.hardware.ownership import exclusive_device
+from trickletune.engine.runs.folder import Run
+from trickletune.engine.settings import Settings
 from trickletune.engine.tasks import TaskKilled
 
 import trickletune as package
 from tests.support.commands import trickletune
 from tests.support.simulated.profiles import environment
 from tests.support.slow_tier import CHAT, ENGINE, EXPORT
+from tests.support.waiting import wait_until
 
 
 def steps(*losses):
@@ -82,6 +87,20 @@ def test_a_crash_and_an_error_are_failed_checks_and_name_no_folder(monkeypatch, 
     assert "ValueError: <folder>" in report.text
     assert not any(str(folder) in report.text for folder in (tmp_path, Path.home()))
     assert not (tmp_path / "home" / checking.SCRATCH).exists()
+
+
+def test_a_trial_worker_ends_with_the_check_that_is_killed(chat_model, questions, gate):
+    run = Run.create(Settings(model=str(chat_model), data=str(questions)))
+    code = (
+        "import sys, pathlib; from trickletune.engine.check.trial_runs import Run, _train_until; "
+        "_train_until(Run(pathlib.Path(sys.argv[1])), lambda event: False)"
+    )
+    gate.close_before_torch()
+    with subprocess.Popen([sys.executable, "-P", "-c", code, run.folder]) as check:
+        wait_until(run.has_worker, "the worker to start")
+        check.kill()
+    wait_until(lambda: not run.has_worker(), "the worker to end")
+    assert not run.event_log.of(Ending)
 
 
 def test_it_refuses_beside_a_run_and_for_an_unknown_device():

@@ -44,12 +44,14 @@ def run_checks(device: str = "auto") -> Generator[Checking | CheckReport, None, 
     if any_device_in_use():
         raise UserError("The computer cannot be checked while a run or a chat is at work. Check it afterwards.")
     require_space(home(), _DISK_BYTES, "The check")
-    yield Checking("Testing this computer's speed")
+    yield Checking("Looking at this computer")
     target = find_target(device)
     checks: list[Check] = []
     with exclusive_device(target.device), _scratch_folder() as scratch:
-        with failing_as("Speed test", checks):
-            target = speed_tested(target)
+        if not target.rates:  # repeating the test would discard the corrections that real runs have shown
+            yield Checking("Testing this computer's speed")
+            with failing_as("Speed test", checks):
+                target = speed_tested(target)
         for name, task in (("Gradients", tasks.check_gradients), ("Training", tasks.check_training)):
             with failing_as(name, checks):
                 yield from _follow(task, scratch, target, checks)
@@ -81,9 +83,8 @@ def _scratch_folder() -> Iterator[Path]:
 
 
 def _remove(scratch: Path) -> None:
-    """Delete the scratch folder, once any worker in it has stopped. Workers outlive whatever started them."""
+    """Delete the scratch folder, once any worker in it has followed its task in ending."""
     for run in (Run(file.parent) for file in scratch.glob("*/run.json")):
-        run.request("stop")
         while run.has_worker():
             time.sleep(POLL_S)
     shutil.rmtree(scratch, ignore_errors=True)

@@ -92,7 +92,7 @@ def _plan_trial(scratch: Path, target: Target) -> tuple[Settings, Plan]:
 
 def _train_until(run: Run, is_enough: Callable[[events.Event], bool], kill: bool = False) -> None:
     """Start a worker and, at the first event that is enough, kill it or ask it to stop. Return once it has ended."""
-    worker, was_enough = start_worker(run), False
+    worker, was_enough = start_worker(run, outlives_caller=False), False
     try:
         for event in follow(run, worker):
             if is_enough(event) and not was_enough:

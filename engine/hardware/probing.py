@@ -8,7 +8,7 @@ from typing import Any
 
 from trickletune.engine.hardware.records import forget_fast_dtype, known_fast_dtype, record_fast_dtype
 from trickletune.engine.hardware.tasks import probe_gpus, time_formats
-from trickletune.engine.tasks import TaskKilled, run_task, run_with_progress
+from trickletune.engine.tasks import Progress, TaskKilled, no_progress, run_with_progress
 
 _ANSWER_LIFETIME_S = 60  # a GPU's free memory changes
 _LIFETIME_PER_PROBE_TIME = 3  # a broken driver may take minutes to fail, and is then left alone for longer
@@ -58,17 +58,18 @@ def _survey() -> GpuSurvey:
 
     try:
         gpus, faults = run_with_progress(give_up_when_late, probe_gpus)
-        timed = [gpu | {"fast_dtype": fastest_dtype(gpu["name"], gpu["device"], gpu["fast_dtype"])} for gpu in gpus]
+        for gpu in gpus:
+            gpu["fast_dtype"] = fastest_dtype(gpu["name"], gpu["device"], gpu["fast_dtype"], give_up_when_late)
     except _NoAnswer:
         return GpuSurvey(fault="its driver does not answer")
     except TaskKilled:
         return GpuSurvey(fault="its driver crashed")
     except RuntimeError as error:
         return GpuSurvey(fault=str(error).strip().splitlines()[-1][:_LONGEST_REASON])
-    return GpuSurvey(timed, faults[0][:_LONGEST_REASON] if faults else None)
+    return GpuSurvey(gpus, faults[0][:_LONGEST_REASON] if faults else None)
 
 
-def fastest_dtype(name: str, device: str, candidate: str) -> str:
+def fastest_dtype(name: str, device: str, candidate: str, on_progress: Progress = no_progress) -> str:
     """Return the candidate number format, or fp32 if timing the two on the device says so.
 
     Timing imports torch, and would be wrong beside a run, so the answer is kept for each version of torch.
@@ -78,7 +79,7 @@ def fastest_dtype(name: str, device: str, candidate: str) -> str:
     version = importlib.metadata.version("torch")
     if known := known_fast_dtype(name, version):
         return known
-    dtype = run_task(time_formats, device, candidate)
+    dtype = run_with_progress(on_progress, time_formats, device, candidate)
     with contextlib.suppress(OSError):  # a full drive only means timing again
         record_fast_dtype(name, version, dtype)
     return dtype

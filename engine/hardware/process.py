@@ -17,6 +17,7 @@ from trickletune.engine.units import GIB
 
 _OPEN_FILES = 10_240  # the most that macOS grants
 _MPS_HEAP_BYTES = GIB
+_MOST_LIBRARY_BYTES = GIB  # on a Mac, the libraries and the compiled graphs come out of the same budget
 _LOWEST_MPS_WATERMARK = 0.001  # 0 would turn the watermark off
 
 
@@ -76,7 +77,7 @@ def prepare_for_torch() -> None:
 
 
 def set_mps_watermark(budget: int) -> None:
-    """Put the low watermark of torch's MPS allocator one heap below a budget. The first call in a process decides.
+    """Put the low watermark of torch's MPS allocator one heap below the tensors' budget. The first call decides.
 
     Below the watermark, the allocator reserves heaps of 1 GiB, which must not carry it past the budget. Above it, it
     reserves only what is asked for, but sends the GPU each operation on its own, which is slow. torch reads the
@@ -85,7 +86,7 @@ def set_mps_watermark(budget: int) -> None:
     """
     if sys.platform != "darwin":
         return
-    ratio = max((budget - _MPS_HEAP_BYTES) / psutil.virtual_memory().total, _LOWEST_MPS_WATERMARK)
+    ratio = max((budget - _MOST_LIBRARY_BYTES - _MPS_HEAP_BYTES) / psutil.virtual_memory().total, _LOWEST_MPS_WATERMARK)
     with suppress(KeyError, ValueError):  # torch refuses to start if the user's high watermark is the lower one
         ratio = min(ratio, float(os.environ["PYTORCH_MPS_HIGH_WATERMARK_RATIO"]) or ratio)  # 0 means that there is none
     os.environ.setdefault("PYTORCH_MPS_LOW_WATERMARK_RATIO", str(min(ratio, 1.0)))

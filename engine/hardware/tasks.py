@@ -13,7 +13,7 @@ def probe_gpus(progress: Progress) -> tuple[list[dict[str, Any]], list[str]]:
     return probes.probe_gpus()
 
 
-def time_formats(device: str, candidate: str) -> str:
+def time_formats(progress: Progress, device: str, candidate: str) -> str:
     hide_gpus_from(device)
     from trickletune.engine.hardware import probes
 

@@ -1,5 +1,6 @@
 """Starts a run's worker process, and follows its events."""
 
+import os
 import subprocess
 import sys
 import time
@@ -17,14 +18,14 @@ _INTERRUPTED = "Training was interrupted: the computer was turned off, or ran sh
 Worker = subprocess.Popen[bytes]
 
 
-def start_worker(run: Run) -> Worker:
-    """Start a worker that outlives this process. It prints to a file, since a pipe that nobody reads would stall it."""
+def start_worker(run: Run, outlives_caller: bool = True) -> Worker:
+    """Start a worker. It prints to a file, since a pipe that nobody reads would stall it."""
     flags = 0
     if sys.platform == "win32":
         flags = subprocess.CREATE_NEW_PROCESS_GROUP | subprocess.CREATE_NO_WINDOW
     with run.log_file.open("ab") as log:
         return subprocess.Popen(
-            python_command(train, str(run.folder)),
+            python_command(train, str(run.folder), "" if outlives_caller else str(os.getpid())),
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,

@@ -8,7 +8,7 @@ from trickletune.engine.errors import UserError
 from trickletune.engine.hardware.imports import importing_torch
 from trickletune.engine.runs.folder import Run
 from trickletune.engine.settings import Settings
-from trickletune.engine.tasks import Publish
+from trickletune.engine.tasks import Publish, end_with
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,8 +27,10 @@ class Measurement:
     out_of_memory: bool = False
 
 
-def train(run_folder: str) -> None:
-    """Be a run's training worker."""
+def train(run_folder: str, owner: str = "") -> None:
+    """Be a run's training worker. Given the id of an owning process, end when that does."""
+    if owner:
+        end_with(int(owner))
     from trickletune.engine.workers.training import work
 
     work(Run(Path(run_folder)))

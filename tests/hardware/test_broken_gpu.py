@@ -34,12 +34,15 @@ def test_a_failing_probe_gives_the_cpu_and_a_diagnosis(fault, reason):
         target.find_target("cuda")
 
 
-def test_a_probe_that_hangs_is_given_up(monkeypatch):
-    def hang(on_progress, task):
-        while True:
+@pytest.mark.parametrize("hanging", [probing.probe_gpus, probing.time_formats])
+def test_a_probe_that_hangs_is_given_up(monkeypatch, hanging):
+    def hang(on_progress, task, *arguments):
+        while task is hanging:
             on_progress(0, 0)
             time.sleep(0.001)
+        return [{"name": "Tesla T4", "device": "cuda:0", "fast_dtype": "fp16"}], []
 
+    monkeypatch.setattr(target, "cpu_has_bf16", lambda: False)  # so that only the GPU's formats are timed
     monkeypatch.setattr(probing, "run_with_progress", hang)
     monkeypatch.setattr(probing, "_PATIENCE_S", 0.01)
     assert target.find_target().gpu_fault == "its driver does not answer"

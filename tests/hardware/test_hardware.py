@@ -57,7 +57,7 @@ def test_the_freest_gpu_is_chosen_unless_one_is_named(monkeypatch):
 def test_a_cpu_is_probed_once_for_each_version_of_torch(monkeypatch):
     probes = []
     monkeypatch.setattr(target, "cpu_has_bf16", lambda: True)
-    monkeypatch.setattr(probing, "run_task", lambda *task: probes.append(task) or "bf16")
+    monkeypatch.setattr(probing, "run_with_progress", lambda *task: probes.append(task) or "bf16")
     assert [target.find_target("cpu").fast_dtype for _ in range(2)] == ["bf16", "bf16"]
     assert len(probes) == 1
     monkeypatch.setattr("importlib.metadata.version", lambda name: "99.0")

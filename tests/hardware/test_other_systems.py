@@ -85,7 +85,7 @@ def test_bf16_instructions_are_found_with_or_without_linuxs_list(monkeypatch, tm
 
 @pytest.mark.parametrize(
     ("budget_gib", "high", "low"),
-    [(9, None, 0.5), (9, "0.0", 0.5), (9, "0.3", 0.3), (0.8, None, 0.001), (None, None, 0.75)],
+    [(10, None, 0.5), (10, "0.0", 0.5), (10, "0.3", 0.3), (1.4, None, 0.001), (None, None, 11 / 16)],
 )
 def test_mps_batches_its_work_until_a_heap_could_pass_the_budget(monkeypatch, budget_gib, high, low):
     os.environ.pop(LOW, None)

@@ -168,9 +168,9 @@ def test_a_fault_in_the_engine_is_caught(tmp_path, monkeypatch, fault):
         "window": (
             attention,
             "_eager_attention",
-            lambda q, k, v, scale, _, cap: eager_attention(q, k, v, scale, None, cap),
+            lambda q, k, v, scale, _, *others: eager_attention(q, k, v, scale, None, *others),
         ),
-        "attention cap": (attention, "_eager_attention", lambda *args: eager_attention(*args[:-1], None)),
+        "attention cap": (attention, "_eager_attention", lambda *args: eager_attention(*args[:-2], None, args[-1])),
         "head slope": (head.LogitTransform, "slope", lambda self, logits: 1.0),
         "backward": (
             linear.DequantisingMatmul,

@@ -14,6 +14,8 @@ pytestmark = [
 
 
 def test_every_check_passes_and_the_report_names_no_user(windows):
-    report = json.loads(windows.trickletune("check", "--json").stdout)
-    assert {check["passed"] for check in report["checks"]} == {True}
+    report = json.loads(windows.trickletune("check", "--json", status=None).stdout)
+    passed = {check["name"]: check["passed"] for check in report["checks"]}
+    del passed["Speed"]  # which depends on what else this computer is doing
+    assert list(passed.values()) == [True] * 8, report["report"]
     assert USER not in json.dumps(report, ensure_ascii=False)

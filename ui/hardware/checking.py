@@ -42,7 +42,7 @@ class ComputerCheck:
         )
 
     def connect(self) -> Any:
-        """Connect the handlers, and return the event after which the speed has been tested anew."""
+        """Connect the handlers, and return the event after which the speed is known."""
         self._cancel.click(self._stop, queue=False)
         shown = [self._result, self._report, self._start, self._cancel]
         return self._start.click(self._check, outputs=shown, show_progress="hidden").then
