@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from trickletune.engine.check.report import Check, Checking, failing_as
+from trickletune.engine.check.report import Check, Checking, failing_as, percent
 from trickletune.engine.hardware.process import resident_bytes
 from trickletune.engine.hardware.rates import DTYPES
 from trickletune.engine.hardware.records import record_run
@@ -26,10 +26,8 @@ def compare_gradients(publish: Publish[Checking], model: Path, target: Target) -
         publish(Checking(f"Checking the {name.lower()}", tuple(checks)))
         with failing_as(name, checks):
             error = (self_check if variant.dtype == "fp32" else check_16_bits)(model, device, variant)
-            allowed = TOLERANCE_16_BITS.get(variant.dtype, TOLERANCE)
-            detail = (
-                f"In {variant.dtype} they differ from transformers + PEFT by {error:.1e}, of {allowed:.1e} allowed."
-            )
+            allowed = percent(TOLERANCE_16_BITS.get(variant.dtype, TOLERANCE))
+            detail = f"They differ from transformers + PEFT by {percent(error)}. {variant.dtype} allows {allowed}."
             checks.append(Check(name, True, detail))
     record_run(target.name, resident_bytes(), ratio=None)  # the trial's memory limit must leave room for the libraries
     publish(Checking("Checking the gradients", tuple(checks)))

@@ -9,6 +9,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from trickletune.engine.errors import UserError, explain_os_error
 from trickletune.engine.places import homes
 from trickletune.engine.tasks import TaskKilled
@@ -67,6 +68,11 @@ class CheckReport:
     def to_json(self) -> dict[str, Any]:
         checks = list(map(asdict, self.checks))
         return {"passed": self.passed, "verdict": self.verdict, "checks": checks, "report": self.text}
+
+
+def percent(share: float) -> str:
+    """Write a small share as a percentage with two significant digits, and without an exponent."""
+    return f"{np.format_float_positional(100 * share, precision=2, fractional=False, trim='-')}%"
 
 
 @contextmanager

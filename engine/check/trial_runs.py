@@ -12,7 +12,7 @@ from pathlib import Path
 
 from trickletune.engine import events
 from trickletune.engine.api.job import export_run, new_run
-from trickletune.engine.check.report import Check, Checking, failing_as
+from trickletune.engine.check.report import Check, Checking, failing_as, percent
 from trickletune.engine.errors import UserError
 from trickletune.engine.export.request import Request
 from trickletune.engine.hardware.records import known_library_bytes
@@ -128,12 +128,12 @@ def judge_resume(
     if len(losses) < len(pairs) or not losses[-1][1] < losses[0][1]:
         return Check(name, False, f"The model did not learn: its losses were {[other for _, other in pairs]}.")
     error = max(abs(one / other - 1) for one, other in losses)
-    detail = f"Resumed after update {killed_after}, its losses differ from an unbroken run's by {error:.1e}."
+    detail = f"Resumed after update {killed_after}, its losses differ from an unbroken run's by {percent(error)}."
     return Check(name, error <= _LOSS_TOLERANCE[dtype], detail)
 
 
 def judge_speed(steps: Sequence[events.Step], estimated: float) -> Check:
     speed = statistics.median(step.tokens / max(step.seconds, 1e-6) for step in steps[1:])  # the first one warms up
-    detail = f"It trained at {speed:,.0f} tokens a second, and the speed test led us to expect {estimated:,.0f}."
+    detail = f"It trained at {speed:,.0f} tokens a second, and the speed test predicted {estimated:,.0f}."
     passed = speed >= _SLOWEST_SHARE * estimated
     return Check("Speed", passed, detail if passed else f"{detail} Close other programs, and plug a laptop in.")

@@ -11,10 +11,7 @@ from trickletune.engine.errors import UserError
 from trickletune.ui import markup
 from trickletune.ui.events import repeat_property_updates
 
-_ABOUT = (
-    "Trains a small practice model to prove that the results, the memory limit, resuming and exports are right here. "
-    "It takes about two minutes, and downloads nothing."
-)
+_ABOUT = "The check trains a practice model, to prove that the results are right here. It takes about two minutes."
 _AFTER_FAILURE = "Your runs and files are untouched. Copy the report below, and paste it where you ask for help."
 
 
