@@ -1,7 +1,7 @@
-"""Starts, resumes and deletes the current run, and follows its events on a background thread.
+"""Starts, resumes and deletes runs, and follows their events on background threads.
 
-The current run is the one that the page shows. There is one follower for the whole app, so a reloaded page, or a second
-one, shows the same run.
+There is one follower for the whole app. It knows which run is training, since the computer trains one at a time. Which
+run a page shows is that page's own business, and is in its `Visit`.
 """
 
 import threading
@@ -9,12 +9,14 @@ import time
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
 from trickletune.engine.errors import UserError, explain_os_error
 from trickletune.engine.events import Event, RunFailed
+from trickletune.engine.projects.labels import label_of
+from trickletune.engine.projects.project import Project
 from trickletune.engine.runs.fingerprint import relocate_model
 from trickletune.engine.runs.folder import Run, past_runs
 from trickletune.engine.runs.repair import restore_adapter
@@ -24,82 +26,97 @@ from trickletune.engine.workers.launch import POLL_S, Watcher, Worker, start_wor
 from trickletune.ui.markup import OWN_FAULT
 from trickletune.ui.run_view import RunView
 
-_BUSY = "A run is already in progress. Let it finish, or stop it first."
+_ENDED_VIEWS_KEPT = 8
+
+LogVersion = tuple[int, int] | None
+"""A log's size and time of change, or None if it cannot be found."""
+
+
+@dataclass
+class _Followed:
+    view: RunView
+    log_version: LogVersion = None
+    """The log as it was when it was last read. If an ended run's log changes, a command has resumed that run."""
 
 
 class Follower:
-    """Owns the view of the current run, and carries out the user's actions on it."""
+    """Owns the views of the runs that are training or being shown, and carries out the user's actions on them."""
 
     def __init__(self) -> None:
-        self._view: RunView | None = None
+        self._followed: dict[Path, _Followed] = {}
+        self._seen_logs: dict[Path, LogVersion] = {}
+        """Each run's log as it was when that run was last asked whether it has a worker."""
         self._view_lock = threading.Lock()
-        """Every refresh of the page takes this, so nothing slow is done while it is held."""
+        """Every refresh of a page takes this, so nothing slow is done while it is held."""
         self._action_lock = threading.Lock()
         """Held for the whole of an action, which may spend minutes on checksums."""
-        if runs := past_runs():  # one may still be training, from before the app was last closed
-            self._show(next(filter(Run.has_worker, runs), runs[0]))
+        self._opening_lock = threading.Lock()
+        """Held while a run's past events are replayed, so that a run never gets two views."""
 
     @property
     def is_training(self) -> bool:
-        view = self._view
-        return view is not None and view.ending is None
+        return self.run_in_progress() is not None
 
-    def snapshot(self) -> RunView | None:
-        """Return a copy of the view that later events leave unchanged."""
+    def run_in_progress(self) -> Run | None:
+        """Return the run that is training, whether this app, an earlier one or a command started it."""
+        with suppress(UserError, OSError):  # a drive is gone, or a run is being deleted
+            for run in past_runs():
+                version = _log_version(run)
+                if self._seen_logs.get(run.folder) != version and not self._action_lock.locked():
+                    if run.has_worker():
+                        self._view_of(run)
+                    self._seen_logs[run.folder] = version
         with self._view_lock:
-            if (view := self._view) is None:
-                return None
+            return next((each.view.run for each in self._followed.values() if not each.view.ending), None)
+
+    def snapshot(self, run: Run | None) -> RunView | None:
+        """Return a copy of a run's view that later events leave unchanged, or None if there is no run."""
+        if run is None:
+            return None
+        view = self._view_of(run)
+        with self._view_lock:
             copy = replace(view, steps=list(view.steps), evals=list(view.evals), notes=list(view.notes))
-        copy.activity = copy.run.activity()
+        copy.activity = run.activity()
         return copy
 
-    def start(self, settings: Settings) -> None:
-        """Create a run, start its worker, and make it the current run."""
+    def start(self, project: Project, settings: Settings) -> Run:
+        """Create a run in a project, and start its worker."""
         with self._action(), Run.reserve(settings) as run:
-            self._train(run)
+            project.adopt(run)
+            return self._train(run)
 
-    def resume(self) -> None:
-        """Take the current run back to its newest intact checkpoint, and start a worker for it."""
-        with self._action():
-            if view := self._view:
-                with view.run.reserved():
-                    rewind(view.run)
-                    self._train(view.run)
+    def resume(self, run: Run) -> Run:
+        """Take a run back to its newest intact checkpoint, and start a worker for it."""
+        with self._action(), run.reserved():
+            rewind(run)
+            return self._train(run)
 
-    def relocate_model(self, folder: Path) -> None:
-        """Point the current run at the folder that its model has been moved to."""
+    def train_more(self, project: Project, earlier: Run, preset: str | None) -> Run:
+        """Start a new run from another's result. Without a preset, it is as long as that one was."""
         with self._action():
-            if view := self._view:
-                relocate_model(view.run, folder)
-                self._show(view.run)
+            run = continuation(earlier, preset)
+            with run.reserved():
+                project.adopt(run)
+                return self._train(run)
 
-    def train_more(self) -> None:
-        """Start a new run from the current run's result."""
-        with self._action():
-            if view := self._view:
-                run = continuation(view.run)
-                with run.reserved():
-                    self._train(run)
-
-    def open(self, run: Run) -> None:
-        """Make a past run the current one."""
-        with self._action():
-            self._show(run)
+    def relocate_model(self, run: Run, folder: Path) -> None:
+        """Point a run at the folder that its model has been moved to."""
+        with self._action(needs_idle=False):
+            relocate_model(run, folder)
+            with self._opening_lock:
+                self._open(run)
 
     def delete(self, run: Run) -> None:
-        """Delete a run. If it is the current one, the page then shows none."""
-        view = self._view
-        with self._action(needs_idle=view is not None and view.run.folder == run.folder):
+        """Delete a run. One that is training refuses."""
+        with self._action(needs_idle=False):
             run.delete()
             with self._view_lock:
-                if self._view and self._view.run.folder == run.folder:
-                    self._view = None
+                self._followed.pop(run.folder, None)
 
-    def request(self, action: Literal["stop", "pause"]) -> None:
-        """Ask the worker to stop or to pause."""
-        view = self._view
-        if view and not view.ending:
-            view.run.request(action)
+    def request(self, run: Run, action: Literal["stop", "pause"]) -> None:
+        """Ask a run's worker to stop or to pause."""
+        if not (view := self._view_of(run)).ending:
+            run.request(action)
             with self._view_lock:
                 view.stopping = True
                 view.revision += 1
@@ -107,44 +124,69 @@ class Follower:
     @contextmanager
     def _action(self, needs_idle: bool = True) -> Iterator[None]:
         """Allow one action at a time. A second is refused, since the run that it meant may change while it waits."""
+        self.run_in_progress()  # which looks for other programs' runs, as it cannot during an action
         if not self._action_lock.acquire(blocking=False):
             raise UserError("Trickletune is still busy with a run's files. Try again when that is done.")
         try:
-            if needs_idle and self.is_training:
-                raise UserError(_BUSY)
+            if needs_idle and (busy := self.run_in_progress()):
+                raise UserError(f"{label_of(busy).name} is already in progress. Let it finish, or pause it first.")
             yield
         finally:
             self._action_lock.release()
 
-    def _train(self, run: Run) -> None:
-        """Start a worker for a reserved run, show it, and return once the reservation is no longer needed."""
-        worker = start_worker(run)
-        self._show(run, worker)
+    def _train(self, run: Run) -> Run:
+        """Start a worker for a reserved run, follow it, and return once the reservation is no longer needed."""
+        with self._opening_lock:
+            worker = start_worker(run)
+            self._open(run, worker)
         wait_for_lock(run, worker)
+        return run
 
-    def _show(self, run: Run, worker: Worker | None = None) -> None:
-        """Make a run the current one. Its past events are replayed first, so that an ended run never looks live."""
-        view, watcher = RunView(run), Watcher(run, worker)
-        self._catch_up(view, watcher)
+    def _view_of(self, run: Run) -> RunView:
+        """Return a run's view, which is made if it has none or if the run has been resumed since."""
+        if view := self._current_view(run):
+            return view
+        with self._opening_lock:
+            return self._current_view(run) or self._open(run)
+
+    def _current_view(self, run: Run) -> RunView | None:
+        followed = self._followed.get(run.folder)
+        if followed is None:
+            return None
+        is_current = not followed.view.ending or followed.log_version == _log_version(run)
+        return followed.view if is_current or self._action_lock.locked() else None  # Resume rewrites the log first
+
+    def _open(self, run: Run, worker: Worker | None = None) -> RunView:
+        """Follow a run. Its past events are replayed first, so that an ended run never looks live."""
+        followed, watcher = _Followed(view := RunView(run)), Watcher(run, worker)
+        self._catch_up(followed, watcher)
         try:
             if view.ending and (repair := restore_adapter(run)):
                 view.notes.append(repair)
+                followed.log_version = _log_version(run)
         except (UserError, OSError) as error:
             view.notes.append(explain_os_error(error) if isinstance(error, OSError) else str(error))
         with self._view_lock:
-            self._view = view
+            ended = [folder for folder, other in self._followed.items() if other.view.ending]
+            for folder in ended[:-_ENDED_VIEWS_KEPT]:
+                del self._followed[folder]
+            self._followed[run.folder] = followed
 
         def follow() -> None:
             while not view.ending:
                 time.sleep(POLL_S)
-                self._catch_up(view, watcher)
+                self._catch_up(followed, watcher)
 
         threading.Thread(target=follow, name="trickletune-follower", daemon=True).start()
+        return view
 
-    def _catch_up(self, view: RunView, watcher: Watcher) -> None:
+    def _catch_up(self, followed: _Followed, watcher: Watcher) -> None:
         """Give the view the new events. After an error it tries again next time, unless the worker has gone."""
+        view = followed.view
         try:
-            self._update(view, watcher.poll())
+            events = watcher.poll()
+            followed.log_version = _log_version(view.run)
+            self._update(view, events)
         except Exception as error:
             read_error = explain_os_error(error) if isinstance(error, OSError) else OWN_FAULT
             if read_error == OWN_FAULT and read_error != view.read_error:
@@ -153,6 +195,7 @@ class Follower:
             with suppress(OSError):  # the run's drive is gone
                 is_alive = watcher.worker_is_alive()
             ending = RunFailed(message=read_error, expected=isinstance(error, OSError))
+            followed.log_version = _log_version(view.run)
             with self._view_lock:
                 view.read_error, view.ending = read_error, None if is_alive else ending
                 view.revision += 1
@@ -169,3 +212,11 @@ class Follower:
                         traceback.print_exception(error)
                         view.notes.append(OWN_FAULT)
                         view.revision += 1
+
+
+def _log_version(run: Run) -> LogVersion:
+    try:
+        status = run.events_file.stat()
+    except OSError:
+        return None
+    return status.st_size, status.st_mtime_ns

@@ -1,7 +1,7 @@
 """Gathers the choices that are spread over the tabs into one `Settings`, so that nothing is asked twice."""
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import MISSING, fields
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import MISSING, dataclass, fields
 from typing import Any
 
 import gradio as gr
@@ -15,66 +15,89 @@ Values = Mapping[Any, Any]
 _DEFAULTS = {item.name: item.default for item in fields(Settings) if item.default is not MISSING}
 
 
+@dataclass(frozen=True)
+class _Binding:
+    """The widgets that hold one setting, and the conversions between their values and the setting's."""
+
+    widgets: Sequence[Component]
+    read: Callable[..., Any]
+    show: Callable[[Any], Sequence[Any]]
+
+
 class Form:
     """Maps each setting's name to the widget that holds its value. Every tab adds its own widgets."""
 
     def __init__(self) -> None:
-        self._widgets: dict[str, Component] = {}
-        self._cleaners: dict[str, Callable[[str], str]] = {}
+        self._bindings: dict[str, _Binding] = {}
 
     @property
     def inputs(self) -> set[Any]:
         """Every widget, as a set, so that Gradio passes a handler their values in one mapping."""
-        return set(self._widgets.values())
+        return set(self.widgets)
 
     @property
     def widgets(self) -> list[Component]:
-        return list(self._widgets.values())
+        return [widget for binding in self._bindings.values() for widget in binding.widgets]
+
+    @property
+    def changes(self) -> list[Any]:
+        """The event of each widget that fires when its value changes."""
+        return [widget.change for widget in self.widgets]  # type: ignore[attr-defined]
 
     def values(self, settings: Settings) -> dict[Any, Any]:
         """Return the value that each widget needs in order to show these settings."""
         values = settings.to_json() | {"sources": settings.all_sources}
-        return self.values_by_name({name: values[name] for name in self if values[name] or name != "sources"})
-
-    def initial_values(self) -> dict[Any, Any]:
-        """Return the value that each widget had when the page was built. The data sources are left out."""
-        return {widget: widget.value for name, widget in self._widgets.items() if name != "sources"}
+        return self.values_by_name({name: values[name] for name in self})
 
     def values_by_name(self, changes: Mapping[str, Any]) -> dict[Any, Any]:
         """Return the widget values that show just these settings, given by name."""
-        return {
-            self[name]: ("" if value is None else str(value)) if isinstance(self[name], gr.Textbox) else value
-            for name, value in changes.items()
-        }
+        shown: dict[Any, Any] = {}
+        for name, value in changes.items():
+            shown |= dict(zip(self._bindings[name].widgets, self._bindings[name].show(value), strict=True))
+        return shown
 
     def __getitem__(self, name: str) -> Component:
-        return self._widgets[name]
+        return self._bindings[name].widgets[0]
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._widgets)
+        return iter(self._bindings)
 
     def bind(self, name: str, widget: Component, clean: Callable[[str], str] = str) -> None:
         """Make a widget's value the setting of that name. Text is passed through `clean` first."""
-        self._widgets[name], self._cleaners[name] = widget, clean
+
+        def show(value: Any) -> list[Any]:
+            return [("" if value is None else str(value)) if isinstance(widget, gr.Textbox) else value]
+
+        self.bind_together(name, [widget], lambda value: _parse(name, value, clean), show)
+
+    def bind_together(
+        self, name: str, widgets: Sequence[Component], read: Callable[..., Any], show: Callable[[Any], Sequence[Any]]
+    ) -> None:
+        """Make several widgets one setting. `read` turns their values into the setting's, and `show` does the reverse."""
+        self._bindings[name] = _Binding(widgets, read, show)
 
     def add_control(self, name: str, label: str, placeholder: str = "automatic", **textbox: Any) -> Component:
         """Create and bind a widget for a setting, using the setting's own type, default and help text."""
         rule, default = RULES[name], _DEFAULTS[name]
         widget: Component
+        named: dict[str, Any] = {"label": label, "info": rule.help, "elem_id": f"setting-{name}"}
         if rule.kind is bool:
-            widget = gr.Checkbox(default, label=label, info=rule.help)
+            widget = gr.Checkbox(default, **named)
         elif rule.choices:
-            widget = gr.Dropdown(list(rule.choices), value=default, label=label, info=rule.help, filterable=False)
+            widget = gr.Dropdown(list(rule.choices), value=default, filterable=False, **named)
         else:  # text even for numbers, so that empty can mean automatic and 2e-4 can be typed
             shown = "" if default is None else str(default)
-            options: dict[str, Any] = {"info": rule.help, "max_lines": 6 if rule.kind is str else 1} | textbox
-            widget = gr.Textbox(shown, label=label, placeholder=placeholder, **options)
+            options: dict[str, Any] = named | {"max_lines": 6 if rule.kind is str else 1} | textbox
+            widget = gr.Textbox(shown, placeholder=placeholder, **options)
         self.bind(name, widget)
         return widget
 
     def settings(self, values: Values) -> Settings:
         """Build validated settings from the widgets' values. An empty box leaves its setting at the default."""
-        chosen = {name: _parse(name, values[widget], self._cleaners[name]) for name, widget in self._widgets.items()}
+        chosen = {
+            name: binding.read(*(values[widget] for widget in binding.widgets))
+            for name, binding in self._bindings.items()
+        }
         return Settings(**{name: value for name, value in chosen.items() if value is not None})
 
 

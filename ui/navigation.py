@@ -1,11 +1,26 @@
-"""Makes the buttons that lead from one tab to another."""
+"""Makes the row that opens each step, and the buttons that lead from one tab or project to another."""
+
+from typing import Any
 
 import gradio as gr
 
+ACTION: dict[str, Any] = {"scale": 0, "min_width": 190, "elem_classes": "step-action"}
+"""The options of a button in a `verdict_row`."""
+# `document.open` drops the window's listeners: Gradio's `beforeunload` one would report each unanswered request.
+LEAVE_FOR_JS = "address => { if (address) window.leaveFor(address); }"
+
+
+def verdict_row() -> gr.Row:
+    """Create the row at the top of a step, for its verdict and beside that its next action.
+
+    There the action is in view without scrolling, and covers nothing.
+    """
+    return gr.Row(elem_classes="verdict-row")
+
 
 def next_step(label: str, tab: str, visible: bool = True) -> gr.Button:
-    """Create the "Next" button that ends a tab."""
-    return go_to(gr.Button(f"Next: {label}", variant="primary", visible=visible, elem_classes="next-step"), tab)
+    """Create the "Next" button of a `verdict_row`."""
+    return go_to(gr.Button(f"Next: {label}", variant="primary", visible=visible, **ACTION), tab)
 
 
 def go_to(button: gr.Button, tab: str) -> gr.Button:
@@ -16,4 +31,4 @@ def go_to(button: gr.Button, tab: str) -> gr.Button:
 
 def open_tab_js(tab: str) -> str:
     """Return JavaScript that opens a tab. It needs no request, so it is instant however busy the computer is."""
-    return f"() => document.querySelector('[role=tab][data-tab-id={tab}]').click()"
+    return f"() => window.openTab('{tab}')"

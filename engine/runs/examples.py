@@ -56,6 +56,12 @@ def has_had_examples(run: Run) -> bool:
     return run.data_checksum_file.exists() or run.data_folder.exists() or run.tuned_weights is not None
 
 
+def held_out_identity(run: Run) -> tuple[str, list[int]] | None:
+    """Return what is equal for two runs only if they were tested on the same tokens, or None if that is not recorded."""
+    recorded = _recorded(run)
+    return (recorded.checksum, recorded.held_out) if recorded and recorded.held_out is not None else None
+
+
 def adopt_examples(run: Run, store: Path, held_out: list[int] | None = None) -> None:
     """Give a new run its copy of a token store, with this split in it.
 

@@ -45,6 +45,7 @@ _FILES_BEFORE_TRAINING = {
     "data",
     "data.json",
     "model.json",
+    "label.json",
     "worker.log",
     _WORKER_LOCK,
     "stop",
@@ -154,6 +155,11 @@ class Run:
         has_saved = os.path.lexists(checkpoints) and any(checkpoints.iterdir())
         has_trained = self.event_log.mentions(Step)
         return is_ours and not (has_saved or has_trained or self.has_worker())
+
+    @property
+    def is_in_app_folder(self) -> bool:
+        """Whether it lies where `past_runs` looks."""
+        return any(self.folder.parent == (folder / "runs").resolve() for folder in homes())
 
     @property
     def settings(self) -> Settings:

@@ -1,0 +1,22 @@
+"""Holds what every tab shares, so that a new tab needs only this to take part."""
+
+import gradio as gr
+from trickletune.ui.follower import Follower
+from trickletune.ui.form import Form
+from trickletune.ui.run_view import RunView
+from trickletune.ui.visit import Visit
+
+
+class Frame:
+    """The form, the follower, and each page's own state. Create it inside the page's `gr.Blocks`."""
+
+    def __init__(self) -> None:
+        self.form, self.follower = Form(), Follower()
+        self.visit = gr.State(Visit())
+        """A handler that takes this as an input gets its own page's `Visit`."""
+        self.runs_changed = gr.State("")
+        """Its `change` event fires when a run starts, ends, appears or goes, or when the page turns to another run."""
+
+    def view(self, visit: Visit) -> RunView | None:
+        """Return a snapshot of the run that a page means."""
+        return self.follower.snapshot(visit.run)
