@@ -75,7 +75,9 @@ class OnDemandDownload:
         """Return the file's address relative to the page, since a notebook's proxy may add a path in front."""
         return f"./gradio_api/file={quote(path.as_posix())}"
 
-    def connect(self, handler: Any, status: gr.HTML) -> None:
+    def connect(self, handler: Any, status: gr.HTML, inputs: Any = None) -> None:
         """Call `handler` at a click. It yields pairs of a status and an address, and the last address is downloaded."""
-        made = self.button.click(handler, outputs=[status, self.address], show_progress="hidden")
+        made = self.button.click(
+            handler, inputs, [status, self.address], show_progress="hidden", concurrency_limit=None
+        )
         made.then(None, self.address, js=_START_DOWNLOAD_JS)

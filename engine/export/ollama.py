@@ -1,6 +1,7 @@
 """Hands a GGUF export to the Ollama on this computer, through Ollama's own client."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from http import HTTPStatus
 from typing import Any
 
@@ -10,6 +11,15 @@ from trickletune.engine.export.meter import Meter
 from trickletune.engine.export.request import Exported, OnStatus, Status
 from trickletune.engine.hardware.ollama_server import ResponseError, is_running, ollama_client
 from trickletune.engine.tasks import Publish, watch_task
+
+_LISTING_TIMEOUT = httpx.Timeout(15, connect=1)
+
+
+def model_names() -> set[str] | None:
+    """Return the names that are taken in Ollama, in lower case since it ignores case, or None if it is not running."""
+    with suppress(UserError, ValueError, TypeError), ollama_client(_LISTING_TIMEOUT) as client:
+        return {(model.model or "").lower().removesuffix(":latest") for model in client.list().models}
+    return None
 
 
 def require_new(name: str) -> None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from anyascii import anyascii
 from trickletune.engine.errors import UserError
 
 FORMATS = ("adapter", "merged", "gguf")
@@ -91,8 +92,28 @@ def misread(what: str) -> UserError:
     )
 
 
-def plain_name(text: str) -> str:
-    """Return a name that is valid for a file on any system, for Ollama and for the Hub."""
-    letters = unicodedata.normalize("NFKD", text).encode("ascii", "ignore").decode().lower()
-    name = re.sub(r"[^a-z0-9_]+", "-", letters)[:_LONGEST_NAME].strip("-_")
+def folder_name(text: str) -> str:
+    """Return a name that is valid for a file on any system, in the user's own letters."""
+    letters = re.sub("['\u2019]", "", unicodedata.normalize("NFC", text).lower())
+    words = "".join(letter if _is_part_of_a_word(letter) else " " for letter in letters).split()
+    name = "-".join(words)[:_LONGEST_NAME].strip("-_")
     return f"{name}-model" if re.fullmatch(r"con|prn|aux|nul|(com|lpt)\d", name) else name or "tuned-model"
+
+
+def _is_part_of_a_word(letter: str) -> bool:
+    """Return whether this is a letter, a digit, an underscore or a mark. In scripts such as Hindi's, vowels are marks."""
+    return letter.isalpha() or letter.isdecimal() or letter == "_" or unicodedata.category(letter).startswith("M")
+
+
+def plain_name(text: str) -> str:
+    """Return a name in ASCII, which Ollama and the Hub require. Other letters are transliterated."""
+    return folder_name(anyascii(text))
+
+
+def free_name(name: str, is_taken: Callable[[str], bool]) -> str:
+    """Return the name or, if it is taken, the name with the first number that is free. It is cut to fit the number."""
+    candidate, number = name, 1
+    while is_taken(candidate):
+        number += 1
+        candidate = f"{name[: _LONGEST_NAME - len(f'-{number}')].rstrip('-')}-{number}"
+    return candidate

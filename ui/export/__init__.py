@@ -1,1 +1,1 @@
-"""Builds the export panel at the foot of the Try tab."""
+"""Builds the Export tab, and carries out its exports."""

@@ -1,74 +1,93 @@
 """Carries out what the export buttons ask for. Each action returns its report as HTML."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 from trickletune.engine.api.job import export_run
 from trickletune.engine.errors import UserError
 from trickletune.engine.export import ollama
 from trickletune.engine.export.adapter import zip_folder
-from trickletune.engine.export.request import Exported, OnStatus, Request, Status
+from trickletune.engine.export.request import Exported, OnStatus, Status, plain_name
 from trickletune.engine.export.upload import upload
+from trickletune.engine.runs.folder import Run
 from trickletune.engine.tasks import run_with_progress
 from trickletune.engine.units import size_text
 from trickletune.ui import markup
+from trickletune.ui.export.choices import Choices, lm_studio_folder
+from trickletune.ui.export.work import BackgroundWork
 from trickletune.ui.transfers import new_zip_path
 
 
-def lm_studio_folder() -> Path:
-    """Return where to put a model for LM Studio, which looks for publisher/model/file.gguf in its models folder."""
-    return Path.home() / ".lmstudio" / "models" / "trickletune"
+class RunExports:
+    """Exports one run, and remembers the last export so that it can be opened, zipped or uploaded."""
 
+    def __init__(self, run: Run) -> None:
+        self.run, self.work = run, BackgroundWork()
+        self.last: tuple[Choices, Exported] | None = None
+        self.reported_step = 0
+        """The checkpoint that the work's report is about."""
 
-class Actions:
-    """Exports, and remembers the last export so that it can be uploaded or given to Ollama."""
+    def start(self, action: Callable[[OnStatus], str], step: int) -> None:
+        """Start an action in the background. While another goes on, as after a double click, do nothing."""
+        if not self.work.is_busy:
+            self.reported_step = step
+            self.work.start(action)
 
-    def __init__(self) -> None:
-        self.last: tuple[Request, Exported] | None = None
+    def save(self, choices: Choices, on_status: OnStatus) -> str:
+        """Export to the folder that the user chose."""
+        exported = self._export(choices, on_status)
+        advice = [f"It is in {exported.path}."]
+        if choices.format == "gguf":
+            advice.append(f"For LM Studio, move that folder into {lm_studio_folder()}.")
+        return _report(f"Exported {exported.path.name}, {size_text(exported.size)}.", exported, advice)
 
-    def save(self, request: Request, on_status: OnStatus) -> str:
-        """Export to a folder."""
-        exported, advice = self._export(request, on_status), []
-        if request.out.parent == lm_studio_folder():
-            advice = ["LM Studio lists it under My Models."]
-        elif request.format == "gguf":
-            advice = [f"For LM Studio, move this folder into {lm_studio_folder()}."]
-        return _report(f"Exported {size_text(exported.size)} to {exported.path}", advice, exported)
+    def add_to_lm_studio(self, choices: Choices, on_status: OnStatus) -> str:
+        exported = self._export(choices, on_status, lm_studio_folder())
+        headline = f"Exported {exported.path.name}. LM Studio lists it under My Models."
+        return _report(headline, exported, [f"It is in {exported.path}."])
 
-    def add_to_ollama(self, request: Request, on_status: OnStatus) -> str:
+    def add_to_ollama(self, choices: Choices, on_status: OnStatus) -> str:
         """Export a GGUF, unless the same one has just been exported, and register it with Ollama."""
-        name = request.out.name
+        name = choices.ollama_name(ollama.model_names() or set())
         ollama.require_new(name)
-        just_made = self.last and self.last[0] == request and self.last[1].path.exists()
-        exported = self.last[1] if self.last and just_made else self._export(request, on_status)
+        just_made = self.last and self.last[0] == choices and self.last[1].path.exists()
+        exported = self.last[1] if self.last and just_made else self._export(choices, on_status)
         checked = ollama.add_to_ollama(exported, name, on_status)
-        advice = [f"Ollama has its own copy, so you may delete {exported.path}."]
-        return _report(f"Added to Ollama. Choose {name} there, and chat.", advice, exported, checked)
+        advice = [f"Ollama has its own copy, and no longer needs {exported.path}."]
+        return _report(f"Added to Ollama. Choose {name} there, and chat.", exported, advice, checked)
 
     def upload(self, name: str, private: bool, on_status: OnStatus) -> str:
         """Upload the last export to the Hugging Face Hub."""
-        request, exported = self._last_export()
-        status = Status(f"Uploading {size_text(exported.size)}")
-        name = name.strip() or request.out.name
-        model = run_with_progress(lambda done, total: on_status(status), upload, exported.path, name, private)
+        exported = self.last_export()
+
+        def show(done: float, total: float) -> None:
+            on_status(Status(f"Uploading {size_text(exported.size)}", done, total))
+
+        model = run_with_progress(show, upload, exported.path, name.strip() or hub_name(exported), private)
         details = ["Only you can see it." if private else "Anyone can see it.", "\u2713 Every file arrived whole."]
         return markup.verdict("good", f"Uploaded to https://huggingface.co/{model}", details)
 
     def zip_last(self) -> Path:
         """Write a zip of the last export for the browser, and return its path."""
-        request, exported = self._last_export()
-        zip_folder(exported.path, path := new_zip_path(request.out.name))
+        folder = self.last_export().path
+        zip_folder(folder, path := new_zip_path(folder.name))
         return path
 
-    def _last_export(self) -> tuple[Request, Exported]:
+    def last_export(self) -> Exported:
         if not self.last or not self.last[1].path.exists():
             raise UserError("That export is out of date, or its folder is no longer there. Export it again first.")
-        return self.last
+        return self.last[1]
 
-    def _export(self, request: Request, on_status: OnStatus) -> Exported:
-        self.last = request, export_run(request, on_status)
+    def _export(self, choices: Choices, on_status: OnStatus, parent: Path | None = None) -> Exported:
+        self.last = choices, export_run(choices.request(self.run, parent), on_status)
         return self.last[1]
 
 
-def _report(headline: str, advice: list[str], exported: Exported, *more: str) -> str:
-    checks = [f"\u2713 {check}" for check in (*exported.checks, *more)]
-    return markup.verdict("good", headline, [*advice, *exported.notes, *checks])
+def hub_name(exported: Exported) -> str:
+    """Return the name that an export gets on the Hub, unless the user gives another."""
+    return plain_name(exported.path.name)
+
+
+def _report(headline: str, exported: Exported, places: list[str], *more_checks: str) -> str:
+    checks = [f"\u2713 {check}" for check in (*exported.checks, *more_checks)]
+    return markup.verdict("good", headline, [*exported.notes, *checks, *places])

@@ -26,7 +26,7 @@ class BackgroundWork:
         return self._busy.locked()
 
     def start(self, work: Callable[[OnStatus], str]) -> None:
-        """Start `work`, which returns its report. While other work goes on, as after a double click, do nothing."""
+        """Start `work`, which returns its report, unless other work is going on."""
         if self._busy.acquire(blocking=False):
             self._cancelled.clear()
             self._show(Status("Starting"))
@@ -43,7 +43,9 @@ class BackgroundWork:
     def _show(self, status: Status) -> None:
         if self._cancelled.is_set():
             raise Stopped
-        self.html = markup.verdict("info", f"{status.message}...") + markup.progress_bar(status.done, status.total)
+        share = f" {int(100 * status.done / status.total)}%" if status.total else ""
+        headline = f"{status.message}...{share}"
+        self.html = markup.verdict("info", headline) + markup.progress_bar(status.done, status.total)
 
     def _run(self, work: Callable[[OnStatus], str]) -> None:
         try:

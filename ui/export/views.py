@@ -1,0 +1,62 @@
+"""Says what an export would hold, where it would go and under what name, and what an upload would publish."""
+
+import json
+
+from trickletune.engine.data.summary import Summary
+from trickletune.engine.export.origin import size_in_words
+from trickletune.engine.files import disk_usage
+from trickletune.engine.projects.labels import label_of
+from trickletune.engine.runs.folder import Run
+from trickletune.engine.units import size_text
+from trickletune.ui import markup
+from trickletune.ui.export.choices import Choices, lm_studio_folder
+
+NOTHING_TO_EXPORT = markup.verdict(
+    "info", "There is nothing to export yet.", ["Train a model first, or open a run that has saved what it learned."]
+)
+_FORMAT_HELP = {
+    "gguf": "One file that chat programs load.",
+    "merged": "The whole model with the tuning in it, for transformers and other tools.",
+    "adapter": "The tuning alone, for PEFT to put on top of the base model.",
+}
+
+
+def still_training(run: Run) -> str:
+    details = ["You can export it here as soon as it has ended, or once you pause it."]
+    return markup.verdict("info", f"{label_of(run).name} is still training.", details)
+
+
+def ready(run: Run, choices: Choices) -> str:
+    size = size_in_words(run, choices.format, choices.quant)
+    return markup.verdict("info", f"Ready to export {label_of(run).name}: {size}.", [_FORMAT_HELP[choices.format]])
+
+
+def has_lm_studio() -> bool:
+    return lm_studio_folder().parent.is_dir()
+
+
+def destinations(run: Run, choices: Choices, in_ollama: set[str] | None) -> str:
+    """Show the name that each button would use. `in_ollama` has Ollama's models, and is None unless it is running."""
+    out = choices.request(run).out
+    rows = [("In a folder", f"{out}, where {size_text(disk_usage(out)[1])} is free")]
+    if choices.format != "gguf":
+        return markup.facts(rows)
+    if has_lm_studio():
+        rows.insert(0, ("In LM Studio", choices.request(run, lm_studio_folder()).out.name))
+    if in_ollama is None:
+        advice = "Ollama is not running. Start it and open this tab again, to add the model there."
+        return markup.facts(rows) + markup.hint(advice)
+    return markup.facts([("In Ollama", choices.ollama_name(in_ollama)), *rows])
+
+
+def what_is_published(run: Run) -> str:
+    """Show the user's own words that an upload would carry, in its card and its chat template."""
+    summary = Summary.open(run.data_folder)
+    system, tools = summary.system_prompt(run.settings), (summary.shared or {}).get("tools")
+    quoted = [system] if system else []
+    quoted += [f"Tool: {json.dumps(tool['function'], ensure_ascii=False)}" for tool in tools or []]
+    if not quoted:
+        return markup.hint(
+            "The upload holds no system prompt and none of your examples, but the model may repeat those."
+        )
+    return markup.verdict("info", "The upload shows this system prompt to whoever can see it:", quoted)

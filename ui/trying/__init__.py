@@ -1,0 +1,1 @@
+"""Builds the Try tab, and generates what it shows."""
