@@ -146,9 +146,9 @@ def exports_folder(within: Path | None = None) -> Path:
     return (within or home()) / "exports"
 
 
-def added_folder() -> Path:
-    """Return the folder for data that is dropped on the page, pasted or typed."""
-    return home() / "added"
+def added_folder(within: Path | None = None) -> Path:
+    """Return the folder for data that is dropped on the page, pasted or typed, in the present home or the given one."""
+    return (within or home()) / "added"
 
 
 def choose_home(text: str) -> Path:

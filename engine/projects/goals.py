@@ -93,8 +93,8 @@ def likely_goal(settings: Settings) -> str:
 def is_sample(source: Source) -> bool:
     """Return whether a source is one of the app's samples.
 
-    Only the end of its path is compared, since a project or a past run may name the copy in an earlier version's folder,
-    or on another computer.
+    Only the end of its path is compared, since a project or a past run may name the copy in an earlier version's
+    folder, or on another computer.
     """
     ends = {(ASSETS.name, "samples", goal.sample_file) for goal in GOALS.values()}
     return stored_path(source.path or "").parts[-3:] in ends

@@ -31,7 +31,7 @@ class Label:
 
 
 def label_of(run: Run) -> Label:
-    """Return a run's label. One that is missing or damaged costs the run only its name, and never its place in a list."""
+    """Return a run's label. One that is missing or damaged costs the run its name and project, but never hides it."""
     return read_cache_file(run.folder / LABEL_FILE, Label) or Label(FIRST_PROJECT, _name_from_folder(run))
 
 

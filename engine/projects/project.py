@@ -1,17 +1,17 @@
 """Reads and changes a project, which is one small file in the app's own folder. docs/projects.md has its format.
 
-A project holds no large thing. Its data is named by its settings, and its runs name it in their labels. So nothing moves
-when a project is made, renamed or copied.
+A project holds no large thing. Its data is named by its settings, and its runs name it in their labels. So nothing
+moves when a project is made, renamed or copied.
 """
 
 import re
 import shutil
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from filelock import FileLock
 from pydantic import BaseModel, ConfigDict
@@ -26,6 +26,7 @@ from trickletune.engine.settings import Settings
 from trickletune.engine.weights.hub import local_folder
 
 PROJECT_VERSION = 1
+_Owner = TypeVar("_Owner")
 
 
 class Bookmark(BaseModel):
@@ -97,10 +98,15 @@ class Project:
     @property
     def runs(self) -> list[Run]:
         """Its runs, starting with the one that was active last."""
-        outside = [run for run in map(Run, map(Path, self.read().outside_runs)) if run.events_file.is_file()]
-        known, by_folder = project_ids(), {run.folder: run for run in (*past_runs(), *outside)}
+        by_folder, known = {run.folder: run for run in (*past_runs(), *self.outside_runs)}, project_ids()
         own = [run for run in by_folder.values() if project_of(run, known) == self]
-        return sorted(own, key=lambda run: -run.events_file.stat().st_mtime)
+        return newest_first({run: run.events_file for run in own})
+
+    @property
+    def outside_runs(self) -> list[Run]:
+        """The runs in folders that the user named. A folder that holds another run by now is not among them."""
+        runs = map(Run, map(Path, self.read().outside_runs))
+        return [run for run in runs if run.events_file.is_file() and label_of(run).project == self.id]
 
     def read(self) -> ProjectFile:
         """Return the file's content. A damaged file reads as a project without choices, so that its runs still open."""
@@ -117,6 +123,11 @@ class Project:
         except DamagedFile as damage:
             return f"{self.file} is damaged ({damage.problem}). Its runs are safe. Choose its data and model again."
         return None
+
+    def require_intact(self) -> None:
+        """Refuse a damaged project, whose stand-in choices must not be taken for the user's."""
+        if damage := self.damage:
+            raise UserError(damage)
 
     def _read_intact(self) -> ProjectFile:
         stored = read_app_file(self.file, ProjectFile, PROJECT_VERSION)
@@ -158,7 +169,7 @@ class Project:
     def adopt(self, run: Run, name: str | None = None) -> None:
         """Make a new run one of this project's. Unless it is given a name, it gets the next number."""
         with self.editing() as content:
-            name = self.next_run_name() if name is None else self._unused_run_name(name, run)
+            name = self.next_run_name() if name is None else self.free_run_name(name, run)
             write_label(run, Label(self.id, name))
             if not run.is_in_app_folder and str(run.folder) not in content.outside_runs:
                 content.outside_runs.append(str(run.folder))
@@ -171,13 +182,32 @@ class Project:
 
     def rename_run(self, run: Run, name: str) -> None:
         with projects_locked():
-            write_label(run, Label(self.id, self._unused_run_name(name, run)))
+            write_label(run, Label(self.id, self.free_run_name(name, run)))
 
-    def _unused_run_name(self, text: str, run: Run) -> str:
-        name = clean_name(text)
-        if any(other.folder != run.folder and label_of(other).name.casefold() == name.casefold() for other in self.runs):
+    def run_named(self, name: str) -> Run:
+        """Return its run of that name, whatever its case, or refuse with the names that there are."""
+        names = {run: label_of(run).name for run in self.runs}
+        for run, its_name in names.items():
+            if its_name.casefold() == clean_name(name).casefold():
+                return run
+        others = f"It has these: {'; '.join(names.values())}." if names else "It has no runs yet."
+        raise UserError(f"{self.name} has no run called {name}. {others}")
+
+    def free_run_name(self, text: str, owner: Run | None = None) -> str:
+        """Return a name for a run, or refuse it if any of the project's runs but `owner` has it."""
+        name, others = clean_name(text), (run for run in self.runs if not owner or run.folder != owner.folder)
+        if any(label_of(other).name.casefold() == name.casefold() for other in others):
             raise UserError(f"This project already has a run called {name}. Choose another name.")
         return name
+
+
+def newest_first(files: dict[_Owner, Path]) -> list[_Owner]:
+    """Sort things by when each one's file last changed. One that is being deleted is left out."""
+    times = {}
+    for owner, file in files.items():
+        with suppress(FileNotFoundError):
+            times[owner] = file.stat().st_mtime_ns
+    return sorted(times, key=times.__getitem__, reverse=True)
 
 
 def project_of(run: Run, known_ids: list[str] | None = None) -> Project:
@@ -188,9 +218,12 @@ def project_of(run: Run, known_ids: list[str] | None = None) -> Project:
 
 def stored_settings(settings: Settings) -> dict[str, Any]:
     """Return what a project keeps of some settings: full paths, and neither a run's folder nor one day's deadline."""
+    model = settings.model
+    with suppress(UserError):  # a folder on a drive that is unplugged stays the choice, and the estimate says so
+        model = str(local_folder(model) or model)
     kept = replace(
         settings,
-        model=str(local_folder(settings.model) or settings.model),
+        model=model,
         sources=[replace(source, path=absolute(source.path)) for source in settings.all_sources],
         from_adapter=absolute(settings.from_adapter),
         **dict.fromkeys(("data", "prompt_column", "response_column", "out", "stop_by")),

@@ -13,8 +13,10 @@ from trickletune.engine.projects.project import (
     Bookmark,
     Project,
     ProjectFile,
+    newest_first,
     project_ids,
     project_of,
+    projects_folder,
     projects_locked,
     stored_settings,
 )
@@ -28,15 +30,32 @@ def release_choices_file() -> Path:
     return own_folder() / "choices.json"
 
 
+def dismiss_release_choices() -> None:
+    """Keep the release's choices, which stay where they are, from making the first project a second time."""
+    _dismissal_file().touch()
+
+
+def _dismissal_file() -> Path:
+    return projects_folder() / "first.deleted"
+
+
+def _has_release_choices() -> bool:
+    return release_choices_file().exists() and not _dismissal_file().exists()
+
+
 def all_projects() -> list[Project]:
     """Return every project, starting with the one that was changed last."""
     _gather_first_project()
-    return sorted(map(Project, project_ids()), key=lambda project: -project.file.stat().st_mtime)
+    return _listed_projects()
+
+
+def _listed_projects() -> list[Project]:
+    return newest_first({project: project.file for project in map(Project, project_ids())})
 
 
 def project_named(name: str) -> Project:
     """Return the project with that name, whatever its case, or refuse with the names that there are."""
-    names = _names()
+    names = _names(all_projects())
     for project, its_name in names.items():
         if its_name.casefold() == clean_name(name).casefold():
             return project
@@ -48,7 +67,7 @@ def create_project(name: str, goal: str = FIRST_GOAL, settings: Settings | None 
     """Make a project. Without settings it has no data, and its goal's defaults. A name that is taken is refused."""
     defaults = goal_named(goal).settings
     with projects_locked():
-        content = ProjectFile(name=_free_name(name), goal=goal, settings=stored_settings(settings or defaults))
+        content = ProjectFile(name=free_name(name), goal=goal, settings=stored_settings(settings or defaults))
         (project := Project(uuid.uuid4().hex[:12])).write(content)
     return project
 
@@ -62,25 +81,28 @@ def create_example(goal: str) -> Project:
 
 def rename_project(project: Project, name: str) -> None:
     with project.editing() as content:
-        content.name = _free_name(name, project)
+        content.name = free_name(name, project)
 
 
 def suggested_name(name: str) -> str:
     """Return the name, with a number after it if a project has it already."""
-    return unused_name(name, list(_names().values()))
+    return unused_name(name, list(_names(all_projects()).values()))
 
 
-def _free_name(text: str, owner: Project | None = None) -> str:
+def free_name(text: str, owner: Project | None = None) -> str:
+    """Return a name for a project, or refuse it if any project but `owner` has it."""
     name = clean_name(text)
-    if any(project != owner and other.casefold() == name.casefold() for project, other in _names().items()):
+    if any(
+        project != owner and other.casefold() == name.casefold() for project, other in _names(all_projects()).items()
+    ):
         raise UserError(f"There is already a project called {name}. Choose another name.")
     return name
 
 
-def _names() -> dict[Project, str]:
+def _names(projects: list[Project]) -> dict[Project, str]:
     """Return each project's name. One that a later version wrote is left out, and is refused when it is opened."""
     names = {}
-    for project in all_projects():
+    for project in projects:
         with suppress(UserError):
             names[project] = project.name
     return names
@@ -88,25 +110,32 @@ def _names() -> dict[Project, str]:
 
 def _gather_first_project() -> None:
     """Make the first project if it does not exist and has something to hold. Only its own file is written."""
-    if Project(FIRST_PROJECT).file.exists():
+    first = Project(FIRST_PROJECT)
+    if first.file.exists() or not (_has_release_choices() or _unclaimed_runs()):
         return
-    known = project_ids()
-    runs = [run for run in past_runs() if project_of(run, known).id == FIRST_PROJECT]
-    if not (runs or release_choices_file().exists()):
-        return
-    settings = _first_settings(runs)
-    bookmark = Bookmark(step="train", is_planning=False) if runs else Bookmark()
-    content = ProjectFile(name="-", goal=likely_goal(settings), settings=stored_settings(settings), bookmark=bookmark)
     with projects_locked():
-        if not (first := Project(FIRST_PROJECT)).file.exists():
-            first.write(content)
-            rename_project(first, suggested_name("Other runs" if known else "First project"))
+        runs = _unclaimed_runs()
+        if first.file.exists() or not (_has_release_choices() or runs):
+            return
+        taken, settings = list(_names(_listed_projects()).values()), _first_settings(runs)
+        name = unused_name("Other runs" if taken and not _has_release_choices() else "First project", taken)
+        content = ProjectFile(name=name, goal=likely_goal(settings), settings=stored_settings(settings))
+        if runs:
+            content.bookmark = Bookmark(step="train", is_planning=False)
+        first.write(content)
+
+
+def _unclaimed_runs() -> list[Run]:
+    """Return the runs of no other project. One that is being deleted has lost its label, and does not count."""
+    runs, known = past_runs(), project_ids()
+    return [run for run in runs if project_of(run, known).id == FIRST_PROJECT and (run.folder / "run.json").exists()]
 
 
 def _first_settings(runs: list[Run]) -> Settings:
     """Return the release's choices or else, from the newest run that can be read, what the user asked of it."""
     with suppress(UserError):
-        return Settings.from_json(read_settings_file(release_choices_file()))
+        if _has_release_choices():
+            return Settings.from_json(read_settings_file(release_choices_file()))
     for run in runs:
         with suppress(UserError):
             return settings_to_reuse(run)

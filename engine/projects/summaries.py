@@ -179,5 +179,7 @@ def _differences(first: Settings, second: Settings) -> list[tuple[str, str, str]
         value = getattr(settings, name)
         return "not set" if value is None else f"{value:g}" if isinstance(value, float) else str(value)
 
-    rows = [(name.replace("_", "-"), shown(first, name), shown(second, name)) for name in RULES if name not in _NOT_COMPARED]
+    rows = [
+        (name.replace("_", "-"), shown(first, name), shown(second, name)) for name in RULES if name not in _NOT_COMPARED
+    ]
     return [row for row in rows if row[1] != row[2]]

@@ -1,4 +1,4 @@
-"""Lists the models, runs, exports and caches that take up disk space, and deletes them."""
+"""Lists and deletes what runs download, cache and export. `projects/storage.py` adds the user's own work."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -19,13 +19,8 @@ from trickletune.engine.weights.hub import model_caches
 CARD_MARK = "Trained with Trickletune."
 """This sentence in a model card tells our exports from the user's own folders."""
 _REBUILT = "They are made again when they are needed."
-# For each cache folder, its name on the page and the consequence of deleting it.
-_CACHES = {
-    "nf4": ("4-bit copies of models", _REBUILT),
-    "tokens": ("Prepared examples", _REBUILT),
-    "datasets": ("Downloaded data sets", _REBUILT),
-    "added": ("Data that you added", "Your own files and your runs stay. What you typed or pasted goes."),
-}
+_CACHES = {"nf4": "4-bit copies of models", "tokens": "Prepared examples", "datasets": "Downloaded data sets"}
+"""The name on the page of each cache folder."""
 _CACHE_ENTRY = re.compile(r"\.?[0-9a-f]{20}(\.draft)?")  # the user may keep things of their own in a chosen folder
 
 
@@ -47,15 +42,9 @@ class Stored:
         self.remove()
 
 
-def stored_things(delete_run: Callable[[Run], None] = Run.delete) -> list[Stored]:
-    """Return everything that can be deleted, starting with the largest."""
-    warning = "What it learned goes too. This cannot be undone."
-    runs = (
-        Stored(f"Run {r.folder.name}", r.folder, _size(r.folder), warning, partial(delete_run, r)) for r in past_runs()
-    )
-    return sorted(
-        (thing for thing in (*_models(), *runs, *_exports(), *_caches()) if thing.size), key=lambda thing: -thing.size
-    )
+def replaceable_things() -> list[Stored]:
+    """Return the models, exports and caches, all of which can be fetched or made again."""
+    return [*_models(), *_exports(), *_caches()]
 
 
 def _models() -> Iterator[Stored]:
@@ -94,18 +83,24 @@ def _exports() -> Iterator[Stored]:
     for model_card in (path for home in homes() for path in exports_folder(home).glob("[!.]*/README.md")):
         if CARD_MARK.encode() in model_card.read_bytes():  # and so it is not the user's own folder
             folder = model_card.parent
-            yield Stored(f"Export {folder.name}", folder, _size(folder), again, partial(_remove, [folder]))
+            yield Stored(f"Export {folder.name}", folder, folder_size(folder), again, partial(remove_folders, [folder]))
 
 
 def _caches() -> Iterator[Stored]:
     """Yield each cache, counting only the entries that we named."""
     for home in homes():
-        for part, (name, consequence) in _CACHES.items():
-            own = [folder for folder in (home / part).glob("*") if _CACHE_ENTRY.fullmatch(folder.name)]
-            yield Stored(name, home / part, sum(map(_size, own)), consequence, partial(_remove, own))
+        for part, name in _CACHES.items():
+            own = own_entries(home / part)
+            yield Stored(name, home / part, sum(map(folder_size, own)), _REBUILT, partial(remove_folders, own))
 
 
-def _remove(folders: list[Path]) -> None:
+def own_entries(folder: Path) -> list[Path]:
+    """Return the entries that we named, in a cache or in the folder of added data."""
+    return [entry for entry in folder.glob("*") if _CACHE_ENTRY.fullmatch(entry.name)]
+
+
+def remove_folders(folders: list[Path]) -> None:
+    """Delete each folder whole, or refuse at the first one that is in use."""
     for folder in sorted(folders):  # a hidden, unfinished one comes first, as `delete_folder` needs its name
         try:
             delete_folder(folder)
@@ -115,7 +110,7 @@ def _remove(folders: list[Path]) -> None:
             ) from error
 
 
-def _size(folder: Path) -> int:
+def folder_size(folder: Path) -> int:
     return _size_of_files(folder.rglob("*"))
 
 

@@ -19,8 +19,8 @@ from trickletune.engine.export.exporting import export
 from trickletune.engine.export.request import Request, plain_name
 from trickletune.engine.hardware import ollama_server
 from trickletune.engine.places import exports_folder
+from trickletune.engine.projects.storage import stored_things
 from trickletune.engine.runs.fingerprint import pin_model
-from trickletune.engine.runs.storage import stored_things
 from trickletune.engine.tasks import no_progress
 
 from tests.support.commands import COMMAND, trickletune

@@ -7,8 +7,8 @@ from trickletune.engine.errors import UserError
 from trickletune.engine.events import RunStopped
 from trickletune.engine.hardware.ownership import exclusive_device
 from trickletune.engine.places import choose_home, home, own_folder
+from trickletune.engine.projects.storage import stored_things
 from trickletune.engine.runs.folder import Run, past_runs
-from trickletune.engine.runs.storage import stored_things
 from trickletune.engine.settings import Settings
 from trickletune.engine.weights.hub import downloaded_models, fetch_model
 

@@ -12,7 +12,7 @@ import huggingface_hub as hf
 import pytest
 from trickletune.engine.errors import UserError
 from trickletune.engine.places import choose_home
-from trickletune.engine.runs.storage import stored_things
+from trickletune.engine.projects.storage import stored_things
 from trickletune.engine.tasks import no_progress, run_with_progress
 from trickletune.engine.weights.downloads import partial_files, repository_folder
 from trickletune.engine.weights.hub import download, download_cache, downloaded_bytes

@@ -9,9 +9,10 @@ from trickletune.engine.data import prepare
 from trickletune.engine.errors import UserError
 from trickletune.engine.export.destination import atomic_export
 from trickletune.engine.places import exports_folder
+from trickletune.engine.projects.storage import stored_things
 from trickletune.engine.runs.folder import Run
 from trickletune.engine.runs.resuming import rewind
-from trickletune.engine.runs.storage import CARD_MARK, stored_things
+from trickletune.engine.runs.storage import CARD_MARK
 from trickletune.engine.settings import CHECKPOINTS_KEPT, Settings
 from trickletune.engine.training.block_store import _put_in_place
 from trickletune.engine.training.checkpoints import State

@@ -9,8 +9,8 @@ import shutil
 import pytest
 from playwright.sync_api import expect
 from trickletune.engine.places import choose_home, home
+from trickletune.engine.projects.storage import stored_things
 from trickletune.engine.runs.folder import Run, past_runs
-from trickletune.engine.runs.storage import stored_things
 
 from tests.support.browser import choose_model, open_page, running_app, type_in, wait_for_points
 from tests.support.commands import EXACT, as_flags, events, started, trickletune

@@ -11,8 +11,9 @@ import psutil
 from trickletune.engine.errors import UserError
 from trickletune.engine.files import disk_usage
 from trickletune.engine.places import choose_home, homes, own_folder
+from trickletune.engine.projects.storage import stored_things
 from trickletune.engine.runs.folder import Run
-from trickletune.engine.runs.storage import Stored, stored_things
+from trickletune.engine.runs.storage import Stored
 from trickletune.engine.units import GIB, size_text
 from trickletune.ui import markup
 from trickletune.ui.follower import Follower

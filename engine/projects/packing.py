@@ -1,0 +1,224 @@
+"""Writes a project, its data and its runs into one file that opens on another computer."""
+
+import json
+import os
+import uuid
+import zipfile
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path, PurePosixPath
+
+from trickletune.engine.data.earlier import run_that_made
+from trickletune.engine.data.sources import files_of
+from trickletune.engine.data.store import TOKENIZER_FOLDER
+from trickletune.engine.data.tokenizer_files import tokenizer_files
+from trickletune.engine.errors import UserError
+from trickletune.engine.files import read_json_object, rename, require_space, sync
+from trickletune.engine.paths import stored_path
+from trickletune.engine.planning.adapters import CONFIG_FILE, WEIGHTS_FILE
+from trickletune.engine.projects import pack_format
+from trickletune.engine.projects.goals import is_sample
+from trickletune.engine.projects.labels import label_of
+from trickletune.engine.projects.pack_format import MISSING, PACKED, SAMPLE, Manifest, PackedRun, portable_name
+from trickletune.engine.projects.project import Project
+from trickletune.engine.runs.folder import Run
+from trickletune.engine.settings import Source
+from trickletune.engine.tasks import Progress, no_progress
+from trickletune.engine.units import MIB
+from trickletune.engine.weights.names import hub_id
+
+_BYTES_PER_ENTRY = 1024  # more than a ZIP file's two headers for it
+_PRIVACY = (
+    "Whoever has this file can read your examples and the model's answers, and see the names of some of your folders. "
+    "It holds no access token."
+)
+
+
+@dataclass(frozen=True)
+class Packed:
+    """A pack that has been written."""
+
+    path: Path
+    size: int
+    notes: list[str]
+    """What is not in it, and what is private in it."""
+
+
+def pack_file_name(project: Project) -> str:
+    """Return a name for the project's pack that every system allows."""
+    return portable_name(project.name) + pack_format.SUFFIX
+
+
+def pack_project(project: Project, out: Path, on_progress: Progress = no_progress) -> Packed:
+    """Write the pack to the new file `out` or, if that is a folder, into it. `on_progress` may raise to cancel."""
+    project.require_intact()
+    out = (out / pack_file_name(project) if out.is_dir() else out).absolute()
+    _require_unused(out)
+    runs = project.runs
+    with ExitStack() as reservations:
+        for run in runs:
+            if run.is_being_trained():
+                raise UserError(f"{label_of(run).name} is training. Pause it or let it finish, and then pack.")
+            reservations.enter_context(run.reserved())  # so that it is neither resumed nor deleted meanwhile
+        contents = _Contents(project, runs)
+        require_space(out, contents.size + _BYTES_PER_ENTRY * len(contents.members), "The pack")
+        _write(contents, out, on_progress)
+    return Packed(out, out.stat().st_size, [*dict.fromkeys(contents.notes), _PRIVACY])
+
+
+def _require_unused(out: Path) -> None:
+    if os.path.lexists(out):
+        raise UserError(f"{out} already exists, and nothing is ever overwritten. Choose another name.")
+
+
+class _Contents:
+    """Lists what goes into a pack. It is the `Relocation` that gathers each file as a setting names it."""
+
+    def __init__(self, project: Project, runs: list[Run]) -> None:
+        self.members: dict[str, Path | bytes] = {}
+        self.notes: list[str] = []
+        self._run_numbers = {run.folder: number for number, run in enumerate(runs)}
+        self._gathered: dict[tuple[str, Path], str] = {}
+        manifest = Manifest(
+            format_version=1,
+            name=project.name,
+            goal=project.goal,
+            settings=pack_format.relocated_settings(project.settings.to_json(), self),
+            runs=list(map(self._add_run, runs)),
+        )
+        self.members = {pack_format.MANIFEST_FILE: _as_json(manifest.model_dump()), **self.members}
+        self.size = sum(len(each) if isinstance(each, bytes) else each.stat().st_size for each in self.members.values())
+
+    def _add_run(self, run: Run) -> PackedRun:
+        root, name = f"runs/{self._run_numbers[run.folder]}", label_of(run).name
+        for path in _files_below(run.folder):
+            if pack_format.belongs_in_a_pack(parts := path.relative_to(run.folder).parts):
+                self._add_file(root, parts, path)
+        for path in filter(Path.exists, (run.folder / file for file in pack_format.FILES_WITH_PATHS)):
+            try:
+                content = pack_format.relocated_file(path.name, read_json_object(path), self)
+            except (UserError, ValueError) as error:
+                raise UserError(
+                    f"{name} cannot be packed, because {path} is damaged. Restore that file, or delete the run."
+                ) from error
+            self.members[f"{root}/{path.name}"] = _as_json(content)
+        return PackedRun(name=name, folder=run.folder.name, last_active=run.events_file.stat().st_mtime)
+
+    def _add_file(self, root: str, parts: tuple[str, ...], path: Path) -> None:
+        self.members["/".join([root, *map(portable_name, parts)])] = path
+
+    def data(self, path: str) -> str:
+        source = Source(path=path)
+        if is_sample(source):
+            return SAMPLE + source.name
+        files = {}
+        with suppress(UserError):  # a folder with nothing to read
+            files = {file.path: file.name for file in files_of(source) if file.path.is_file()}
+        if not files:
+            self.notes.append(f"{source.name} is no longer there, so it is not in the pack. Runs have their own copy.")
+            return MISSING + portable_name(source.name)
+        return self._gather("data", Path(path), files)
+
+    def adapter(self, path: str) -> str:
+        folder = Path(path)
+        if reference := self._within_a_run(folder):
+            return reference
+        if not (folder / WEIGHTS_FILE).is_file():
+            self.notes.append(f"The starting adapter {path} is no longer there, so it is not in the pack.")
+            return MISSING + portable_name(stored_path(path).name)
+        tokenizer = folder
+        if run := run_that_made(folder):
+            tokenizer = run / "data" / TOKENIZER_FOLDER
+            self.notes.append(
+                "A starting adapter comes from a run outside this project. The adapter is in the pack, but that run "
+                "is not, so new runs will not mix in its examples."
+            )
+        files = {folder / name: name for name in (CONFIG_FILE, WEIGHTS_FILE)}
+        files |= {file: file.relative_to(tokenizer).as_posix() for file in tokenizer_files(tokenizer)}
+        return self._gather("adapters", folder, {file: name for file, name in files.items() if file.is_file()})
+
+    def model(self, model: str) -> str:
+        if reference := self._within_a_run(Path(model)):
+            return reference
+        if public := hub_id(model):
+            self.notes.append(f"The model {public} is not in the pack. It is downloaded when it is needed.")
+        else:
+            self.notes.append(
+                f"The model in {model} is not in the pack. Copy that folder too. On the other computer, a run asks "
+                "where it is."
+            )
+        return model
+
+    def run(self, folder: str) -> str | None:
+        return self._within_a_run(Path(folder))
+
+    def _within_a_run(self, path: Path) -> str | None:
+        """Return the reference to a path that lies in one of the runs that are being packed."""
+        for folder, number in self._run_numbers.items():
+            if path.is_absolute() and path.resolve().is_relative_to(folder):
+                return PACKED + PurePosixPath("runs", str(number), *path.resolve().relative_to(folder).parts).as_posix()
+        return None
+
+    def _gather(self, kind: str, origin: Path, files: dict[Path, str]) -> str:
+        """Add a file or a folder once, under a number of its own, so that two of the same name stay apart."""
+        if (key := (kind, origin.resolve())) not in self._gathered:
+            self._gathered[key] = root = f"{kind}/{len(self._gathered)}/{portable_name(origin.name)}"
+            taken: set[str] = set()
+            for path, name in files.items():
+                self._add_file(root, () if path == origin else _distinct(name, taken).parts, path)
+        return PACKED + self._gathered[key]
+
+
+def _distinct(name: str, taken: set[str]) -> PurePosixPath:
+    """Return a portable path within a folder, numbered if a system that ignores case would take it for another."""
+    path = PurePosixPath(*map(portable_name, name.split("/")))
+    candidates = (path if number == 1 else path.with_stem(f"{path.stem} ({number})") for number in count(1))
+    free = next(candidate for candidate in candidates if str(candidate).casefold() not in taken)
+    taken.add(str(free).casefold())
+    return free
+
+
+def _files_below(folder: Path) -> Iterator[Path]:
+    """Yield the files below a folder, through links too. Unlike `rglob`, this raises if a folder cannot be read."""
+    for path in sorted(folder.iterdir()):
+        if path.is_dir():
+            yield from _files_below(path)
+        elif path.is_file():
+            yield path
+
+
+def _as_json(value: object) -> bytes:
+    return json.dumps(value, indent=2).encode()
+
+
+def _write(contents: _Contents, out: Path, on_progress: Progress) -> None:
+    """Write the ZIP file under a temporary name, and give it its own only when it is whole."""
+    out.parent.mkdir(parents=True, exist_ok=True)
+    temporary, done = out.with_name(f".{uuid.uuid4().hex[:8]}.draft"), 0
+    try:
+        with zipfile.ZipFile(temporary, "x") as archive:
+            for name, member in contents.members.items():
+                entry = zipfile.ZipInfo(name)
+                entry.external_attr = 0o644 << 16
+                # Weights hardly shrink, and compressing gigabytes of them would take minutes.
+                entry.compress_type = zipfile.ZIP_STORED if name.endswith(".safetensors") else zipfile.ZIP_DEFLATED
+                with archive.open(entry, "w", force_zip64=True) as packed:
+                    for piece in _pieces(member):
+                        packed.write(piece)
+                        on_progress(done := done + len(piece), contents.size)
+        sync(temporary)
+        _require_unused(out)
+        rename(temporary, out)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def _pieces(member: Path | bytes) -> Iterator[bytes]:
+    if isinstance(member, bytes):
+        yield member
+        return
+    with member.open("rb") as file:
+        while piece := file.read(4 * MIB):
+            yield piece
