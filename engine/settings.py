@@ -41,13 +41,19 @@ class Rule:
     high: float = math.inf
 
     def check(self, name: str, value: Any) -> Any:
-        """Return the value in the rule's own type, or raise a message that says what would be accepted."""
+        """Return a setting's value in the rule's own type, or raise a message that says what would be accepted."""
+        return self.check_as(f"The setting {name.replace('_', '-')}", value)
+
+    def check_as(self, subject: str, value: Any) -> Any:
+        """Do as `check` does for a value that is not a setting. The message begins with `subject`."""
         if isinstance(value, os.PathLike):
             value = os.fspath(value)
         try:
             return _validator(self.kind, self.choices, self.low, self.high).validate_python(value)
         except ValidationError:
-            raise UserError(f"The setting {name.replace('_', '-')} must be {self._wanted}, not {value!r}.") from None
+            if value is None:  # an emptied box, or null in a file
+                raise UserError(f"{subject} is empty. It must be {self._wanted}.") from None
+            raise UserError(f"{subject} must be {self._wanted}, not {value!r}.") from None
 
     @property
     def _wanted(self) -> str:
@@ -119,6 +125,10 @@ _METHOD_HELP = (
     "lora trains an adapter, qlora on 4-bit weights; elevator the model's own, a few blocks at a time; full all."
 )
 _CHAT_FORMAT_HELP = "The model's own template, a format made of a base model's chat markers, or plain text."
+_COMPUTER_HELP = (
+    'Another computer to estimate for, such as "GeForce RTX 3060, 12 GiB" or "NVIDIA card, 8 GiB, 25 TFLOPS, 32 GiB of '
+    'RAM". Training always uses this one.'
+)
 _PROMPT_COLUMN_HELP = "The column that holds the questions."
 _RESPONSE_COLUMN_HELP = "The column that holds the answers."
 
@@ -189,6 +199,7 @@ class Settings:
     device: str = setting("auto", str, "auto, cpu, cuda, cuda:N (NVIDIA and AMD GPUs) or mps (Apple).")
     processes: int = setting(1, int, "Share the work among so many processes, one for each GPU.", low=1, high=64)
     memory_gib: float | None = setting(None, float, "The most memory that training may use, in GiB.", low=0.01)
+    computer: str | None = setting(None, str, _COMPUTER_HELP)
 
     preset: str = setting("balanced", str, "How long to train, scaled to the data.", "quick", "balanced", "thorough")
     max_tokens: int | None = setting(None, int, "Stop before more than this many tokens are seen.", low=1)
@@ -243,6 +254,7 @@ class Settings:
         validate(self)
         if not re.fullmatch(r"auto|static|[0-9]{1,6}", self.window):
             raise UserError(f"The setting window must be auto, static or a number of blocks, not {self.window!r}.")
+        object.__setattr__(self, "computer", (self.computer or "").strip() or None)
         if not isinstance(self.sources, list | tuple):
             raise UserError("The setting sources must be a list.")
         object.__setattr__(self, "sources", tuple(map(_as_source, self.sources)))

@@ -17,7 +17,7 @@ from trickletune.engine.errors import UserError
 from trickletune.engine.export.request import Request
 from trickletune.engine.hardware.records import known_library_bytes
 from trickletune.engine.hardware.target import Target
-from trickletune.engine.planning.estimate import planner_for
+from trickletune.engine.planning.estimate import count_tokens
 from trickletune.engine.planning.footprint import model_bytes
 from trickletune.engine.planning.planner import Plan
 from trickletune.engine.runs.folder import Run
@@ -83,11 +83,11 @@ def _plan_trial(scratch: Path, target: Target) -> tuple[Settings, Plan]:
         warmup=0,
     )
     target = replace(target, library_bytes=max(target.library_bytes, known_library_bytes(target.name) or 0))
-    planner, _ = planner_for(settings, tokenise=True, target=target)
+    planner = count_tokens(settings, target=target)[0]
     fitter = planner.fitter()
     limit = fitter.peak(fitter.leanest()) + _ROOM_FOR_WEIGHTS * model_bytes(planner.shape)
     settings = replace(settings, memory_gib=round(limit / GIB, 2))
-    return settings, planner_for(settings, tokenise=True, target=target)[0].require_fit()
+    return settings, count_tokens(settings, target=target)[0].require_fit()
 
 
 def _train_until(run: Run, is_enough: Callable[[events.Event], bool], kill: bool = False) -> None:

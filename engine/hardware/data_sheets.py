@@ -1,15 +1,31 @@
 """Describes computers other than this one, which are known only by their data sheets."""
 
-from dataclasses import dataclass, replace
+import difflib
+import re
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import cache
+from typing import Self
 
 from trickletune.assets import ASSETS
+from trickletune.engine.errors import UserError
 from trickletune.engine.files import read_json_object
 from trickletune.engine.hardware.devices import traits_of
 from trickletune.engine.hardware.rates import DTYPES
 from trickletune.engine.hardware.target import GPU_BUILD_LIBRARY_BYTES, LIBRARY_BYTES, Target
+from trickletune.engine.settings import Rule
 from trickletune.engine.units import GIB
 
+KINDS = {"NVIDIA card": "cuda", "AMD card": "rocm", "Mac": "mps", "Processor only": "cpu"}
+"""The kind of device for each name that the description of an unlisted computer may begin with."""
+USUAL_RAM_GIB = 32
+"""The RAM that is assumed beside a card."""
+
+_CARD_KINDS = ("cuda", "rocm")
+_GIB_RULE, _TFLOPS_RULE = Rule(float, "", low=1, high=4096), Rule(float, "", low=0.01, high=10_000)
+_NUMBER = r"(-?[0-9]+(?:\.[0-9]+)?) ?"
+_RAM_PART = re.compile(rf", {_NUMBER}gi?b (?:of )?ram$")
+_TYPED_PARTS = re.compile(rf", {_NUMBER}gi?b, {_NUMBER}tflops$")
+_EXAMPLE = "NVIDIA card, 8 GiB, 25 TFLOPS, 32 GiB of RAM"
 _ACHIEVED_SHARE = 0.55  # of a data sheet's rates is reached by a large product or a plain copy
 _GPU_OVERHEAD_GIB = 0.6  # the driver's context and the desktop
 _SYSTEM_RAM_GIB = 3
@@ -40,7 +56,7 @@ class DataSheet:
 
     def target(self, ram_gib: float) -> Target:
         """Return the target to plan for. `ram_gib` matters only for a GPU with memory of its own."""
-        device = "cuda:0" if self.kind in ("cuda", "rocm") else self.kind
+        device = "cuda:0" if self.kind in _CARD_KINDS else self.kind
         traits = traits_of(device)
         host = max(0.0, (ram_gib if traits.has_own_memory else self.memory_gib) - _SYSTEM_RAM_GIB)
         if traits.has_own_memory:
@@ -73,3 +89,69 @@ class DataSheet:
 def data_sheets() -> dict[str, DataSheet]:
     """Return the computers that ship with the app, by name."""
     return {entry["name"]: DataSheet(**entry) for entry in read_json_object(ASSETS / "computers.json")["computers"]}
+
+
+def is_card(name: str) -> bool:
+    """Return whether a listed computer, or one of `KINDS`, is a GPU with memory of its own and RAM beside that."""
+    return (data_sheets()[name].kind if name in data_sheets() else KINDS.get(name)) in _CARD_KINDS
+
+
+@dataclass(frozen=True)
+class OtherComputer:
+    """What the setting `computer` says. `parse` reads the setting's spelling, and `str` writes it."""
+
+    name: str
+    """A listed computer, or one of `KINDS`. Only the latter has `memory_gib` and `tflops`."""
+    _: KW_ONLY
+    memory_gib: float | None = None
+    tflops: float | None = None
+    ram_gib: float | None = None
+    """The RAM beside a card."""
+
+    def __post_init__(self) -> None:
+        if self.name in KINDS:
+            _GIB_RULE.check_as("The computer's memory in GiB", self.memory_gib)
+            _TFLOPS_RULE.check_as("The computer's speed in TFLOPS", self.tflops)
+        if self.ram_gib is not None:
+            if not is_card(self.name):
+                raise UserError(f'The memory of "{self.name}" is its RAM, so leave out the part about RAM.')
+            _GIB_RULE.check_as("The computer's RAM in GiB", self.ram_gib)
+
+    def __str__(self) -> str:
+        figures = ((self.memory_gib, "GiB"), (self.tflops, "TFLOPS"), (self.ram_gib, "GiB of RAM"))
+        return ", ".join([self.name, *(f"{number:g} {unit}" for number, unit in figures if number is not None)])
+
+    @classmethod
+    def parse(cls, computer: str | None) -> Self | None:
+        """Read the setting, whatever its case and spacing. No text means this computer, for which None is returned."""
+        text = ", ".join(" ".join(part.split()) for part in (computer or "").casefold().split(","))
+        if not text:
+            return None
+        ram_gib = None
+        if ram := _RAM_PART.search(text):
+            text, ram_gib = text[: ram.start()], float(ram[1])
+        listed, kinds = ({name.casefold(): name for name in names} for names in (data_sheets(), KINDS))
+        if text in listed:
+            return cls(listed[text], ram_gib=ram_gib)
+        if (typed := _TYPED_PARTS.search(text)) and (kind := kinds.get(text[: typed.start()])):
+            return cls(kind, memory_gib=float(typed[1]), tflops=float(typed[2]), ram_gib=ram_gib)
+        close = [name for name in listed if text in name] or difflib.get_close_matches(text, listed, 3) or listed
+        names = ", ".join(f'"{listed[name]}"' for name in close)
+        raise UserError(
+            f'The computer "{computer}" is not known. Name a listed one, such as {names}. Or describe it as in '
+            f'"{_EXAMPLE}", beginning with one of: {", ".join(KINDS)}.'
+        )
+
+    def target(self) -> Target:
+        """Return the target to plan for."""
+        if self.memory_gib and self.tflops:
+            sheet = DataSheet.like_others(KINDS[self.name], self.memory_gib, self.tflops)
+        else:
+            sheet = data_sheets()[self.name]
+        return sheet.target(self.ram_gib or USUAL_RAM_GIB)
+
+
+def described_target(computer: str | None) -> Target | None:
+    """Return the device that the setting `computer` describes, or None for this computer, which `find_target` finds."""
+    other = OtherComputer.parse(computer)
+    return other.target() if other else None

@@ -15,6 +15,7 @@ from trickletune.engine.data.store import TokenStore
 from trickletune.engine.data.summary import Summary
 from trickletune.engine.errors import UserError
 from trickletune.engine.files import require_space
+from trickletune.engine.hardware.data_sheets import described_target
 from trickletune.engine.hardware.ranks import own_rank
 from trickletune.engine.hardware.target import Target, find_target
 from trickletune.engine.planning.adapters import describe_adapter
@@ -63,11 +64,13 @@ def _for_tokenising(settings: Settings) -> Settings:
     return replace(settings, train_tokens=saved.has_rows) if saved else settings
 
 
-def count_tokens(settings: Settings, on_progress: Progress = no_progress) -> tuple[Planner, TokenStore, Summary]:
+def count_tokens(
+    settings: Settings, on_progress: Progress = no_progress, target: Target | None = None
+) -> tuple[Planner, TokenStore, Summary]:
     """Tokenise the data, fetching the tokenizer if need be, and return a planner that knows the exact lengths."""
     if not settings.all_sources:
         raise UserError("No data was chosen. Give a file of examples to learn from.")
-    planner, store, summary = _tokenised(settings, on_progress)
+    planner, store, summary = _tokenised(settings, on_progress, target=target)
     if None not in settings.shares and abs((total := sum(filter(None, settings.shares))) - 1) > 0.015:
         summary.report.notes.append(f"The shares add up to {total:.0%}, so they are scaled to make 100%.")
     for source, times in zip(settings.all_sources, repeats(store.sources, settings.shares), strict=False):
@@ -186,11 +189,13 @@ def guess_tokens(
     return replace(planner, settings=replace(settings, seq_len=limit)), replace(summary, limit=limit)
 
 
-def planner_for(settings: Settings, tokenise: bool = True, target: Target | None = None) -> tuple[Planner, list[str]]:
+def planner_for(settings: Settings, tokenise: bool = True) -> tuple[Planner, list[str]]:
     """Return the best-informed planner that needs no download, and a sentence about each thing that it guessed.
 
-    Without `tokenise`, the lengths are exact only if they are in the cache. `target` is another computer to plan for.
+    Without `tokenise`, the lengths are exact only if they are in the cache. This alone plans for `settings.computer`:
+    whatever is going to train gets its planner from the other functions here, which plan for this computer.
     """
+    target = described_target(settings.computer)
     settings = replace(settings, device="auto") if target else settings
     if not settings.all_sources:
         return _planner(settings, target)[0], []

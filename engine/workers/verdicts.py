@@ -31,19 +31,27 @@ from trickletune.engine.workers.tasks import family_problem
 
 
 def estimate(settings: Settings, tokenise: bool = True) -> Plan:
-    """Return the plan for some settings on this computer. Of the model, this downloads only its config."""
+    """Return the plan for some settings, on the computer that they name. Of the model, only its config is fetched."""
     planner, guesses = planner_for(settings, tokenise)
     plan = checked_plan(planner)
-    return replace(plan, notes=[*plan.notes, *guesses, *starting_notes(settings)])
+    notes = [*plan.notes, *guesses, *starting_notes(settings)]
+    if settings.computer:
+        notes.append(f"This estimate is for another computer ({settings.computer}). Training here uses this one.")
+    return replace(plan, notes=notes)
 
 
 def checked_plan(planner: Planner) -> Plan:
-    """Return the planner's plan, having checked the settings, the model and the drives as `train` would."""
-    settings = planner.settings
+    """Return the planner's plan, having checked the settings, the model and the drives as `train` would.
+
+    Of another computer, neither the drives nor the model's files are known, and an unlisted family cannot be tried.
+    """
+    settings, family = planner.settings, planner.shape.model_type
     require_learning(settings)
+    if settings.computer:
+        untested = None if family in FAMILIES else f"It may not train: {family} is an untested family."
+        return planner.plan().blocked_by(untested)
     home()  # refuses if its drive is gone
-    is_listed = planner.shape.model_type in FAMILIES
-    if not is_listed and (problem := _family_problem(json.dumps(fetch_config(settings.model)))):
+    if family not in FAMILIES and (problem := _family_problem(json.dumps(fetch_config(settings.model)))):
         raise UserError(problem)
     plan = planner.plan().blocked_by(_model_obstacle(settings.model))
     if not plan.fits:
