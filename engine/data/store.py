@@ -29,11 +29,12 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 from trickletune.engine.app_files import DamagedFile, read_app_file
-from trickletune.engine.data.order import Indices
+from trickletune.engine.data.order import Indices, Order
 from trickletune.engine.data.packing import Sample
 from trickletune.engine.data.split import BRIEF_FACT, TRAITS, split_by_content, split_by_shuffling
 from trickletune.engine.errors import UserError
 from trickletune.engine.files import file_digest, write_json
+from trickletune.engine.settings import Settings
 from trickletune.engine.tasks import run_task
 
 STORE_VERSION = 2
@@ -163,6 +164,12 @@ class TokenStore:
         else:
             held = split_by_shuffling(self.groups, holdout, seed)
         return np.flatnonzero(~held), np.flatnonzero(held)
+
+    def training_order(self, settings: Settings) -> Order:
+        """Return the order in which a run with these completed settings sees the samples, repeated facts included."""
+        learned, _ = self.split(settings.holdout or 0, settings.seed)
+        repeats = np.tile(learned[self.repeatable[learned]], (settings.fact_repeats or 1) - 1)
+        return Order(np.append(learned, repeats), self.sources, settings.shares or [None], settings.seed)
 
     def stored_split(self) -> list[int] | None:
         """Return the indices of the held-out samples, if this store has recorded them."""

@@ -2,16 +2,19 @@
 
 import json
 import re
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from trickletune.engine.data.summary import Summary
-from trickletune.engine.events import Evaluated, Recalled, Step
+from trickletune.engine.events import Recalled
 from trickletune.engine.export.origin import Origin
 from trickletune.engine.planning.adapters import describe_adapter
+from trickletune.engine.runs.history import History, RunRecord, history_of, record_of
 from trickletune.engine.runs.storage import CARD_MARK
 
 _TITLES = {"adapter": "A LoRA adapter for", "merged": "A fine-tune of", "gguf": "A fine-tune, in GGUF, of"}
 _SETTINGS = ("method", "lr", "schedule", "warmup", "weight_decay", "batch", "seq_len", "seed")
+_RUN_COLUMNS = ("Run", "Method", "Data", "Updates", "Tokens", "Learning rate", "Held-out loss")
 _ASKING = """
 messages = [{{"role": "user", "content": "YOUR_MESSAGE"}}]
 inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True, return_tensors="pt")
@@ -47,7 +50,7 @@ For LM Studio, move the folder into `~/.lmstudio/models/trickletune/`.""",
 def write_card(origin: Origin, format: str, licence: dict[str, str], folder: Path) -> None:
     """Write README.md, with the base model's licence, how to load and prompt the export, its results and settings."""
     is_lora = not origin.run.settings.training_method.trains_base_weights
-    summary = Summary.open(origin.run.data_folder)
+    summary, record = Summary.open(origin.run.data_folder), record_of(origin)
     asking = _ASKING.format(stop="" if summary.stop_id is None else f", eos_token_id={summary.stop_id}")
     header = {
         "base_model": origin.hub_id,
@@ -65,10 +68,11 @@ def write_card(origin: Origin, format: str, licence: dict[str, str], folder: Pat
         "## How to load it",
         _LOADING[format].format(base=json.dumps(origin.base_name).replace("`", "\\x60"), asking=asking),
         *_prompting(origin, summary),
+        *_earlier_training(history_of(origin.run), record),
         "## Results",
-        _table("Measure", _results(origin)),
+        _table(("Measure", "Value"), _results(origin, record).items()),
         "## Settings",
-        _table("Setting", _settings(origin)),
+        _table(("Setting", "Value"), _settings(origin).items()),
     ]
     (folder / "README.md").write_text("\n\n".join(parts) + "\n", encoding="utf-8", errors="replace", newline="\n")
 
@@ -89,20 +93,42 @@ def _prompting(origin: Origin, summary: Summary) -> list[str]:
     return parts
 
 
-def _results(origin: Origin) -> dict[str, object]:
+def _results(origin: Origin, record: RunRecord) -> dict[str, object]:
     """Return the run's figures up to the update that is being exported."""
-    log = origin.run.event_log
-    updates = {event.step: event for event in log.of(Step)}
-    last = origin.step or max(updates, default=0)
-    losses = {event.step: event.loss for event in log.of(Evaluated) if event.step <= last}
-    tokens = sum(event.tokens for step, event in updates.items() if step <= last)
-    results: dict[str, object] = {"Updates": f"{last:,}", "Tokens": f"{tokens:,}"}
-    for step in sorted({0, max(losses, default=0)}):
-        if (loss := losses.get(step)) is not None:  # it was measured, and finite
-            results[f"Held-out loss {f'after update {step:,}' if step else 'before'}"] = f"{loss:.4f}"
-    for recall in (event for event in log.of(Recalled) if event.step == last):
+    results: dict[str, object] = {"Updates": f"{record.updates:,}", "Tokens": f"{record.tokens:,}"}
+    for step, loss in record.losses.items():
+        results[f"Held-out loss {f'after update {step:,}' if step else 'before'}"] = f"{loss:.4f}"
+    for recall in (event for event in origin.run.event_log.of(Recalled) if event.step == record.updates):
         results["Taught replies that it gives word for word"] = f"{recall.recalled} of {recall.asked}"
     return results
+
+
+def _earlier_training(history: History, own: RunRecord) -> list[str]:
+    """Return the section on the runs that this one continues, or nothing if it began from an untuned model."""
+    parts = []
+    if history.has_unknown_start:
+        parts.append("Training began from an existing adapter. How that was trained is not recorded here.")
+    if history.runs:
+        runs = [*history.runs, own]
+        parts += [
+            f"It is the result of {len(runs)} runs, each of which went on from the one before, with "
+            f"{sum(run.updates for run in runs):,} updates and {sum(run.tokens for run in runs):,} tokens in all. The "
+            f"first was trained on {_code(runs[0].base)}. The results and settings below are those of the last.",
+            _table(_RUN_COLUMNS, [_run_row(run, runs[:number]) for number, run in enumerate(runs)]),
+        ]
+    return ["## Earlier training", *parts] if parts else []
+
+
+def _run_row(run: RunRecord, before: list[RunRecord]) -> list[object]:
+    """Return one run's cells under `_RUN_COLUMNS`. `before` are the runs that came before it."""
+    checksums = [other.examples_checksum for other in before]
+    kind = "conversations" if run.has_conversations else "text"
+    data = "not recorded" if run.rows is None else f"{run.rows:,} {'row' if run.rows == 1 else 'rows'} of {kind}"
+    if run.examples_checksum and run.examples_checksum in checksums:
+        data += f", as in run {checksums.index(run.examples_checksum) + 1}"
+    losses = ", ".join(f"{loss:.4f} {'after' if step else 'before'}" for step, loss in run.losses.items())
+    figures = f"{run.updates:,}", f"{run.tokens:,}", run.lr or "not recorded", losses or "not measured"
+    return [len(before) + 1, run.method, data, *figures]
 
 
 def _settings(origin: Origin) -> dict[str, object]:
@@ -117,8 +143,9 @@ def _settings(origin: Origin) -> dict[str, object]:
     return own | {name: getattr(settings, name) for name in _SETTINGS}
 
 
-def _table(heading: str, rows: dict[str, object]) -> str:
-    return "\n".join([f"| {heading} | Value |", "|---|---|", *(f"| {key} | {value} |" for key, value in rows.items())])
+def _table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    first, *others = (f"| {' | '.join(map(str, cells))} |" for cells in (headings, *rows))
+    return "\n".join([first, "|---" * len(headings) + "|", *others])
 
 
 def _ticks(text: str, least: int) -> str:

@@ -63,6 +63,8 @@ class Plan:
     seconds: tuple[float, float] | None
     """The time of the whole run at best and at worst, or None without the rates or the data."""
     speed_source: str | None
+    updates: int | None
+    """The run's length unless a limit on time shortens it, or None without the data."""
     ram_gib: float
     """The RAM that a run on a GPU with its own memory needs in addition. On other devices it is the peak."""
     remedies: list[Remedy]
@@ -120,6 +122,8 @@ class Planner:
     """What kinds of example there are. Unless it is given, all the `lengths` are taken for the run's own."""
     whole_lengths: NDArray[np.int64] = field(default_factory=lambda: np.zeros(0, np.int64))
     """The lengths that the conversations would have without a length limit, if they are known."""
+    counted_updates: int | None = None
+    """The run's exact length, if its split is already fixed. Otherwise that is estimated from `counts`."""
 
     def for_examples(self, store: TokenStore) -> Self:
         """Return a planner that knows these examples' lengths and, from a sample, their prefixes and loss masks."""
@@ -209,6 +213,7 @@ class Planner:
             tokens_per_s=tokens_per_s,
             seconds=seconds,
             speed_source=target.rates.source if target.rates and fits else None,
+            updates=self._updates(settings),
             ram_gib=(host_bytes(work, layout, target) if target.traits.has_own_memory else peak) / GIB,
             remedies=remedies,
             scratch_gib=scratch_bytes(work, layout) / GIB,
@@ -307,6 +312,8 @@ class Planner:
 
     def _updates(self, settings: Settings) -> int | None:
         """Return the number of updates in the run, or None if that depends on examples that are not counted yet."""
+        if self.counted_updates:
+            return self.counted_updates
         if self.lengths is None or (counts := self._counts) is None:
             return settings.steps
         assert settings.batch

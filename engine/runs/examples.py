@@ -57,9 +57,15 @@ def has_had_examples(run: Run) -> bool:
 
 
 def held_out_identity(run: Run) -> tuple[str, list[int]] | None:
-    """Return what is equal for two runs only if they were tested on the same tokens, or None if that is not recorded."""
+    """Return what is equal for two runs only if they were tested on the same tokens, or None if that is unknown."""
     recorded = _recorded(run)
     return (recorded.checksum, recorded.held_out) if recorded and recorded.held_out is not None else None
+
+
+def examples_checksum(run: Run) -> str | None:
+    """Return what is equal for two runs only if they have the same examples, or None if that is not recorded."""
+    recorded = _recorded(run)
+    return recorded.checksum if recorded else None
 
 
 def adopt_examples(run: Run, store: Path, held_out: list[int] | None = None) -> None:

@@ -45,6 +45,7 @@ _FILES_BEFORE_TRAINING = {
     "data",
     "data.json",
     "model.json",
+    "history.json",
     "label.json",
     "worker.log",
     _WORKER_LOCK,
@@ -79,6 +80,7 @@ class Run:
         self.data_folder = self.folder / "data"
         self.data_checksum_file = self.folder / "data.json"
         self.fingerprint_file = self.folder / "model.json"
+        self.history_file = self.folder / "history.json"
         self.log_file = self.folder / "worker.log"
 
     def __repr__(self) -> str:
@@ -120,7 +122,7 @@ class Run:
         """Clear away what an earlier attempt that never trained has left, and write the settings."""
         with suppress(FileNotFoundError):
             shutil.rmtree(self.data_folder)
-        for leftover in (self.events_file, self.fingerprint_file, self.data_checksum_file):
+        for leftover in (self.events_file, self.fingerprint_file, self.data_checksum_file, self.history_file):
             leftover.unlink(missing_ok=True)
         self.clear_request()
         write_json(self.folder / "run.json", _RunFile(settings=given.to_json(), given=given.to_json()).model_dump())

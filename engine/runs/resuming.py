@@ -5,14 +5,21 @@ from dataclasses import replace
 from typing import Any
 
 from trickletune.engine import events
+from trickletune.engine.data.store import TokenStore
+from trickletune.engine.data.summary import Summary
 from trickletune.engine.errors import UserError
+from trickletune.engine.planning.estimate import planner_for_store
+from trickletune.engine.planning.planner import Plan
 from trickletune.engine.runs.examples import share_examples
-from trickletune.engine.runs.fingerprint import require_model
+from trickletune.engine.runs.fingerprint import earlier_model_folder, require_model
 from trickletune.engine.runs.folder import Run
 from trickletune.engine.runs.repair import restore_adapter, restore_examples
 from trickletune.engine.settings import Settings
 from trickletune.engine.training.checkpoints import State, set_aside
+from trickletune.engine.training.limits import planned_updates
 from trickletune.engine.weights.store import STORE
+
+_LENGTH_LIMITS = ("steps", "epochs", "max_tokens", "minutes", "stop_by")
 
 
 def rewind(run: Run, **changes: Any) -> list[str]:
@@ -134,32 +141,61 @@ def settings_to_reuse(run: Run) -> Settings:
 
 
 def starting_point(run: Run) -> dict[str, Any]:
-    """Return the settings that make another run start from this one's result."""
+    """Return the settings that make another run start from this one's result, having repaired that if need be."""
     restore_adapter(run)
+    return _result_settings(run)
+
+
+def _result_settings(run: Run) -> dict[str, Any]:
     if not (run.adapter or run.model):
         raise UserError(f"{run.folder.name} has no result yet. Resume it first.")
     return {"from_adapter": str(run.adapter)} if run.adapter else {"model": str(run.model)}
 
 
-def continuation(run: Run) -> Run:
+def continuation(run: Run, preset: str | None = None) -> Run:
     """Create the run for Train more, which starts from this one's result and its next example, with the same split.
 
-    The new run has an optimizer of its own, and may be on another computer, so it chooses that and its number format
-    afresh.
+    It is as long as the preset makes it or, without one, as long as this run.
     """
-    start, settings, given = starting_point(run), run.settings, settings_to_reuse(run)
+    restore_adapter(run)
+    given, settings = _continuation_settings(run, preset)
     if run.adapter:
         require_model(run)
     restore_examples(run)
-    last_update = max((*run.checkpoints.steps(), *(event.step for event in run.event_log.of(events.Saved))), default=0)
-    new = Run.create(replace(given, **start))
-    chosen_afresh: dict[str, Any] = {"dtype": given.dtype, "optimizer": given.optimizer}
-    new.save_settings(
-        replace(
-            settings, out=str(new.folder), skip_updates=settings.skip_updates + last_update, **chosen_afresh, **start
-        )
-    )
+    new = Run.create(given)
+    new.save_settings(replace(settings, out=str(new.folder)))
     if run.adapter and run.fingerprint_file.exists():
         shutil.copyfile(run.fingerprint_file, new.fingerprint_file)
     share_examples(run, new)
     return new
+
+
+def continuation_plan(run: Run, preset: str | None = None) -> Plan:
+    """Return the plan, on this computer, of the run that `continuation` would create. This changes no file."""
+    _, settings = _continuation_settings(run, preset)
+    if run.adapter:
+        require_model(run)
+    summary, store = Summary.open(run.data_folder), TokenStore(run.data_folder)
+    planner = planner_for_store(settings, store, summary, earlier_model_folder(run) if run.adapter else None)
+    completed = planner.fitter().settings
+    updates = planned_updates(completed, store.training_order(completed), store.lengths)
+    return replace(planner, counted_updates=updates).plan()
+
+
+def _continuation_settings(run: Run, preset: str | None) -> tuple[Settings, Settings]:
+    """Return the settings of a continuation as the user is taken to have given them, and as its worker gets them.
+
+    The latter keep the batch size and the held-out share that the planner chose, so that the order of examples carries
+    on. The new run has an optimizer of its own, and may be on another computer, so it chooses that and its number
+    format afresh.
+    """
+    start, earlier, given = _result_settings(run), run.settings, settings_to_reuse(run)
+    last_update = max((*run.checkpoints.steps(), *(event.step for event in run.event_log.of(events.Saved))), default=0)
+    length: dict[str, Any] = {}
+    if preset is not None:
+        length = dict.fromkeys(_LENGTH_LIMITS) | {"preset": preset, "fact_repeats": given.fact_repeats}
+    elif earlier.stop_by:  # that time of day may now be minutes away, or a day
+        length = {"stop_by": None, "steps": last_update or None}
+    afresh: dict[str, Any] = {"dtype": given.dtype, "optimizer": given.optimizer, "out": None}
+    completed = replace(earlier, skip_updates=earlier.skip_updates + last_update, **afresh, **length, **start)
+    return replace(given, **length, **start), completed

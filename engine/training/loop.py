@@ -11,8 +11,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-import numpy as np
-from trickletune.engine.data.order import Order
 from trickletune.engine.data.packing import Sample
 from trickletune.engine.data.store import TokenStore
 from trickletune.engine.errors import BrokeDown, Overflowed, Paused, Stopped
@@ -88,9 +86,7 @@ class Trainer:
 
         assert settings.holdout is not None
         self._learned, self._held_out = store.split(settings.holdout, settings.seed)
-        repeated = self._learned[store.repeatable[self._learned]]
-        epoch = np.append(self._learned, np.tile(repeated, (settings.fact_repeats or 1) - 1))
-        order = Order(epoch, store.sources, settings.shares or [None], settings.seed)
+        order = store.training_order(settings)
         self._updates = order.updates(spec.batch, settings.skip_updates + self.state.step)
         self._planned = planned_updates(settings, order, store.lengths)
         self.total = self.state.time_limited_total or self._planned

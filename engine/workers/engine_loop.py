@@ -23,7 +23,7 @@ def open_and_train(run: Run, planner: Planner, folder: Path, observer: Observer,
         model, plan, spec, autotuner, _ = opened = open_model(planner, folder, observer)
         if not state.step:  # from here on, a resume must use the same number format and optimizer
             run.save_settings(replace(spec.settings, chat_format=Summary.open(run.data_folder).chat_format))
-        fields = {key: value for key, value in asdict(plan).items() if key not in ("settings", "obstacle")}
+        fields = {key: value for key, value in asdict(plan).items() if key not in ("settings", "obstacle", "updates")}
         observer.emit(Planned(**fields, memory_limit=plan.settings.memory_gib))
         store, began = TokenStore(run.data_folder), _began(run)
         Trainer(model, spec, store, run.folder, observer, state, autotuner, group, began).train()

@@ -26,6 +26,7 @@ from trickletune.engine.planning.planner import Planner
 from trickletune.engine.runs import examples
 from trickletune.engine.runs.fingerprint import earlier_model_folder, model_folder, pin_model
 from trickletune.engine.runs.folder import Run
+from trickletune.engine.runs.history import record_history
 from trickletune.engine.runs.repair import check_starting_point
 from trickletune.engine.runs.result import choose_earlier_result
 from trickletune.engine.training.checkpoints import State
@@ -107,6 +108,7 @@ def _train(run: Run, observer: RunObserver) -> events.Ending:
         for note in check_starting_point(run.settings):
             if all(note != earlier.message for earlier in run.event_log.of(events.Note)):
                 observer.emit(events.Note(message=note))
+        record_history(run)
     checkpoint = checkpoints.folder(state.step) if state.step else None
     planner = _planner(run, observer, checkpoint)
     with exclusive_device(planner.target.device):
