@@ -19,7 +19,7 @@ from trickletune.engine.places import home, homes, own_folder
 _FOLDER_NAME = "in-transit"
 _VARIABLE = "GRADIO_TEMP_DIR"
 _ROOM_FOR_AN_UPLOAD = 66 + 120  # Gradio adds a folder that is named by a SHA-256, and then the file's own name
-_START_DOWNLOAD_JS = """(address) => {
+START_DOWNLOAD_JS = """(address) => {
   if (address) Object.assign(document.createElement("a"), { href: address, download: "" }).click();
 }"""
 
@@ -80,4 +80,4 @@ class OnDemandDownload:
         made = self.button.click(
             handler, inputs, [status, self.address], show_progress="hidden", concurrency_limit=None
         )
-        made.then(None, self.address, js=_START_DOWNLOAD_JS)
+        made.then(None, self.address, js=START_DOWNLOAD_JS)

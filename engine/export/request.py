@@ -101,7 +101,7 @@ def folder_name(text: str) -> str:
 
 
 def _is_part_of_a_word(letter: str) -> bool:
-    """Return whether this is a letter, a digit, an underscore or a mark. In scripts such as Hindi's, vowels are marks."""
+    """Return whether this is a letter, a digit, an underscore or a mark, as Hindi's vowels are."""
     return letter.isalpha() or letter.isdecimal() or letter == "_" or unicodedata.category(letter).startswith("M")
 
 

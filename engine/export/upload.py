@@ -1,16 +1,22 @@
 """Sends an export to the Hugging Face Hub. Its client cannot be cancelled, so this is a task."""
 
+import io
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import httpx2
 import huggingface_hub as hf
-from huggingface_hub import errors
+from huggingface_hub import constants, errors
 from trickletune.engine.errors import UserError
 from trickletune.engine.files import files_in
 from trickletune.engine.tasks import Progress
+from trickletune.engine.units import GIB
 from trickletune.engine.weights.hub import is_hub_id, require_usable_proxy
 
 _MADE_BY_THE_HUB = {".gitattributes"}
+_XET_FROM_BYTES = 8 * GIB
 _NEEDS_TOKEN = "Make a token with write access in your account's settings at huggingface.co, and paste it here."
 
 
@@ -21,9 +27,8 @@ def upload(progress: Progress, folder: Path, name: str, private: bool) -> str:
     if not hf.get_token():
         raise UserError(f"Uploading needs an access token. {_NEEDS_TOKEN}")
     require_usable_proxy()
-    progress(0, 0)  # the client reports nothing, so the total is unknown
     try:
-        return _upload(hf.HfApi(), folder, name, private)
+        return _upload(hf.HfApi(), folder, name, private, progress)
     except errors.HfHubHTTPError as error:
         status = error.response.status_code
         remedy = _NEEDS_TOKEN if status in (401, 403) else "Check your account's storage there, and try again."
@@ -36,7 +41,7 @@ def upload(progress: Progress, folder: Path, name: str, private: bool) -> str:
         raise UserError(f"Hugging Face refused the files ({str(error)[:300]}). Mend that, and upload again.") from error
 
 
-def _upload(api: hf.HfApi, folder: Path, name: str, private: bool) -> str:
+def _upload(api: hf.HfApi, folder: Path, name: str, private: bool, progress: Progress) -> str:
     model = name if "/" in name else f"{api.whoami()['name']}/{name}"
     api.create_repo(model, private=private, exist_ok=True)
     found = api.model_info(model)
@@ -45,9 +50,47 @@ def _upload(api: hf.HfApi, folder: Path, name: str, private: bool) -> str:
     if bool(found.private) != private:
         raise UserError(f"{model} exists, and is {'private' if found.private else 'public'}. Choose another name.")
     sizes = {path.relative_to(folder).as_posix(): path.stat().st_size for path in files_in(folder)}
-    additions = [hf.CommitOperationAdd(file, folder / file) for file in sizes]
-    api.create_commit(model, additions, commit_message="Add the model")  # one commit, so that it appears whole
+    _commit(api, model, folder, sizes, progress)
     there = {entry.path: getattr(entry, "size", None) for entry in api.list_repo_tree(model, recursive=True)}
     if lost := sorted(file for file, size in sizes.items() if there.get(file) != size):
         raise UserError(f"{lost[0]} did not arrive whole at {model}. Delete the model there, and upload again.")
     return model
+
+
+def _commit(api: hf.HfApi, model: str, folder: Path, sizes: dict[str, int], progress: Progress) -> None:
+    """Send the files in one commit, so that the model appears whole, and report the bytes that have been sent.
+
+    The client has no callback for that. But it takes open files, and reads each as it sends it.
+    """
+    total, sent = sum(sizes.values()), dict.fromkeys(sizes, 0)
+    # The Xet protocol reads far ahead of what it has sent, so a small export would show 100% at once. Git LFS sends
+    # what it reads, but limits a file's size. The setting ends with this task's process.
+    if total < _XET_FROM_BYTES:
+        constants.HF_HUB_DISABLE_XET = True
+
+    def note(name: str, position: int) -> None:
+        is_news = 1000 * position // total != 1000 * sent[name] // total
+        sent[name] = position  # rather than a sum of reads, since a part that failed is sent again
+        if is_news:
+            progress(sum(sent.values()), total)
+
+    with ExitStack() as stack:
+        files = {name: stack.enter_context(_WatchedFile(io.FileIO(folder / name))) for name in sizes}
+        additions = [hf.CommitOperationAdd(name, file) for name, file in files.items()]  # which hashes each file
+        for name, file in files.items():
+            file.on_read = partial(note, name)
+        progress(0, total)
+        api.create_commit(model, additions, commit_message="Add the model")
+    progress(total, total)
+
+
+class _WatchedFile(io.BufferedReader):
+    """An open file that reports its position after each read."""
+
+    on_read: Callable[[int], None] | None = None
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        content = super().read(size)
+        if self.on_read:
+            self.on_read(self.tell())
+        return content

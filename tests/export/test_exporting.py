@@ -160,7 +160,9 @@ def test_what_appears_at_the_destination_meanwhile_is_kept(tmp_path):
     ("typed", "name"),
     [
         ("../../Caf\u00e9: v2\nFROM x", "cafe-v2-from-x"),
-        ("\u8239\u9577", "tuned-model"),
+        ("\u8239\u9577", "chuanzhang"),
+        ("\u0421\u0442\u0430\u0440\u044b\u0439 \u043a\u043e\u0440\u043e\u043b\u044c", "staryy-korol"),
+        ("?!", "tuned-model"),
         ("NUL", "nul-model"),
         ("--rm", "rm"),
     ],

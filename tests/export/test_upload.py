@@ -22,8 +22,8 @@ def upload(tmp_path):
     for name, content in (FILES | {".DS_Store": b"not ours"}).items():
         (folder / name).write_bytes(content)
 
-    def send(name, private=True):
-        return run_with_progress(no_progress, uploading.upload, folder, name, private)
+    def send(name, private=True, on_progress=no_progress):
+        return run_with_progress(on_progress, uploading.upload, folder, name, private)
 
     return send
 
@@ -35,6 +35,24 @@ def test_it_arrives_whole_and_private_and_is_never_overwritten(hub, upload):
     assert hub.private == {f"{ACCOUNT}/captain"}
     with pytest.raises(UserError, match="already holds files"):
         upload("captain")
+
+
+def test_the_progress_is_what_has_been_sent(hub, upload, tmp_path):
+    weights, shares = bytes(range(256)) * 2**18, []  # far more than the sockets' buffers hold
+    (tmp_path / "export" / "adapter_model.safetensors").write_bytes(weights)
+    hub.accepting.clear()
+
+    def watch(done, total):
+        shares.append(done / total if total else 0)
+        if shares[-1] and shares[-2:] == [shares[-1]] * 2 and not hub.accepting.is_set():  # it has stalled
+            assert shares[-1] < 0.5
+            hub.accepting.set()
+        assert hub.accepting.is_set() or len(shares) < 600, "no progress was reported"
+
+    upload("captain", on_progress=watch)
+    assert (shares == sorted(shares), shares[-1]) == (True, 1)
+    assert {int(10 * share) for share in shares} == set(range(11))
+    assert hub.repositories[f"{ACCOUNT}/captain"]["adapter_model.safetensors"] == weights
 
 
 def test_a_broken_upload_commits_nothing_and_can_be_repeated(hub, upload):

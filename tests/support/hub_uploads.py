@@ -5,6 +5,7 @@ import contextlib
 import hashlib
 import json
 import re
+import threading
 
 from tests.support.hub import COMMIT, Handler, stub_hub
 
@@ -12,7 +13,10 @@ ACCOUNT = "ada"
 
 
 class UploadHandler(Handler):
-    """Accepts uploads. Its server lists private repositories in `private`, and refuses large files when `broken`."""
+    """Accepts uploads. Its server lists private repositories in `private`, and refuses large files when `broken`.
+
+    It reads a large file only while the event `accepting` is set.
+    """
 
     def do_GET(self):
         found = re.fullmatch(r"/api/models/([^/]+/[^/]+)", self.path)
@@ -27,6 +31,7 @@ class UploadHandler(Handler):
         return self.rfile.read(int(self.headers["Content-Length"]))
 
     def do_PUT(self):
+        self.server.accepting.wait()
         content = self.body()
         if self.server.broken:
             return self.answer(413)
@@ -64,7 +69,11 @@ class UploadHandler(Handler):
 
 @contextlib.contextmanager
 def writable_hub(monkeypatch, cache):
-    monkeypatch.setenv("HF_HUB_DISABLE_XET", "1")
     with stub_hub({}, monkeypatch, cache, UploadHandler) as server:
         server.private, server.blobs, server.broken = set(), {}, False
-        yield server
+        server.accepting = threading.Event()
+        server.accepting.set()
+        try:
+            yield server
+        finally:
+            server.accepting.set()

@@ -22,7 +22,7 @@ def training_verdict(run: Run) -> str:
 
 
 def trial_verdict(trial: Trial, at_work: Generation | None) -> str:
-    """Say what a trial is doing or has found. `at_work` is the generation that has the device, which may be another's."""
+    """Say what a trial is doing or has found. `at_work` has the device, and may be another trial's."""
     if pending := trial.pending:
         return _progress(trial, pending, at_work) + markup.progress_bar(0, 0)
     comparison = trial.comparison
