@@ -1,13 +1,18 @@
-"""Works around two gaps in Gradio's event handling. docs/page.md lists the rules that handlers follow."""
+"""Works around the gaps in Gradio's event handling. docs/page.md lists the rules that handlers follow."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from functools import wraps
-from typing import Any, ParamSpec
+from typing import Any, ParamSpec, TypeVar
 
 import gradio as gr
 from gradio.blocks import Block
+from trickletune.engine.tasks import Progress
 
 _P = ParamSpec("_P")
+_Result = TypeVar("_Result")
+_Shown = TypeVar("_Shown")
+_REDRAW_S = 0.3
 _Stream = Iterator[dict[Any, Any]]
 
 
@@ -37,3 +42,26 @@ def repeat_property_updates(handler: Callable[_P, _Stream]) -> Callable[_P, _Str
             yield merged
 
     return repeating
+
+
+def with_progress(
+    work: Callable[[Progress], _Result], draw: Callable[[float, float], _Shown]
+) -> Generator[_Shown, None, _Result]:
+    """Do some work on a thread, yield `draw(done, total)` whenever its progress has changed, and return its result.
+
+    A handler cannot yield from inside a callback, and Gradio falls behind at more than a few yields a second.
+    """
+    latest, drawn = (0.0, 0.0), None
+
+    def on_progress(done: float, total: float) -> None:
+        nonlocal latest
+        latest = done, total
+
+    with ThreadPoolExecutor(1) as thread:
+        result = thread.submit(work, on_progress)
+        while not result.done():
+            if drawn != latest:
+                drawn = latest
+                yield draw(*drawn)
+            wait([result], timeout=_REDRAW_S)
+    return result.result()

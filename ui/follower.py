@@ -23,7 +23,7 @@ from trickletune.engine.runs.repair import restore_adapter
 from trickletune.engine.runs.resuming import continuation, rewind
 from trickletune.engine.settings import Settings
 from trickletune.engine.workers.launch import POLL_S, Watcher, Worker, start_worker, wait_for_lock
-from trickletune.ui.markup import OWN_FAULT
+from trickletune.ui.markup import OWN_FAULT, error_text
 from trickletune.ui.run_view import RunView
 
 _ENDED_VIEWS_KEPT = 8
@@ -46,6 +46,8 @@ class Follower:
         self._followed: dict[Path, _Followed] = {}
         self._seen_logs: dict[Path, LogVersion] = {}
         """Each run's log as it was when that run was last asked whether it has a worker."""
+        self.last_ending: tuple[float, Run] | None = None
+        """The run that was last seen to end, and when that was, so that every open page can tell the user."""
         self._view_lock = threading.Lock()
         """Every refresh of a page takes this, so nothing slow is done while it is held."""
         self._action_lock = threading.Lock()
@@ -61,7 +63,7 @@ class Follower:
         """Return the run that is training, whether this app, an earlier one or a command started it."""
         with suppress(UserError, OSError):  # a drive is gone, or a run is being deleted
             for run in past_runs():
-                version = _log_version(run)
+                version = log_version(run)
                 if self._seen_logs.get(run.folder) != version and not self._action_lock.locked():
                     if run.has_worker():
                         self._view_of(run)
@@ -153,7 +155,7 @@ class Follower:
         followed = self._followed.get(run.folder)
         if followed is None:
             return None
-        is_current = not followed.view.ending or followed.log_version == _log_version(run)
+        is_current = not followed.view.ending or followed.log_version == log_version(run)
         return followed.view if is_current or self._action_lock.locked() else None  # Resume rewrites the log first
 
     def _open(self, run: Run, worker: Worker | None = None) -> RunView:
@@ -163,9 +165,9 @@ class Follower:
         try:
             if view.ending and (repair := restore_adapter(run)):
                 view.notes.append(repair)
-                followed.log_version = _log_version(run)
+                followed.log_version = log_version(run)
         except (UserError, OSError) as error:
-            view.notes.append(explain_os_error(error) if isinstance(error, OSError) else str(error))
+            view.notes.append(error_text(error))
         with self._view_lock:
             ended = [folder for folder, other in self._followed.items() if other.view.ending]
             for folder in ended[:-_ENDED_VIEWS_KEPT]:
@@ -176,8 +178,10 @@ class Follower:
             while not view.ending:
                 time.sleep(POLL_S)
                 self._catch_up(followed, watcher)
+            self.last_ending = time.time(), run
 
-        threading.Thread(target=follow, name="trickletune-follower", daemon=True).start()
+        if not view.ending:
+            threading.Thread(target=follow, name="trickletune-follower", daemon=True).start()
         return view
 
     def _catch_up(self, followed: _Followed, watcher: Watcher) -> None:
@@ -185,7 +189,7 @@ class Follower:
         view = followed.view
         try:
             events = watcher.poll()
-            followed.log_version = _log_version(view.run)
+            followed.log_version = log_version(view.run)
             self._update(view, events)
         except Exception as error:
             read_error = explain_os_error(error) if isinstance(error, OSError) else OWN_FAULT
@@ -195,7 +199,7 @@ class Follower:
             with suppress(OSError):  # the run's drive is gone
                 is_alive = watcher.worker_is_alive()
             ending = RunFailed(message=read_error, expected=isinstance(error, OSError))
-            followed.log_version = _log_version(view.run)
+            followed.log_version = log_version(view.run)
             with self._view_lock:
                 view.read_error, view.ending = read_error, None if is_alive else ending
                 view.revision += 1
@@ -214,7 +218,8 @@ class Follower:
                         view.revision += 1
 
 
-def _log_version(run: Run) -> LogVersion:
+def log_version(run: Run) -> LogVersion:
+    """Return a value that changes whenever the run's log does."""
     try:
         status = run.events_file.stat()
     except OSError:

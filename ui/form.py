@@ -73,7 +73,7 @@ class Form:
     def bind_together(
         self, name: str, widgets: Sequence[Component], read: Callable[..., Any], show: Callable[[Any], Sequence[Any]]
     ) -> None:
-        """Make several widgets one setting. `read` turns their values into the setting's, and `show` does the reverse."""
+        """Make several widgets one setting. `read` turns their values into the setting's, and `show` back again."""
         self._bindings[name] = _Binding(widgets, read, show)
 
     def add_control(self, name: str, label: str, placeholder: str = "automatic", **textbox: Any) -> Component:

@@ -1,6 +1,7 @@
 """Builds the page's HTML. Every argument is plain text, which is escaped here and nowhere else."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from html import escape
 from typing import Literal
 
@@ -26,9 +27,14 @@ def verdict(tone: Tone, headline: str, details: Iterable[str] = ()) -> str:
     )
 
 
+def error_text(error: UserError | OSError) -> str:
+    """Return an error's message for the user, as plain text."""
+    return explain_os_error(error) if isinstance(error, OSError) else str(error)
+
+
 def failure(error: UserError | OSError) -> str:
     """Return an error's message in a verdict box."""
-    return verdict("bad", explain_os_error(error) if isinstance(error, OSError) else str(error))
+    return verdict("bad", error_text(error))
 
 
 def hint(line: str) -> str:
@@ -52,6 +58,76 @@ def table(headings: Iterable[str], rows: Iterable[Iterable[object]]) -> str:
     head = "".join(f'<th scope="col">{text(heading)}</th>' for heading in headings)
     body = "".join(f"<tr>{''.join(f'<td>{text(cell)}</td>' for cell in row)}</tr>" for row in rows)
     return f'<table class="figures"><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>'
+
+
+def waiting(doing: str, done: float = 0, total: float = 0) -> str:
+    """Return the box that says what is being done, with a progress bar."""
+    return verdict("info", f"{doing}...") + progress_bar(done, total)
+
+
+def link(words: str, address: str) -> str:
+    """Return a link to another place in the app, whose address `visit.address_of` has made."""
+    return f'<a class="in-app" href="{text(address)}">{text(words)}</a>'
+
+
+@dataclass(frozen=True)
+class Listed:
+    """One row of `listing`: a project or a run."""
+
+    key: str
+    """What a click on one of its buttons sends back."""
+    name: str
+    cells: Sequence[str]
+    actions: Mapping[str, str]
+    """Each button's action, and its label."""
+    address: str = ""
+    """If given, the name links there."""
+    mark: str = ""
+    """A word that sets this row apart, such as "open"."""
+
+
+def listing(headings: Iterable[str], rows: Iterable[Listed]) -> str:
+    """Return a table of things, each with its buttons. `clickable.clickable` reports the clicks."""
+
+    def drawn(row: Listed) -> str:
+        name = link(row.name, row.address) if row.address else text(row.name)
+        mark = f' <small class="mark">{text(row.mark)}</small>' if row.mark else ""
+        cells = "".join(f"<td>{text(cell)}</td>" for cell in row.cells)
+        buttons = "".join(
+            f'<button {_sends(action, row.key)} aria-label="{text(f"{label} {row.name}")}">{text(label)}</button>'
+            for action, label in row.actions.items()
+        )
+        return f'<tr><th scope="row">{name}{mark}</th>{cells}<td class="actions">{buttons}</td></tr>'
+
+    head = "".join(f'<th scope="col">{text(heading)}</th>' for heading in headings)
+    body = "".join(map(drawn, rows))
+    return f'<table class="figures listing"><thead><tr>{head}<td></td></tr></thead><tbody>{body}</tbody></table>'
+
+
+def cards(action: str, choices: Iterable[tuple[str, str, str]]) -> str:
+    """Return a row of large buttons. Each choice is its key, its title and a line about it."""
+    buttons = "".join(
+        f"<button {_sends(action, key)}><b>{text(title)}</b><span>{text(about)}</span></button>"
+        for key, title, about in choices
+    )
+    return f'<div class="cards">{buttons}</div>'
+
+
+def _sends(action: str, key: str) -> str:
+    return f'type="button" data-action="{text(action)}" data-key="{text(key)}"'
+
+
+def heading(words: str) -> str:
+    return f'<h2 class="heading">{text(words)}</h2>'
+
+
+def context_line(parts: Iterable[tuple[str, str]], notice: str = "", address: str = "") -> str:
+    """Return the line at the top of the page: labelled names and, at its end, a notice that links to `address`."""
+    spans = "".join(
+        f'<span title="{text(name)}"><small>{text(label)}</small> {text(name)}</span>' for label, name in parts
+    )
+    end = f'<span class="notice">{link(notice, address) if address else text(notice)}</span>' if notice else ""
+    return f'<div class="context">{spans}{end}</div>'
 
 
 def gauges(readings: Iterable[tuple[str, float, str]]) -> str:

@@ -5,7 +5,8 @@ from collections.abc import Callable
 
 import gradio as gr
 from trickletune.engine.runs.diagnostics import diagnostics
-from trickletune.ui.follower import Follower
+from trickletune.ui.frame import Frame
+from trickletune.ui.visit import Visit
 
 _COPY_JS = "report => { navigator.clipboard?.writeText(report).catch(() => {}); }"
 _CLOSED_PAGE = (
@@ -13,15 +14,11 @@ _CLOSED_PAGE = (
     "<body style='font-family: system-ui; text-align: center; margin-top: 30vh'><h1>Trickletune has closed.</h1>"
     "<p>You can close this window. A run that was training carries on; start Trickletune again to see it."
 )
-# Quit swaps in a static page, so that nothing polls the server. `document.open` drops the window's listeners first:
-# Gradio's `beforeunload` one would report each unanswered request as an error.
-_LEAVE_JS = f"""() => {{
-    document.open();
-    location.replace(URL.createObjectURL(new Blob([{json.dumps(_CLOSED_PAGE)}], {{type: 'text/html'}})));
-}}"""
+# Quit swaps in a static page, so that nothing polls the server.
+_LEAVE_JS = f"() => window.leaveFor(URL.createObjectURL(new Blob([{json.dumps(_CLOSED_PAGE)}], {{type: 'text/html'}})))"
 
 
-def build_masthead(follower: Follower, on_quit: Callable[[], None]) -> None:
+def build_masthead(frame: Frame, on_quit: Callable[[], None]) -> None:
     """Add the title, Copy diagnostics and Quit to the page."""
     with gr.Row(equal_height=True):
         gr.HTML("<h1>Trickletune</h1><span>Teach a language model on your own computer.</span>", elem_id="masthead")
@@ -40,10 +37,9 @@ def build_masthead(follower: Follower, on_quit: Callable[[], None]) -> None:
         )
         hide = gr.Button("Hide", size="sm", scale=0, min_width=70, elem_classes="aside")
 
-    def write() -> tuple[str, gr.Row]:
-        view = follower.snapshot()
-        return diagnostics(view.run if view else None), gr.Row(visible=True)
+    def write(visit: Visit) -> tuple[str, gr.Row]:
+        return diagnostics(visit.run), gr.Row(visible=True)
 
-    diagnose.click(write, outputs=[report, shown]).then(None, report, js=_COPY_JS)
+    diagnose.click(write, frame.visit, [report, shown]).then(None, report, js=_COPY_JS)
     hide.click(lambda: gr.Row(visible=False), outputs=shown, show_progress="hidden")
     leave.click(on_quit, queue=False).then(None, js=_LEAVE_JS)

@@ -6,8 +6,8 @@ import gradio as gr
 
 ACTION: dict[str, Any] = {"scale": 0, "min_width": 190, "elem_classes": "step-action"}
 """The options of a button in a `verdict_row`."""
-# `document.open` drops the window's listeners: Gradio's `beforeunload` one would report each unanswered request.
 LEAVE_FOR_JS = "address => { if (address) window.leaveFor(address); }"
+"""Loads the page anew at an address. This and `open_tab_js` call functions of assets/navigation.js."""
 
 
 def verdict_row() -> gr.Row:

@@ -1,18 +1,22 @@
-"""Assembles the page from its five tabs, each of which leads to the next."""
+"""Assembles the page: the projects, the five steps of one project in the user's order, and this computer."""
 
 from collections.abc import Callable
 
 import gradio as gr
+from trickletune.ui.advanced.panel import AdvancedPanel
+from trickletune.ui.checkpoint_choice import CheckpointChoice
+from trickletune.ui.context_line import ContextLine
 from trickletune.ui.data.tab import DataTab
 from trickletune.ui.estimate.tab import EstimateTab
-from trickletune.ui.follower import Follower
-from trickletune.ui.form import Form
+from trickletune.ui.export.tab import ExportTab
+from trickletune.ui.frame import Frame
 from trickletune.ui.hardware.tab import HardwareTab
 from trickletune.ui.masthead import build_masthead
-from trickletune.ui.navigation import next_step
-from trickletune.ui.remembering import remember_choices
+from trickletune.ui.projects.tab import ProjectsTab
+from trickletune.ui.remembering import restore_on_load, save_on_change
 from trickletune.ui.train.tab import TrainTab
 from trickletune.ui.try_tab import TryTab
+from trickletune.ui.visit import TABS, Visit
 
 _DAY_S = 24 * 3600
 
@@ -23,28 +27,42 @@ def build_page(on_quit: Callable[[], None]) -> gr.Blocks:
     Every tab creates its widgets first and connects its handlers afterwards, because a handler takes the whole form as
     its input, including the widgets of later tabs.
     """
-    form, follower = Form(), Follower()
     page = gr.Blocks(title="Trickletune", analytics_enabled=False, delete_cache=(_DAY_S, 7 * _DAY_S))
     with page:
-        build_masthead(follower, on_quit)
-        with gr.Tabs(elem_id="tabs") as tabs:
-            with gr.Tab("Hardware", id="hardware") as hardware_tab:
-                hardware = HardwareTab(follower)
-                next_step("choose a model", "estimate")
-            with gr.Tab("Estimate", id="estimate") as estimate_tab:
-                estimate = EstimateTab(form)
-                next_step("choose the data", "data")
-            with gr.Tab("Data", id="data") as data_tab:
-                data = DataTab(form)
-                next_step("train", "train")
-            with gr.Tab("Train", id="train") as train_tab:
-                train = TrainTab(form, follower)
-            with gr.Tab("Try", id="try") as try_tab:
-                try_out = TryTab(follower)
-        hardware.connect(page, tabs, hardware_tab)
-        estimate.connect(estimate_tab)
-        data.connect(data_tab)
-        train.connect(train_tab)
-        try_out.connect(try_tab)
-        remember_choices(form, page)
+        frame = Frame()
+        build_masthead(frame, on_quit)
+        context, checkpoint = ContextLine(frame), CheckpointChoice(frame)
+        with gr.Tabs(elem_id="tabs") as tab_bar:
+            tabs = {name: gr.Tab(label, id=name) for name, label in TABS.items()}
+        with tabs["projects"]:
+            projects = ProjectsTab(frame)
+        with tabs["data"]:
+            data = DataTab(frame)
+        with tabs["estimate"]:
+            estimate = EstimateTab(frame)
+        with tabs["train"]:
+            train = TrainTab(frame)
+        with tabs["try"]:
+            try_step = TryTab(frame, checkpoint)
+        with tabs["export"]:
+            export = ExportTab(frame, checkpoint)
+        with tabs["hardware"]:
+            hardware = HardwareTab(frame.follower, projects.computer)
+        advanced = AdvancedPanel(frame.form, data.goal)
+
+        opened = restore_on_load(frame, page, tabs, data.goal)
+        turned = tab_bar.select(_note_tab, frame.visit, trigger_mode="multiple", show_progress="hidden", queue=False)
+        # A plan is made only for the tab in view, and also changes with the measured speed and the access token.
+        replanned = [turned.then, hardware.connect(page, tab_bar, tabs["hardware"]), *advanced.connect(opened)]
+        projects.connect(tabs["projects"], opened)
+        data.connect(tabs["data"])
+        estimate.connect(tabs["estimate"], replanned)
+        other_run = train.connect(tabs["train"], estimate.next, replanned)
+        try_step.connect(tabs["try"])
+        export.connect(tabs["export"])
+        context.connect([opened, turned.then, save_on_change(frame), *other_run])
     return page
+
+
+def _note_tab(visit: Visit, selected: gr.SelectData) -> None:
+    visit.open_tab(list(TABS)[selected.index])

@@ -1,44 +1,69 @@
-"""Keeps the page's choices from one visit to the next, as a settings file in the app's folder."""
+"""Fills the page from its project when it loads, and writes every changed choice back to that project."""
 
 from contextlib import suppress
-from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import gradio as gr
-from trickletune.engine.api.recipes import as_file
 from trickletune.engine.errors import UserError
-from trickletune.engine.files import write_atomically
-from trickletune.engine.places import own_folder
-from trickletune.engine.settings import Settings, read_settings_file
-from trickletune.ui.form import Form, Values
+from trickletune.engine.projects.project import stored_settings
+from trickletune.engine.settings import Settings
+from trickletune.ui.form import Values
+from trickletune.ui.frame import Frame
+from trickletune.ui.visit import STEPS, Visit, address_of
+
+# app.css hides the tabs until the page has the class "restored".
+_ARRIVE_JS = """address => {
+    const arrived = new URL(address, location), theme = new URL(location).searchParams.get('__theme');
+    if (theme) arrived.searchParams.set('__theme', theme);
+    history.replaceState(null, '', arrived);
+    window.openTab(arrived.searchParams.get('tab'));
+    document.body.classList.add('restored');
+}"""
 
 
-def _file() -> Path:
-    return own_folder() / "choices.json"
-
-
-def remember_choices(form: Form, page: gr.Blocks) -> None:
-    """Save the form whenever it changes, and restore it when the page loads.
+def restore_on_load(frame: Frame, page: gr.Blocks, tabs: dict[str, gr.Tab], goal: gr.Radio) -> Any:
+    """Open the project that the address names, or else the last one, and return the event after which it is open.
 
     Call this after every tab has added its widgets to the form.
     """
+    form, address, steps = frame.form, gr.Textbox(visible=False), [tabs[step] for step in STEPS]
+
+    def restore(visit: Visit, request: gr.Request) -> dict[Any, Any]:
+        visit.arrive(dict(request.query_params))
+        arrived: dict[Any, Any] = {address: address_of(visit.project, visit.tab)}
+        if visit.project is None:
+            return arrived | {step: gr.Tab(interactive=False) for step in steps}
+        settings = visit.project.settings
+        visit.choices = stored_settings(settings)
+        return arrived | form.values(settings) | {goal: visit.project.goal}
+
+    outputs = [address, goal, *steps, *form.widgets]
+    restored = page.load(restore, frame.visit, outputs, show_progress="hidden", queue=False)
+    restored.then(None, address, js=_ARRIVE_JS)
+    return restored.then
+
+
+def save_on_change(frame: Frame) -> Any:
+    """Save the form whenever it changes, and return the event after which it is saved."""
 
     def save(values: Values) -> None:
-        with suppress(UserError, OSError):  # a value is half typed, or the drive is full: keep the last file
-            settings = replace(form.settings(values), stop_by=None)  # a deadline is meant for one day only
-            write_atomically(_file(), as_file(settings))
+        with suppress(UserError, OSError):  # a value is half typed, or the drive is full: keep the last choices
+            save_choices(values[frame.visit], frame.form.settings(values))
 
-    def restore() -> Any:
-        try:
-            settings = Settings.from_json(read_settings_file(_file()))
-        except UserError:
-            return gr.skip()
-        present = [source for source in settings.all_sources if source.hub or Path(source.path or "").exists()]
-        return form.values(replace(settings, data=None, sources=present))
+    inputs = frame.form.inputs | {frame.visit}
+    return gr.on(frame.form.changes, save, inputs, trigger_mode="always_last", show_progress="hidden").then
 
-    restored = page.load(restore, outputs=form.widgets, show_progress="hidden", queue=False)
-    # app.css hides the tabs until the page has this class.
-    restored.then(None, js="() => { document.body.classList.add('restored'); }")
-    changes = [widget.change for widget in form.widgets]  # type: ignore[attr-defined]
-    gr.on(changes, save, form.inputs, trigger_mode="always_last", show_progress="hidden")
+
+def save_choices(visit: Visit, settings: Settings) -> None:
+    """Write what this page has changed to its project, and turn the Train tab to the next run.
+
+    The other choices are left as they are stored, since another page may have changed them meanwhile.
+    """
+    chosen, known = stored_settings(settings), visit.choices
+    if visit.project is None or chosen == known:
+        return
+    changed = {name for name in chosen.keys() | known.keys() if chosen.get(name) != known.get(name)}
+    others = {name: value for name, value in stored_settings(visit.project.settings).items() if name not in changed}
+    visit.project.choose(Settings.from_json(others | {name: chosen[name] for name in changed & chosen.keys()}))
+    visit.choices = chosen
+    visit.plan_next_run()

@@ -85,6 +85,11 @@ class RunView:
         self.revision += 1
 
     @property
+    def share_done(self) -> float:
+        """The share of its planned updates that the run has made."""
+        return len(self.steps) / max(1, self.planned_steps)
+
+    @property
     def is_finished(self) -> bool:
         return isinstance(self.ending, events.RunFinished)
 

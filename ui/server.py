@@ -24,7 +24,7 @@ from trickletune.ui.instance import Instance
 from trickletune.ui.transfers import close_transfers, open_transfers
 
 _FONTS = ("system-ui", "-apple-system", "Segoe UI", "sans-serif")  # Gradio's default fonts come from another host
-_SCRIPTS = ("answers.js", "typed_ids.js")
+_SCRIPTS = ("answers.js", "navigation.js", "typed_ids.js")
 _QUIT_DELAY_S = 1.5  # lets the answer to Quit reach the page before the server closes
 
 

@@ -7,8 +7,9 @@ and two browser tabs never share anything but the files.
 
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 from urllib.parse import urlencode
 
 from trickletune.engine.app_files import read_cache_file
@@ -36,9 +37,9 @@ def _last_place_file() -> Path:
     return own_folder() / "last-place.json"
 
 
-def address_of(project: Project | None, tab: str | None = None) -> str:
+def address_of(project: Project | None, tab: str | None = None, run: Run | None = None) -> str:
     """Return the address that opens a project, relative to the page. Without a tab, it opens where it was left."""
-    query = {"project": project and project.id, "tab": tab}
+    query = {"project": project and project.id, "tab": tab, "run": run and run.folder.name}
     return "?" + urlencode({name: value for name, value in query.items() if value})
 
 
@@ -51,6 +52,8 @@ class Visit:
     chosen_run: Run | None = None
     is_planning: bool = True
     """Whether the Train tab shows the next run's plan, rather than the chosen run."""
+    choices: dict[str, Any] = field(default_factory=dict)
+    """The project's stored settings as this page last read or wrote them, which shows what it has changed since."""
     problem: str = ""
     """Why the project that the address names could not be opened."""
 
@@ -89,6 +92,11 @@ class Visit:
                 runs = self.project.runs if self.project else []
             self.chosen_run = next(iter(runs), None)
         return self.chosen_run
+
+    def require_run(self) -> Run:
+        if (run := self.run) is None:
+            raise UserError("This project has no run yet. Start one on the Train tab.")
+        return run
 
     def show_run(self, run: Run) -> None:
         self.chosen_run, self.is_planning = run, False

@@ -189,6 +189,14 @@ def guess_tokens(
     return replace(planner, settings=replace(settings, seq_len=limit)), replace(summary, limit=limit)
 
 
+def counted_chat_format(settings: Settings) -> str | None:
+    """Return the chat format that a run would use, if its data has been tokenised already."""
+    if settings.all_sources and has_tokenizer(settings.model):
+        with suppress(NotPrepared):
+            return _tokenised(settings, build=False)[2].chat_format
+    return None
+
+
 def planner_for(settings: Settings, tokenise: bool = True) -> tuple[Planner, list[str]]:
     """Return the best-informed planner that needs no download, and a sentence about each thing that it guessed.
 

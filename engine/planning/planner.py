@@ -27,7 +27,7 @@ from trickletune.engine.planning.length_limit import automatic_limit, cut_text
 from trickletune.engine.planning.memory import device_parts, host_bytes, phase_peaks, scratch_bytes
 from trickletune.engine.planning.notes import plan_notes
 from trickletune.engine.planning.remedies import Remedy, find_remedies
-from trickletune.engine.planning.shapes import ModelShape
+from trickletune.engine.planning.shapes import FAMILIES, ModelShape
 from trickletune.engine.planning.speed import update_seconds
 from trickletune.engine.planning.wording import approval, refusal
 from trickletune.engine.planning.workload import Sizes, TypicalUpdate, Workload, stored_bytes, with_trained_base_weights
@@ -223,6 +223,12 @@ class Planner:
             layout=layout,
         )
 
+    def plan_elsewhere(self) -> Plan:
+        """Return the plan for another computer, where a model of an unlisted family cannot be tried first."""
+        family = self.shape.model_type
+        untested = None if family in FAMILIES else f"It may not train: {family} is an untested family."
+        return self.plan().blocked_by(untested)
+
     def require_fit(self) -> Plan:
         """Return the plan, or raise its verdict as a `UserError` if it does not fit."""
         plan = self.plan()
@@ -317,8 +323,7 @@ class Planner:
         if self.lengths is None or (counts := self._counts) is None:
             return settings.steps
         assert settings.batch
-        training = max(1, round(counts.own * counts.oversampling * (1 - (settings.holdout or 0)))) + counts.replayed
-        training += ((settings.fact_repeats or 1) - 1) * counts.repeatable
+        training = counts.epoch_size(settings.holdout or 0, settings.fact_repeats or 1)
         by_tokens = settings.max_tokens and math.ceil(settings.max_tokens / settings.batch / self.lengths.mean())
         steps = min(filter(None, [settings.steps, by_tokens]), default=None)
         return total_updates(training, settings.batch, settings.epochs, steps)

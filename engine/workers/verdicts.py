@@ -48,8 +48,7 @@ def checked_plan(planner: Planner) -> Plan:
     settings, family = planner.settings, planner.shape.model_type
     require_learning(settings)
     if settings.computer:
-        untested = None if family in FAMILIES else f"It may not train: {family} is an untested family."
-        return planner.plan().blocked_by(untested)
+        return planner.plan_elsewhere()
     home()  # refuses if its drive is gone
     if family not in FAMILIES and (problem := _family_problem(json.dumps(fetch_config(settings.model)))):
         raise UserError(problem)

@@ -12,6 +12,10 @@ import psutil
 import pytest
 from playwright.sync_api import Error as PlaywrightError
 from playwright.sync_api import expect, sync_playwright
+from trickletune.engine.projects.goals import GOALS
+from trickletune.engine.projects.shelf import create_project, suggested_name
+from trickletune.engine.settings import Settings
+from trickletune.ui.visit import address_of
 
 from tests.support.commands import COMMAND, assume_speed_tested
 from tests.support.ports import free_port
@@ -32,6 +36,8 @@ _FLAGS = [
     "--disable-gpu",
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 ]
+
+SCREEN = {"width": 1366, "height": 768}
 
 expect.set_options(timeout=PATIENCE_S * 1000)
 
@@ -92,18 +98,21 @@ def _close_app(process, test_folder, stop_runs, kill_workers=False):
 
 @contextlib.contextmanager
 def open_page(address, **context):
-    """Yield the page in a new Chromium. Fail if it logs an error or asks another host for anything."""
+    """Yield the page in a new Chromium, at that address of the app.
+
+    Fail if it logs an error or asks another host for anything.
+    """
     chromium = next(filter(None, map(shutil.which, _BROWSERS)), None)
     if chromium is None:
         (pytest.fail if os.environ.get("CI") else pytest.skip)("Chromium is not installed")
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium, args=_FLAGS)
-        page = browser.new_page(viewport={"width": 1280, "height": 720}, **context)
+        page = browser.new_context(viewport=SCREEN, **context).new_page()
         page.set_default_timeout(PATIENCE_S * 1000)
         faults = page.faults = []
 
         def check_request(request):
-            if not request.url.startswith((address, "blob:", "data:")):
+            if not request.url.startswith((address.partition("?")[0], "blob:", "data:")):
                 faults.append(f"request to {request.url}")
 
         page.on("request", check_request)
@@ -157,3 +166,72 @@ def pick(page, label, option):
     page.locator(f'input[aria-label="{label}"]').click()
     page.get_by_role("option", name=option, exact=True).click()
     page.keyboard.press("Escape")
+
+
+def project_page(tab, model, data=None, name="Test", **settings):
+    """Make a project, and return the query that opens it on that tab. Without `data`, it has the first sample."""
+    sources = [data or GOALS["voice"].sample]
+    project = create_project(suggested_name(name), settings=Settings(model=str(model), sources=sources, **settings))
+    return address_of(project, tab)
+
+
+def first_project(tab):
+    """Return the query that opens the first project, which holds the runs that commands made, on that tab."""
+    return f"?project=first&tab={tab}"
+
+
+def open_tab(page, label):
+    page.get_by_role("tab", name=label, exact=True).click()
+
+
+def click(page, button):
+    page.get_by_role("button", name=button, exact=True).click()
+
+
+def leave_by(page, control):
+    """Click what opens another project, and wait for the new page. Requests that this cuts off are no faults."""
+    assert not page.faults, page.faults
+    page.evaluate("window.isOldPage = true")
+    control.click()
+    page.wait_for_function("!window.isOldPage && document.body?.classList.contains('restored')")
+    page.faults.clear()
+
+
+def new_project(page, name):
+    """Make a project from the Projects tab, which leads to its Data tab."""
+    open_tab(page, "Projects")
+    type_in(page.get_by_placeholder("Name it"), name)
+    leave_by(page, page.get_by_role("button", name="New project"))
+    expect(page.locator("#context")).to_contain_text(name)
+
+
+def drop_file(page, file):
+    page.locator("#upload input[type=file]").set_input_files(file)
+
+
+def setting(page, name):
+    """Return the control of a setting, by the setting's own name."""
+    return page.locator(f"#setting-{name}").locator("input, textarea")
+
+
+def toggle_advanced(page):
+    page.get_by_role("button", name=re.compile("^Advanced")).click()
+
+
+def set_advanced(page, **values):
+    """Type settings into the Advanced panel, and close it again."""
+    toggle_advanced(page)
+    for name, value in values.items():
+        type_in(setting(page, name), str(value))
+    toggle_advanced(page)
+
+
+def expect_in_view(page, *parts):
+    """Check that each part can be seen whole without scrolling, and that nothing lies on top of its middle."""
+    page.evaluate("window.scrollTo(0, 0)")
+    for part in parts:
+        expect(part).to_be_in_viewport(ratio=1)
+        assert part.evaluate("""part => {
+            const { x, y, width, height } = part.getBoundingClientRect();
+            return part.contains(document.elementFromPoint(x + width / 2, y + height / 2));
+        }""")

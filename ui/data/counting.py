@@ -2,7 +2,6 @@
 
 import traceback
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 
 from trickletune.engine.data.store import TokenStore
@@ -16,6 +15,7 @@ from trickletune.engine.tasks import Progress, TaskKilled
 from trickletune.engine.weights.hub import fetch_tokenizer
 from trickletune.ui import markup
 from trickletune.ui.charts import Figure, lengths_figure
+from trickletune.ui.events import with_progress
 
 _OUTCOMES = ("duplicate", "shortened", "skipped")
 
@@ -32,36 +32,37 @@ class Count:
 
 
 class Counter:
-    """Counts on a thread, and gives up as soon as a newer count begins."""
+    """Counts one page's data on a thread, and gives up as soon as that page begins a newer count."""
 
     def __init__(self) -> None:
         self._latest = object()
 
     def count(self, settings: Settings) -> Iterator[Count | None]:
-        """Yield progress and then the result. The last value is None instead if a newer count has begun."""
+        """Yield progress and then the result. Once a newer count has begun, each value is None instead."""
         token = self._latest = object()
-        rows = 0.0
 
-        def on_progress(done: float, total: float) -> None:
-            nonlocal rows
-            rows = done
-            if self._latest is not token:
-                raise Stopped
+        def work(on_progress: Progress) -> Count:
+            def unless_outdated(done: float, total: float) -> None:
+                if self._latest is not token:
+                    raise Stopped
+                on_progress(done, total)
 
-        with ThreadPoolExecutor(1) as thread:
-            result = thread.submit(_count, settings, on_progress)
-            shown = None
-            while not result.done():
-                if shown != rows and self._latest is token:
-                    shown = rows
-                    so_far = f" {rows:,.0f} so far." if rows else ""
-                    yield Count(markup.verdict("info", f"Counting the rows...{so_far}") + markup.progress_bar(0, 0))
-                wait([result], timeout=0.3)
-        yield result.result() if self._latest is token else None
+            return _count(settings, unless_outdated)
+
+        def draw(rows: float, total: float) -> Count | None:
+            so_far = f" {rows:,.0f} so far." if rows else ""
+            counting = markup.verdict("info", f"Counting the rows...{so_far}") + markup.progress_bar(0, 0)
+            return Count(counting) if self._latest is token else None
+
+        result = yield from with_progress(work, draw)
+        yield result if self._latest is token else None
 
 
 def _count(settings: Settings, on_progress: Progress) -> Count:
     """Tokenise the data and describe it. Without a tokenizer, the lengths are guessed from the text."""
+    if not settings.all_sources:
+        advice = "Say what you want to teach, and drop your file below."
+        return Count(markup.verdict("info", "Add the examples that it should learn from.", [advice]))
     try:
         try:
             fetch_tokenizer(settings.model)
@@ -96,6 +97,8 @@ def _describe(settings: Settings, planner: Planner, store: TokenStore | None, su
     else:
         counts = ", ".join(f"{report.count(outcome):,} {outcome}" for outcome in _OUTCOMES)
         warnings = list(filter(None, [report.warning, cut_text(planner.whole_lengths, summary.limit)]))
+        if len(names := [source.name for source in settings.all_sources]) > 1:
+            sides.insert(0, f"It learns from all {len(names)} of these: {', '.join(names)}.")
         verdict = markup.verdict("info" if warnings else "good", f"{report.lines()[0]} {counts}.", [*sides, *warnings])
     lines = [*map(str, report.findings), *report.notes]
     if summary.full_lengths:

@@ -10,7 +10,7 @@ from trickletune.engine.methods import LORA
 from trickletune.engine.planning.catalogue import catalogue, size_label
 from trickletune.engine.planning.planner import Plan, Planner
 from trickletune.engine.planning.remedies import remedy_text
-from trickletune.engine.planning.shapes import FAMILIES
+from trickletune.engine.projects.goals import FIRST_MODEL
 from trickletune.ui import markup
 from trickletune.ui.charts import chart, memory_figure
 from trickletune.ui.estimate import views
@@ -19,7 +19,6 @@ from trickletune.ui.events import on_any
 from trickletune.ui.form import Form, Values
 from trickletune.ui.methods import METHOD_TEXTS
 
-FIRST_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # small enough that a first run takes minutes on any computer
 _LABEL_SEPARATOR = " \u00b7 "
 _MAX_REMEDIES = 4
 
@@ -42,12 +41,18 @@ def model_choices(
 class Estimator(ABC):
     """Holds the widgets and handlers that both estimators share. A subclass adds its own inputs and a planner.
 
-    `local` says whether the user may choose the computer that the app runs on. `controls` lists the widgets whose
-    change calls for a new estimate.
+    The subclass calls each `build_` method once, in the order of its own layout. `controls` lists the widgets whose
+    values an estimate needs.
     """
 
-    def __init__(self, form: Form, local: bool, model_help: str) -> None:
+    def __init__(self, form: Form) -> None:
         self.form = form
+        self.controls: list[Any] = []
+        self._remedies = gr.State([])
+
+    def build_choices(self, local: bool, model_help: str) -> None:
+        """Create the model, method, computer and memory limit. `local` says whether this computer may be chosen."""
+        form = self.form
         with gr.Row():
             self.model = gr.Dropdown(
                 model_choices(),
@@ -66,21 +71,25 @@ class Estimator(ABC):
                 scale=5,
                 min_width=430,
             )
-            self.computer = ComputerChoice(local)
+            self.computer = ComputerChoice(form, local)
             limit = form.add_control("memory_gib", "Memory limit", info="In GiB.", scale=1, min_width=160)
         self.computer.build_details()
         method.change(lambda name: gr.Radio(info=METHOD_TEXTS[name].advice), method, method, show_progress="hidden")
         # When the box loses focus, Gradio takes the whole label for a typed value, so the id is cut out of it again.
         form.bind("model", self.model, lambda label: label.partition(_LABEL_SEPARATOR)[0])
         form.bind("method", method)
-        self.controls: list[Any] = [self.model, method, limit, *self.computer.widgets.values()]
-        self._remedies = gr.State([])
+        self.controls += [self.model, method, limit, *self.computer.widgets.values()]
 
-    def build_results(self) -> None:
-        """Create the verdict, the buttons for its remedies, the memory chart and the sections that can be opened."""
+    def build_verdict(self) -> None:
         self._verdict = gr.HTML(markup.verdict("info", "Working it out..."), elem_id="estimate")
+
+    def build_remedies(self) -> None:
+        """Create the buttons for the changes that would make a run fit."""
         with gr.Row():
             self._buttons = [gr.Button(visible=False, size="md") for _ in range(_MAX_REMEDIES)]
+
+    def build_details(self) -> None:
+        """Create the memory chart, the list of needs and the sections that can be opened."""
         with gr.Row():
             with gr.Column(scale=6):
                 self._chart = chart("memory-chart")
@@ -102,24 +111,24 @@ class Estimator(ABC):
     def planner(self, values: Values) -> tuple[Planner, list[str]]:
         """Return a planner for the widgets' values, and notes on anything that had to be guessed."""
 
-    def plan(self, planner: Planner, values: Values) -> Plan:
-        """Return the plan for another computer, where a model of an unlisted family cannot be tried."""
-        family = planner.shape.model_type
-        return planner.plan().blocked_by(
-            None if family in FAMILIES else f"It may not train: {family} is an untested family."
-        )
+    @abstractmethod
+    def plan(self, planner: Planner) -> Plan:
+        """Return the planner's plan, with anything that stands in the way of the run."""
 
     def is_on_disk(self, model: str) -> bool:
         """Return whether the model needs no download."""
         return False
 
+    def is_in_view(self, values: Values) -> bool:
+        """Return whether the user can see the estimate. One that is out of sight is not computed."""
+        return True
+
     @property
     def inputs(self) -> set[Any]:
         return self.form.inputs | set(self.controls)
 
-    def connect_estimate(self, also_on: list[Any]) -> None:
-        """Estimate again after any change, and on each trigger in `also_on`. The form must be complete by now."""
-        triggers = [*also_on, *(control.change for control in self.controls)]
+    def connect_estimate(self, triggers: list[Any]) -> None:
+        """Estimate again on each of these triggers. The form must be complete by now."""
         results = [self._verdict, self._chart, self._needs, self._remedies, *self._buttons]
         options: dict[str, Any] = {"trigger_mode": "always_last", "show_progress": "minimal"}
         on_any(triggers, self._estimate, self.inputs, results, show_progress_on=self._verdict, **options)
@@ -136,11 +145,13 @@ class Estimator(ABC):
             on_any(triggers, handler, self.inputs | {is_open}, outputs, **options)
             opened.then(handler, self.inputs | {is_open}, outputs, show_progress="minimal")
 
-    def _estimate(self, values: Values) -> list[Any]:
+    def _estimate(self, values: Values) -> Any:
         """Plan the run. If it does not fit, offer a button for each remedy that the form can express."""
+        if not self.is_in_view(values):
+            return gr.skip()
         try:
             planner, guesses = self.planner(values)
-            plan = self.plan(planner, values)
+            plan = self.plan(planner)
             needs = views.needs(planner, plan, self.is_on_disk(planner.settings.model))
         except (UserError, OSError) as error:
             return [markup.failure(error), None, "", [], *(gr.Button(visible=False) for _ in self._buttons)]
@@ -161,7 +172,7 @@ class Estimator(ABC):
         """Return the handler that draws a section while it is open. Errors go to `note`, or else to `view`."""
 
         def handle(values: Values) -> Any:
-            if not values[is_open]:
+            if not (values[is_open] and self.is_in_view(values)):
                 return gr.skip()
             try:
                 drawn = draw(self.planner(values)[0])

@@ -6,9 +6,11 @@ from urllib.parse import urlencode
 
 import gradio as gr
 import numpy as np
+from trickletune.engine.errors import UserError
+from trickletune.engine.hardware.data_sheets import described_target
 from trickletune.engine.planning.catalogue import public_shape
 from trickletune.engine.planning.outlook import EXAMPLES, LENGTH
-from trickletune.engine.planning.planner import Planner
+from trickletune.engine.planning.planner import Plan, Planner
 from trickletune.engine.settings import Rule
 from trickletune.ui.estimate.panel import Estimator
 from trickletune.ui.events import on_any
@@ -22,13 +24,16 @@ class PublicEstimator(Estimator):
     """An estimator for a described computer and a described data set, whose choices can be shared as a link."""
 
     def __init__(self) -> None:
-        super().__init__(Form(), local=False, model_help="Or type any public Hugging Face id, and press Enter.")
+        super().__init__(Form())
+        self.build_choices(local=False, model_help="Or type any public Hugging Face id, and press Enter.")
         with gr.Row():
             self._examples = gr.Number(EXAMPLES, label="Examples", info="How many you have.", min_width=120)
             length = gr.Textbox(str(LENGTH), label="Length", info="Tokens in each; 4 make 3 words.", min_width=120)
             self.form.bind("seq_len", length)
             self.controls += [self._examples, length, self.form.add_control("epochs", "Epochs")]
-        self.build_results()
+        self.build_verdict()
+        self.build_remedies()
+        self.build_details()
         with gr.Accordion("Advanced", open=False), gr.Row():
             labels = {"rank": "Rank", "targets": "Layers", "batch": "Batch"}
             self.controls += [self.form.add_control(name, label) for name, label in labels.items()]
@@ -39,16 +44,20 @@ class PublicEstimator(Estimator):
 
     def connect(self, page: gr.Blocks) -> None:
         opened = page.load(self._from_link, outputs=list(self._by_query_name.values()), show_progress="hidden")
-        self.connect_estimate([opened.then])
         triggers = [opened.then, *(control.change for control in self.controls)]
+        self.connect_estimate(triggers)
         on_any(triggers, self._to_link, self.inputs, self._link, trigger_mode="always_last", show_progress="hidden")
 
     def planner(self, values: Values) -> tuple[Planner, list[str]]:
         """Return a planner for the chosen computer, with so many examples of the same length."""
-        settings, target = self.form.settings(values), self.computer.target(values)
-        assert target, "the public estimator does not offer this computer"
+        settings = self.form.settings(values)
+        if (target := described_target(settings.computer)) is None:
+            raise UserError("No computer is chosen. Pick one from the list.")
         lengths = np.full(_EXAMPLES_RULE.check("examples", values[self._examples]), settings.seq_len or LENGTH)
         return Planner(settings, public_shape(settings.model), target, lengths), []
+
+    def plan(self, planner: Planner) -> Plan:
+        return planner.plan_elsewhere()
 
     def _to_link(self, values: Values, request: gr.Request) -> str:
         """Return a link whose query holds every choice that differs from its default."""

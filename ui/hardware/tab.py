@@ -9,7 +9,7 @@ import gradio as gr
 import psutil
 from trickletune.engine.errors import UserError
 from trickletune.engine.hardware.computer import describe_computer
-from trickletune.engine.hardware.diagnoses import diagnose
+from trickletune.engine.hardware.diagnoses import Diagnosis, diagnose
 from trickletune.engine.hardware.ownership import any_device_in_use, tested_when_idle
 from trickletune.engine.hardware.target import Target, find_target, speed_facts
 from trickletune.engine.hardware.torch_builds import install_cuda_build
@@ -21,12 +21,17 @@ from trickletune.ui.follower import Follower
 from trickletune.ui.hardware.checking import ComputerCheck
 from trickletune.ui.hardware.storage import Storage
 from trickletune.ui.ollama_offer import OllamaOffer
+from trickletune.ui.visit import TABS
+
+_TESTING = "Testing this computer's speed, for about fifteen seconds..."
 
 
 class HardwareTab:
     """Shows the computer's parts, its speed and any problems with its GPU, and holds the check and Storage."""
 
-    def __init__(self, follower: Follower) -> None:
+    def __init__(self, follower: Follower, summary: gr.HTML) -> None:
+        """`summary` is the first screen's line about this computer."""
+        self._summary = summary
         self._speed_test_lock = threading.Lock()
         self._verdict = gr.HTML(markup.verdict("info", "Looking at this computer..."), elem_id="hardware")
         self._diagnoses = gr.HTML(elem_id="diagnoses")
@@ -38,11 +43,13 @@ class HardwareTab:
             self._retest = gr.Button("Test the speed again", size="sm", scale=0, min_width=170, elem_classes="aside")
         self._check = ComputerCheck()
         self._storage = Storage(follower)
-        self._timer = gr.Timer(2)
+        self._timer = gr.Timer(2, active=False)
+        """It refreshes the meters, and runs only while this tab is in view."""
+        self._speed = gr.State("")
 
-    def connect(self, page: gr.Blocks, tabs: gr.Tabs, tab: gr.Tab) -> None:
-        """Connect the handlers. The meters are refreshed only while this tab is in view."""
-        shown = [self._verdict, self._diagnoses, self._enable, self._facts, self._gauges]
+    def connect(self, page: gr.Blocks, tabs: gr.Tabs, tab: gr.Tab) -> Any:
+        """Connect the handlers, and return the event after which the speed may be known."""
+        shown = [self._verdict, self._diagnoses, self._enable, self._facts, self._gauges, self._summary, self._speed]
         options: dict[str, Any] = {"show_progress": "hidden", "concurrency_limit": None}
         unloaded = self._ollama.connect([page.load, tab.select])
         on_any([page.load, unloaded, self._check.connect()], self._describe, outputs=shown, **options)
@@ -50,6 +57,7 @@ class HardwareTab:
         self._enable.click(self._enable_gpu, outputs=shown, show_progress="hidden")
         self._timer.tick(_gauges, outputs=self._gauges, show_progress="hidden", queue=False)
         tabs.select(_timer_for_tab, outputs=self._timer, show_progress="hidden", queue=False)
+        return self._speed.change
 
     @repeat_property_updates
     def _describe(self, retest: bool = False) -> Iterator[dict[Any, Any]]:
@@ -57,8 +65,8 @@ class HardwareTab:
         yield {self._facts: markup.facts(describe_computer().facts()), self._gauges: _gauges()}
         try:
             if retest or not find_target().rates:
-                testing = markup.verdict("info", "Testing this computer's speed, for about fifteen seconds...")
-                yield {self._verdict: testing + markup.progress_bar(0, 0)}
+                testing = markup.verdict("info", _TESTING)
+                yield {self._verdict: testing + markup.progress_bar(0, 0), self._summary: markup.hint(_TESTING)}
                 with self._speed_test_lock:  # another page may have just done it
                     if retest or not find_target().rates:
                         tested_when_idle(find_target())
@@ -66,20 +74,22 @@ class HardwareTab:
         except (UserError, OSError) as error:
             with suppress(UserError, OSError):  # the diagnoses may say why
                 yield self._report(find_target())
-            yield {self._verdict: markup.failure(error)}
+            yield dict.fromkeys([self._verdict, self._summary], markup.failure(error))
 
     def _report(self, target: Target) -> dict[Any, Any]:
         """Return the verdict, the problems that were found and the list of facts."""
         computer = describe_computer()
         diagnoses = list(diagnose(computer, target))
         where = "the processor" if target.traits.is_cpu else target.name
-        headline = f"Ready to train on {where}, with {target.free_bytes / GIB:.1f} GiB of memory free."
+        headline = ready = f"Ready to train on {where}, with {target.free_bytes / GIB:.1f} GiB of memory free."
         details: list[str] = []
         if target.rates:
             prospects = outlook(target)
             headline, details = f"{headline} Tier: {prospects.tier}.", prospects.lines
         return {
             self._verdict: markup.verdict("good", headline, details),
+            self._summary: _summary(ready, diagnoses),
+            self._speed: repr(target.rates),
             self._diagnoses: "".join(markup.verdict("bad", found.problem, [found.remedy]) for found in diagnoses),
             self._enable: gr.Button(visible=any(found.cured_by_cuda_build for found in diagnoses)),
             self._facts: markup.facts([*computer.facts(), *speed_facts(target)]),
@@ -104,8 +114,15 @@ class HardwareTab:
             yield from self._describe()
 
 
+def _summary(ready: str, diagnoses: list[Diagnosis]) -> str:
+    """Return one line on the computer or, if something is wrong with it, the first such thing."""
+    if diagnoses:
+        return markup.verdict("bad", diagnoses[0].problem, ["The Hardware tab says what to do."])
+    return markup.hint(f"This computer: {ready} The Hardware tab has the details.")
+
+
 def _timer_for_tab(selected: gr.SelectData) -> gr.Timer:
-    return gr.Timer(active=selected.index == 0)
+    return gr.Timer(active=selected.value == TABS["hardware"])
 
 
 def _gauges() -> str:

@@ -13,6 +13,7 @@ from trickletune.ui.charts import LIMIT_LINE, ORANGE, TEAL, Figure, figure
 from trickletune.ui.run_view import RunView
 
 MOST_POINTS = 1000
+_COMPARED_STYLES = ((TEAL, "solid", "diamond"), (ORANGE, "dash", "circle"))
 
 Series = NDArray[np.float64]
 
@@ -55,28 +56,40 @@ def _by_update(view: RunView, traces: list[Any], title: str, height: int = 190, 
     return figure(traces, view.run.folder.name, height=height, xaxis=xaxis, yaxis=yaxis, **layout)
 
 
-def loss_chart(view: RunView, others: Mapping[str, Sequence[Step]]) -> Figure | None:
-    """Draw the training and held-out losses. `others` are earlier runs' steps, to draw alongside."""
+def _held_out_line(view: RunView, name: str, colour: str, symbol: str = "diamond") -> Any:
+    return go.Scatter(
+        x=[event.step for event in view.evals],
+        y=[event.loss for event in view.evals],
+        name=name,
+        mode="lines+markers",
+        line={"color": colour, "dash": "dot"},
+        marker={"size": 9, "symbol": symbol},
+    )
+
+
+def loss_chart(view: RunView) -> Figure | None:
+    """Draw the training and held-out losses."""
     if not view.steps and not view.evals:
         return None
     losses = _series(step.loss for step in view.steps)
     traces = [
         _line(view.steps, losses, "Each update", line={"color": TEAL, "width": 1}, opacity=0.45),
-        go.Scatter(
-            x=[event.step for event in view.evals],
-            y=[event.loss for event in view.evals],
-            name="Held-out examples",
-            mode="lines+markers",
-            line={"color": ORANGE, "dash": "dot"},
-            marker={"size": 9, "symbol": "diamond"},
-        ),
+        _held_out_line(view, "Held-out examples", ORANGE),
         _line(view.steps, _smoothed(losses), "Smoothed", mode="lines", line={"color": TEAL, "width": 3}),
     ]
-    for name, steps in others.items():
-        smoothed = _smoothed(_series(step.loss for step in steps))
+    return _by_update(view, traces, "Loss (lower is better)", 270, showlegend=True)
+
+
+def comparison_chart(views: Mapping[str, RunView]) -> Figure | None:
+    """Draw two runs' smoothed and held-out losses, by their names."""
+    traces = []
+    for (name, view), (colour, dash, symbol) in zip(views.items(), _COMPARED_STYLES, strict=False):
         as_text = escape(name, quote=False)  # Plotly reads a few HTML tags in a name, and links are among them
-        traces.append(_line(steps, smoothed, as_text, mode="lines", line={"dash": "dash"}))
-    return _by_update(view, traces, "Loss (lower is better)", 290, showlegend=True)
+        smoothed = _smoothed(_series(step.loss for step in view.steps))
+        traces.append(_line(view.steps, smoothed, as_text, mode="lines", line={"color": colour, "dash": dash}))
+        traces.append(_held_out_line(view, f"{as_text}, held out", colour, symbol))
+    longest = max(views.values(), key=lambda view: len(view.steps))
+    return _by_update(longest, traces, "Loss (lower is better)", 270, showlegend=True) if longest.steps else None
 
 
 def detail_charts(view: RunView) -> list[Figure | None]:

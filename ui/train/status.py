@@ -2,6 +2,7 @@
 
 import math
 import time
+from contextlib import suppress
 from itertools import pairwise
 
 from trickletune.engine.errors import UserError
@@ -36,20 +37,16 @@ def run_status(view: RunView) -> str:
     if view.read_error:
         return markup.verdict("bad", view.read_error, ["The run is still training, and will be shown again."])
     if view.stopping and view.phase != "write":
-        return markup.verdict("info", "Saving what it has learned so far...") + markup.progress_bar(0, 0)
+        return markup.waiting("Saving what it has learned so far")
     if view.steps and view.phase in ("train", "evaluate"):
-        return _training(view) + _block_strip(view)
+        return _training(view)
     details = []
     if view.phase in ("download", "fingerprint", "convert", "write") and view.total:
         details.append(f"{size_text(view.done)} of {size_text(view.total)}.")
         if view.done > view.done_before and view.phase_s > 1:
             rate = (view.done - view.done_before) / view.phase_s
             details[0] += f" About {duration_text((view.total - view.done) / rate)} left."
-    return (
-        markup.verdict("info", f"{view.message}...", details)
-        + markup.progress_bar(view.done, view.total)
-        + _block_strip(view)
-    )
+    return markup.verdict("info", f"{view.message}...", details) + markup.progress_bar(view.done, view.total)
 
 
 def _training(view: RunView) -> str:
@@ -68,9 +65,9 @@ def _training(view: RunView) -> str:
     return markup.verdict("info", headline, [detail]) + markup.progress_bar(done, total)
 
 
-def _block_strip(view: RunView) -> str:
+def block_strip(view: RunView) -> str:
     """Draw a cell for each decoder block, marking those in memory, the one at work and the elevator's."""
-    if view.phase not in ("train", "evaluate") or not view.blocks:
+    if view.ending or view.phase not in ("train", "evaluate") or not view.blocks:
         return ""
     working, backward = view.activity or (-1, False)
     trained = view.stage.trained if view.stage else []
@@ -98,7 +95,7 @@ def _block_strip(view: RunView) -> str:
 def _ending(view: RunView, ending: Ending) -> str:
     """Say how the run ended, and what to do next."""
     if isinstance(ending, RunFailed):
-        safe = "Your data and the model are unchanged. Click Start to try again."
+        safe = "Your data and the model are unchanged. Click Plan a new run to try again."
         if view.can_resume:
             safe = "Its checkpoints are safe. Click Resume to carry on from the last one."
         return markup.verdict("bad", ending.message, [safe])
@@ -110,10 +107,19 @@ def _ending(view: RunView, ending: Ending) -> str:
             return markup.verdict("info", f"Ended after {len(view.steps):,} updates, but its result is not there.")
         return markup.verdict("info", "Stopped before the first update, so nothing was learned.")
     result = Result(view.run, tuned_weights)
-    saved = "The new model is in" if view.run.model else "The adapter, which holds what the model learned, is in"
     tone, headline = _outcome(view, ending, result)
-    details = [_advice(view), f"The result is {result.description}.", f"{saved} {tuned_weights}"]
+    details = [_advice(view), f"The result is {result.description}."]
     return markup.verdict(tone, headline, filter(None, details))
+
+
+def result_place(view: RunView) -> str:
+    """Say which folder holds an ended run's result, if it has one."""
+    with suppress(UserError, OSError):  # the status says what cannot be read
+        if view.ending and view.run.model:
+            return f"The new model is in {view.run.model}"
+        if view.ending and view.run.adapter:
+            return f"The adapter, which holds what the model learned, is in {view.run.adapter}"
+    return ""
 
 
 def _outcome(view: RunView, ending: Ending, result: Result) -> tuple[markup.Tone, str]:
@@ -146,7 +152,7 @@ def _recalls_enough(view: RunView) -> bool:
 def _advice(view: RunView) -> str:
     """Say what the curves and the recall suggest doing next."""
     if view.run.settings.preset == "quick" and view.trend in ("too early", "learning", "levelled off"):
-        return "That was a quick test. For the real run, choose Balanced below and click Start."
+        return "That was a quick test. For the real run, click Plan a new run and choose Balanced."
     if view.recall and view.trend != "diverging":
         return "" if _recalls_enough(view) else "If it should give them word for word, click Train more."
     return _TRENDS[view.trend].replace("It is learning.", "It was still learning, so Train more may help.")

@@ -7,6 +7,7 @@ from typing import Any
 import gradio as gr
 from trickletune.engine.api.recipes import as_command, as_file, as_python
 from trickletune.engine.errors import UserError
+from trickletune.engine.hardware.data_sheets import described_target
 from trickletune.engine.settings import Settings, read_settings_file
 from trickletune.engine.units import MIB
 from trickletune.ui import markup
@@ -15,7 +16,7 @@ from trickletune.ui.transfers import discard_uploads, transfer_folder
 
 
 class Sharing:
-    """The Estimate tab's section "Save, load or copy these settings"."""
+    """The Advanced panel's section "Save, load or copy these settings"."""
 
     def __init__(self, form: Form) -> None:
         self._form = form
@@ -27,21 +28,18 @@ class Sharing:
             self._command = gr.Textbox(label="Command", buttons=["copy"], interactive=False, max_lines=4)
             self._python = gr.Textbox(label="Python", buttons=["copy"], interactive=False, lines=4)
 
-    def connect(self) -> Any:
-        """Connect the handlers, and return the event after which any setting may have changed."""
+    def connect(self) -> None:
         form = self._form
-        loaded = self._load.upload(self._load_file, self._load, [self._message, *form.widgets], show_progress="hidden")
-        changes = [widget.change for widget in form.widgets]  # type: ignore[attr-defined]
+        self._load.upload(self._load_file, self._load, [self._message, *form.widgets], show_progress="hidden")
         written = [self._save, self._command, self._python]
         gr.on(
-            [self._section.expand, *changes],
+            [self._section.expand, *form.changes],
             self._write,
             form.inputs,
             written,
             trigger_mode="always_last",
             show_progress="hidden",
         )
-        return loaded.then
 
     def _write(self, values: Values) -> tuple[gr.DownloadButton, str, str]:
         """Write the form's settings to a file to download, and return it with the command and the Python."""
@@ -64,6 +62,7 @@ class Sharing:
                 )
             given = read_settings_file(Path(upload))
             settings = Settings.from_json(given)
+            described_target(settings.computer)  # refuses one that the form could not show
         except (UserError, OSError) as error:
             return {self._message: markup.failure(error)}
         finally:

@@ -1,0 +1,40 @@
+// Moves between the page's tabs, and between projects. A page belongs to one project, so another is a new page.
+window.openTab = (tab) => {
+  document.querySelector(`[role=tab][data-tab-id=${tab}]`)?.click();
+  window.scrollTo(0, 0);
+};
+
+// Waits a moment, since Gradio draws a handler's outputs after it has started the next step.
+window.bringIntoView = (id) => {
+  setTimeout(() => document.getElementById(id)?.scrollIntoView({ block: "nearest" }), 200);
+};
+
+// Keeps the open tab in the address, for a reload, and on the body, for app.css.
+window.noteTab = (tab) => {
+  document.body.dataset.tab = tab;
+  const address = new URL(location);
+  address.searchParams.set("tab", tab);
+  history.replaceState(null, "", address);
+};
+
+// `document.open` drops the window's listeners: Gradio's `beforeunload` one would report each unanswered request as an
+// error. It also empties the page, so that the project that is being left is never mistaken for the next one.
+window.leaveFor = (address) => {
+  const destination = new URL(address, location);
+  const { backgroundColor } = getComputedStyle(document.body);
+  const theme = new URL(location).searchParams.get("__theme");
+  if (theme && destination.protocol !== "blob:") destination.searchParams.set("__theme", theme);
+  document.open();
+  document.write(`<body style="background: ${backgroundColor}">`);
+  location.replace(destination);
+};
+
+document.addEventListener("click", (event) => {
+  const tab = event.target.closest?.("#tabs [role=tab][data-tab-id]");
+  if (tab?.closest(".tabs").id === "tabs") window.noteTab(tab.dataset.tabId);
+  const link = event.target.closest?.("a.in-app");
+  if (link && !(event.ctrlKey || event.metaKey || event.shiftKey)) {
+    event.preventDefault();
+    window.leaveFor(link.getAttribute("href"));
+  }
+});

@@ -1,0 +1,50 @@
+"""Says what each setting that is left open comes to, for the chosen data and model."""
+
+from trickletune.engine.planning.estimate import counted_chat_format
+from trickletune.engine.planning.planner import Plan, Planner
+
+WHEN_EMPTY = {
+    "system_prompt": "none",
+    "from_adapter": "none",
+    "max_tokens": "no limit",
+    "minutes": "no limit",
+    "patience": "never stops early",
+    "save_every": "by time only",
+    "keep_every": "none",
+}
+"""The settings that nothing fills in, and what an empty box means for each."""
+
+
+def automatic_values(planner: Planner, plan: Plan) -> dict[str, str]:
+    """Return, by setting, the value that a run would use. One that depends on data that is not there is left out."""
+    used, layout = plan.settings, plan.layout
+    values: dict[str, object] = {
+        "seq_len": used.seq_len,
+        "chat_format": counted_chat_format(planner.settings) or "decided when the data is counted",
+        "holdout": used.holdout,
+        "fact_repeats": used.fact_repeats or 1,
+        "epochs": used.epochs or (plan.updates and "as the updates take"),
+        "steps": plan.updates,
+        "batch": used.batch,
+        "eval_every": "by time, 20 tests at most",
+        "alpha": used.alpha,
+        "lr": used.lr,
+        "optimizer": layout.optimizer,
+        "optimizer_on": layout.optimizer_on,
+        "device": plan.device,
+        "dtype": layout.dtype,
+        "window": f"{layout.resident} of {planner.shape.layers} blocks at first",
+        "matmul": "the faster, timed when it starts",
+    }
+    return {name: _text(value) for name, value in values.items() if value is not None}
+
+
+def _text(value: object) -> str:
+    """Write a number as it would be typed."""
+    return (
+        f"{value:.3g}"
+        if isinstance(value, float) and value < 1
+        else f"{value:g}"
+        if isinstance(value, float)
+        else str(value)
+    )

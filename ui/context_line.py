@@ -1,0 +1,75 @@
+"""Draws the line that stays in view, which names the project, data, model and run that are meant."""
+
+from contextlib import suppress
+from typing import Any
+
+import gradio as gr
+from trickletune.assets import ASSETS
+from trickletune.engine.errors import UserError
+from trickletune.engine.projects.labels import label_of
+from trickletune.engine.projects.project import Project, project_of
+from trickletune.engine.projects.summaries import data_label, summarise
+from trickletune.engine.weights.names import model_label
+from trickletune.ui import markup
+from trickletune.ui.events import on_any
+from trickletune.ui.frame import Frame
+from trickletune.ui.news import latest_news
+from trickletune.ui.visit import Visit, address_of
+
+
+class ContextLine:
+    """The line above the tabs. Redrawing it is also what tells the tabs that the runs have changed."""
+
+    def __init__(self, frame: Frame) -> None:
+        self._frame = frame
+
+        def news(*_: object) -> dict[str, Any]:
+            return latest_news(frame.follower)
+
+        script = (ASSETS / "news.js").read_text(encoding="utf-8")
+        self._line = gr.HTML(markup.context_line([]), js_on_load=script, server_functions=[news], elem_id="context")
+
+    def connect(self, triggers: list[Any]) -> None:
+        """Redraw the line when there is news, and on each of these triggers."""
+        frame = self._frame
+        on_any(
+            [self._line.tick, *triggers],
+            self._draw,
+            frame.visit,
+            [self._line, frame.runs_changed],
+            trigger_mode="always_last",
+            show_progress="hidden",
+            queue=False,
+        )
+
+    def _draw(self, visit: Visit) -> tuple[str, str]:
+        """Return the line, and the value of `Frame.runs_changed`."""
+        follower, project = self._frame.follower, visit.project
+        running, view = follower.snapshot(follower.run_in_progress()), self._frame.view(visit)
+        notice, address, runs = "" if project else "No project is open.", "", []
+        try:
+            parts = _what_is_meant(visit, project, bool(view and not view.ending)) if project else []
+            runs = [(run.folder, label_of(run)) for run in project.runs] if project else []
+        except (UserError, OSError) as error:
+            parts, notice = [], markup.error_text(error)
+        if running:
+            with suppress(UserError, OSError):
+                owner = project_of(running.run)
+                name = label_of(running.run).name + ("" if owner == project else f" of {owner.name}")
+                how_far = f"{running.share_done:.0%} done" if running.steps else "starting"
+                notice, address = f"Training {name}: {how_far}", address_of(owner, "train", running.run)
+        state = [runs, running and running.run, view and (view.run, view.ending and view.version)]
+        return markup.context_line(parts, notice, address), repr(state)
+
+
+def _what_is_meant(visit: Visit, project: Project, is_training: bool) -> list[tuple[str, str]]:
+    """Name the run's own data and model on a tab that shows a run, and those of the next run elsewhere."""
+    shows_a_run = visit.tab in ("try", "export") or (visit.tab == "train" and (is_training or not visit.is_planning))
+    if shows_a_run and (run := visit.run):
+        summary = summarise(run)
+        data, model, which = summary.data, summary.model, f"{summary.name}, {summary.state}"
+    else:
+        settings = project.settings
+        data, model = data_label(settings.all_sources), model_label(settings.model)
+        which = f"{project.next_run_name()}, not started"
+    return [("Project", project.name), ("Data", data), ("Model", model), ("Run", which)]

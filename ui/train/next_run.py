@@ -1,0 +1,129 @@
+"""Shows what the next run would train, for how long, and the button that starts it."""
+
+from dataclasses import replace
+from typing import Any
+
+import gradio as gr
+from trickletune.engine.errors import UserError
+from trickletune.engine.planning.estimate import planner_for
+from trickletune.engine.planning.planner import Plan
+from trickletune.engine.planning.starting_point import starting_notes
+from trickletune.engine.projects.labels import label_of
+from trickletune.engine.projects.project import project_of
+from trickletune.engine.projects.summaries import data_label
+from trickletune.engine.settings import Settings
+from trickletune.engine.weights.names import model_label
+from trickletune.engine.workers.verdicts import checked_plan
+from trickletune.ui import markup
+from trickletune.ui.advanced.changes import changed_by_user, changes_text
+from trickletune.ui.events import on_any
+from trickletune.ui.form import Values
+from trickletune.ui.frame import Frame
+from trickletune.ui.methods import METHOD_TEXTS
+from trickletune.ui.navigation import ACTION, go_to, verdict_row
+from trickletune.ui.news import ASK_TO_NOTIFY_JS
+from trickletune.ui.ollama_offer import OllamaOffer
+from trickletune.ui.remembering import save_choices
+from trickletune.ui.train.presets import PRESETS, has_own_length, timed_choices
+from trickletune.ui.visit import Visit
+
+_PRESET_HELP = "Each is scaled to your data."
+_PRESET_IS_REPLACED = "A length that you set under Advanced replaces these."
+
+
+class NextRun:
+    """The Train tab as it is before a run starts."""
+
+    def __init__(self, frame: Frame) -> None:
+        self._frame = frame
+        with gr.Column(elem_id="next-run") as self.section:
+            with verdict_row():
+                self._plan = gr.HTML(markup.verdict("info", "Working it out..."), elem_id="plan")
+                self._start = gr.Button("Start training", variant="primary", **ACTION)
+                self._add_data = go_to(gr.Button("Add data", variant="primary", visible=False, **ACTION), "data")
+            self._refusal = gr.HTML(elem_id="refusal")
+            self._ollama = OllamaOffer("train-ollama")
+            with gr.Row():
+                choices = [(label, name) for name, label in PRESETS.items()]
+                self._preset = gr.Radio(choices, value="balanced", label="How long?", info=_PRESET_HELP, scale=3)
+                frame.form.bind("preset", self._preset)
+                frame.form.add_control("stop_by", "Stop by", placeholder="no limit")
+
+    def connect(self, tab: gr.Tab, replanned: list[Any]) -> Any:
+        """Connect the handlers, and return the event after which a run may have started."""
+        frame = self._frame
+        inputs = frame.form.inputs | {frame.visit}
+        on_any(
+            [self._ollama.connect([tab.select]), frame.runs_changed.change, *replanned, *frame.form.changes],
+            self._describe,
+            inputs,
+            [self._plan, self._preset, self._start, self._add_data],
+            trigger_mode="always_last",
+            show_progress="minimal",
+            show_progress_on=self._plan,
+        )
+        gr.on([tab.select, *frame.form.changes], None, outputs=self._refusal, js="() => ''")
+        self._start.click(None, js=ASK_TO_NOTIFY_JS)
+        return self._start.click(self._begin, inputs, self._refusal, show_progress="hidden").then
+
+    def _begin(self, values: Values) -> str:
+        """Start a run with the page's choices, in the page's project, and return any refusal."""
+        frame, visit = self._frame, values[self._frame.visit]
+        if not visit.is_planning:  # the second half of a double click
+            return ""
+        try:
+            settings = frame.form.settings(values)
+            save_choices(visit, settings)  # now, or a late save would turn the tab back to the plan
+            visit.show_run(frame.follower.start(visit.require_project(), settings))
+        except (UserError, OSError) as error:
+            return markup.failure(error)
+        return ""
+
+    def _describe(self, values: Values) -> Any:
+        """Say what Start would train and whether it fits, and time each preset."""
+        if values[self._frame.visit].tab != "train":
+            return gr.skip()
+        page: dict[Any, Any] = {
+            self._start: gr.Button(visible=True, interactive=True),
+            self._add_data: gr.Button(visible=False),
+            self._preset: gr.Radio([(label, name) for name, label in PRESETS.items()], info=_PRESET_HELP),
+        }
+        try:
+            chosen = self._frame.form.settings(values)
+            if not chosen.all_sources:
+                page |= {self._start: gr.Button(visible=False), self._add_data: gr.Button(visible=True)}
+                return page | {self._plan: markup.verdict("info", "This project has no data to learn from yet.")}
+            planner, _ = planner_for(replace(chosen, computer=None), tokenise=False)
+            page[self._plan] = self._verdict(values[self._frame.visit], chosen, checked_plan(planner))
+        except (UserError, OSError) as error:
+            return page | {self._plan: markup.failure(error)}
+
+        def plan_with(preset: str) -> Plan:
+            return replace(planner, settings=replace(planner.settings, preset=preset)).plan()
+
+        if has_own_length(chosen):
+            page[self._preset] = gr.Radio([(label, name) for name, label in PRESETS.items()], info=_PRESET_IS_REPLACED)
+        else:
+            page[self._preset] = gr.Radio(timed_choices(PRESETS, plan_with), info=_PRESET_HELP)
+        return page | {self._start: gr.Button(visible=True, interactive=not self._frame.follower.is_training)}
+
+    def _verdict(self, visit: Visit, chosen: Settings, plan: Plan) -> str:
+        """Say what the run would train on this computer, or what stands in its way."""
+        project = visit.require_project()
+        method = METHOD_TEXTS[plan.settings.method].label
+        what = f"{model_label(chosen.model)} on {data_label(chosen.all_sources)} ({method})"
+        if busy := self._frame.follower.run_in_progress():  # which also holds memory that the plan would count on
+            waits_for = f"{label_of(busy).name} of {project_of(busy).name} is training"
+            details = [f"Next: {what}. It is all saved.", "Start it when that run has ended, or pause that run first."]
+            return markup.verdict("info", f"{waits_for}, and the computer trains one run at a time.", details)
+        elsewhere = (
+            [f"It trains on this computer. The Estimate tab's figures are for {chosen.computer}."]
+            if chosen.computer
+            else []
+        )
+        if plan.obstacle or not plan.fits:
+            return markup.verdict("bad", plan.verdict, [*elsewhere, "Change it on the Estimate tab."])
+        details = [plan.verdict, *elsewhere, *starting_notes(chosen)]
+        if changes := changed_by_user(chosen, project.goal):
+            details.append(f"You have changed: {changes_text(changes)}.")
+        return markup.verdict("info", f"Ready to train: {what}.", details)
