@@ -15,7 +15,7 @@ from trickletune.ui.masthead import build_masthead
 from trickletune.ui.projects.tab import ProjectsTab
 from trickletune.ui.remembering import restore_on_load, save_on_change
 from trickletune.ui.train.tab import TrainTab
-from trickletune.ui.try_tab import TryTab
+from trickletune.ui.trying.tab import TryTab
 from trickletune.ui.visit import TABS, Visit
 
 _DAY_S = 24 * 3600

@@ -15,6 +15,7 @@ import gradio as gr
 from trickletune.engine.errors import UserError
 from trickletune.engine.paths import room_below
 from trickletune.engine.places import home, homes, own_folder
+from trickletune.engine.projects.project import Project
 
 _FOLDER_NAME = "in-transit"
 _VARIABLE = "GRADIO_TEMP_DIR"
@@ -54,11 +55,14 @@ def discard_uploads(paths: Iterable[str]) -> None:
             path.unlink(missing_ok=True)
 
 
-def new_zip_path(name: str) -> Path:
-    """Return where to write a zip for the browser, having deleted any earlier one."""
-    zips = transfer_folder() / "zips"
+def new_zip_path(name: str, project: Project) -> Path:
+    """Return where to write a zip for the browser, having deleted that project's earlier one.
+
+    Another project's stays, since another page may be writing or fetching it.
+    """
+    zips = transfer_folder() / "zips" / project.id
     shutil.rmtree(zips, ignore_errors=True)
-    (folder := zips / uuid.uuid4().hex).mkdir(parents=True)
+    (folder := zips / uuid.uuid4().hex[:16]).mkdir(parents=True)
     return folder / f"{name}.zip"
 
 

@@ -9,6 +9,7 @@ from trickletune.engine.export import ollama
 from trickletune.engine.export.adapter import zip_folder
 from trickletune.engine.export.request import Exported, OnStatus, Status, plain_name
 from trickletune.engine.export.upload import upload
+from trickletune.engine.projects.project import project_of
 from trickletune.engine.runs.folder import Run
 from trickletune.engine.tasks import run_with_progress
 from trickletune.engine.units import size_text
@@ -70,7 +71,7 @@ class RunExports:
     def zip_last(self) -> Path:
         """Write a zip of the last export for the browser, and return its path."""
         folder = self.last_export().path
-        zip_folder(folder, path := new_zip_path(folder.name))
+        zip_folder(folder, path := new_zip_path(folder.name, project_of(self.run)))
         return path
 
     def last_export(self) -> Exported:

@@ -57,9 +57,9 @@ class ExportTab:
             self._status = gr.HTML(elem_id="export-status")
             self._back = go_to(gr.Button("Go to the Train tab", variant="primary", visible=False, **ACTION), "train")
             self._cancel = gr.Button("Cancel the export", visible=False, **ACTION)
-            self._save = gr.Button("Export", visible=False, **ACTION | {"min_width": 110})
-            self._studio = gr.Button("Add to LM Studio", visible=False, **ACTION | {"min_width": 170})
-            self._ollama = gr.Button("Add to Ollama", variant="primary", visible=False, **ACTION | {"min_width": 150})
+            self._save = gr.Button("Export", visible=False, **ACTION)
+            self._studio = gr.Button("Add to LM Studio", visible=False, **ACTION)
+            self._ollama = gr.Button("Add to Ollama", visible=False, **ACTION)
         with gr.Column(visible=False) as self._results:
             self._add_results()
         with gr.Column(visible=False, elem_id="export") as self._form:
@@ -78,7 +78,7 @@ class ExportTab:
 
     def _add_results(self) -> None:
         """Create what can be done with a finished export."""
-        with gr.Row():
+        with gr.Row(elem_classes="snug"):
             self._open_folder = gr.Button("Open folder")
             self._download = OnDemandDownload("Download it as a zip")
         self._note = gr.HTML(elem_id="export-note")
@@ -92,9 +92,9 @@ class ExportTab:
 
     def connect(self, tab: gr.Tab) -> None:
         choices = [self._format, self._quant, self._name, self._step, self._parent]
-        buttons = [self._back, self._cancel, self._save, self._studio, self._ollama, self._download.button]
+        buttons = [self._back, self._cancel, self._save, self._studio, self._ollama, self._open_folder]
         drawn = [self._status, self._results, self._note, self._published, self._repository, *buttons]
-        drawn += [self._form, self._quant, self._plan, self._timer]
+        drawn += [self._download.button, self._form, self._quant, self._plan, self._timer]
         chosen, each_time = [self._shown, *choices], _IN_ORDER | {"trigger_mode": "multiple"}
         self._checkpoint.connect(self._step)
         for trigger in (tab.select, self._frame.runs_changed.change):
@@ -201,13 +201,19 @@ class ExportTab:
         can_start = bool(exports) and not is_busy
         is_gguf = choices.format == "gguf"
         has_ollama = can_start and is_gguf and shown.in_ollama is not None
+        next_action = self._next_action(shown, has_ollama)
+
+        def action(button: gr.Button, visible: bool) -> Page:
+            return {button: gr.Button(visible=visible, variant="primary" if button is next_action else "secondary")}
+
         page: Page = {
             self._status: shown.problem,
             self._back: gr.Button(visible=not exports),
             self._cancel: gr.Button(visible=is_busy),
-            self._save: gr.Button(visible=can_start, variant="secondary" if has_ollama else "primary"),
-            self._studio: gr.Button(visible=can_start and is_gguf and views.has_lm_studio()),
-            self._ollama: gr.Button(visible=has_ollama),
+            **action(self._save, can_start),
+            **action(self._studio, can_start and is_gguf and views.has_lm_studio()),
+            **action(self._ollama, has_ollama),
+            **action(self._open_folder, True),
             self._results: gr.Column(visible=False),
             self._note: "",
             self._form: gr.Column(visible=bool(exports)),
@@ -226,6 +232,14 @@ class ExportTab:
             failure = markup.failure(error)
             page[self._status], page[self._plan] = report or failure, "" if report in ("", failure) else failure
         return page
+
+    def _next_action(self, shown: _Shown, has_ollama: bool) -> gr.Button:
+        """Return the button to stress. It is never one that would do again what has just been done."""
+        exports = self._exports.get(shown.version)
+        is_exported = bool(exports and exports.last and exports.last[0] == shown.choices)
+        if has_ollama and not (is_exported and shown.choices.stem in (shown.in_ollama or ())):
+            return self._ollama
+        return self._open_folder if is_exported else self._save
 
     def _draw_results(self, exports: RunExports, choices: Choices) -> Page:
         """Offer the last export, unless it is of another checkpoint than the chosen one."""

@@ -153,7 +153,7 @@ class ProjectsTab:
 
     def _pack(self, project: Project) -> Iterator[Page]:
         """Pack a project into one file, and hand that to the browser."""
-        tell, out = self._question.tell, new_zip_path("project").with_name(pack_file_name(project))
+        tell, out = self._question.tell, new_zip_path("project", project).with_name(pack_file_name(project))
         packed = yield from with_progress(
             partial(pack_project, project, out), lambda done, total: tell(markup.waiting("Packing it", done, total))
         )

@@ -185,7 +185,7 @@ def _zip_adapter(visit: Visit) -> Iterator[tuple[str, str]]:
     try:
         run = visit.require_run()
         name = plain_name(f"{visit.require_project().name[:30]} {label_of(run).name[:20]}")
-        out = new_zip_path(f"{name}-adapter")
+        out = new_zip_path(f"{name}-adapter", visit.require_project())
         exported = export_run(Request(run=run.folder, format="adapter", out=out))
     except (UserError, OSError) as error:
         yield markup.failure(error), ""

@@ -42,17 +42,17 @@ class TryTab:
         self._trials: dict[tuple[str, int] | None, Trial] = {}
         with verdict_row():
             self._status = gr.HTML(elem_id="try-status")
-            self._skip = gr.Button("Skip", visible=False, **ACTION | {"min_width": 90})
+            self._skip = gr.Button("Skip", visible=False, **ACTION)
             self._compare = gr.Button("Compare them", visible=False, **ACTION)
             self._back = go_to(gr.Button("Go to the Train tab", variant="primary", visible=False, **ACTION), "train")
             self._next = next_step("export it", "export", visible=False)
         with gr.Column(visible=False) as self._body:
-            with gr.Row(equal_height=True):
+            with gr.Row(equal_height=True, elem_classes="snug"):
                 self._prompt = gr.Textbox(
-                    "", label="Ask both", placeholder="Ask both models something", container=False, scale=5
+                    "", label="Ask both", placeholder="Ask both models something", container=False, scale=4
                 )
-                self._send = gr.Button("Send", scale=0, min_width=90)
-                self._clear = gr.Button("New chat", scale=0, min_width=110)
+                self._send = gr.Button("Send")
+                self._clear = gr.Button("New chat")
                 self._step = checkpoint.add_list(container=False, scale=3)
             self._chat = gr.HTML(elem_id="chat")
             self._held_out = gr.HTML(elem_id="held-out")
