@@ -4,11 +4,11 @@ import argparse
 import io
 import json
 import os
-import signal
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import asdict, fields, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from trickletune.engine.check.report import CheckReport
 from trickletune.engine.console import (
     RunPrinter,
     StatusPrinter,
+    interrupted_by_signals,
     print_computer,
     print_plan,
     progress_bar,
@@ -28,10 +29,17 @@ from trickletune.engine.data.report import Report
 from trickletune.engine.errors import UserError, explain_os_error
 from trickletune.engine.events import RunFinished
 from trickletune.engine.export.request import FORMATS, QUANT_BYTES, Request, Status
+from trickletune.engine.flags import (
+    add_command,
+    add_flags,
+    add_settings,
+    settings_from_file_and_flags,
+    settings_from_flags,
+)
 from trickletune.engine.hardware.computer import describe_computer
-from trickletune.engine.hardware.diagnoses import diagnose, ollama_in_the_way
+from trickletune.engine.hardware.data_sheets import described_target
+from trickletune.engine.hardware.diagnoses import diagnose
 from trickletune.engine.hardware.gpus import read_nvidia
-from trickletune.engine.hardware.ollama_server import unload_ollama
 from trickletune.engine.hardware.ownership import tested_when_idle
 from trickletune.engine.hardware.ranks import torchrun_rank
 from trickletune.engine.hardware.target import find_target
@@ -40,12 +48,15 @@ from trickletune.engine.planning.catalogue import load_shape
 from trickletune.engine.planning.outlook import outlook
 from trickletune.engine.planning.planner import Plan
 from trickletune.engine.planning.stock import Stack, StockPlan, stock_plan
+from trickletune.engine.project_commands import add_project_commands
+from trickletune.engine.projects.project import Project
+from trickletune.engine.projects.shelf import project_named
 from trickletune.engine.runs.fingerprint import relocate_model
 from trickletune.engine.runs.folder import Run
 from trickletune.engine.runs.repair import check_before_use, repair_finished_run
 from trickletune.engine.runs.result import result_of
 from trickletune.engine.runs.resuming import rewind
-from trickletune.engine.settings import RULES, SOURCE_RULES, Rule, Settings, Source, read_settings_file, rules_of
+from trickletune.engine.settings import RULES, SOURCE_RULES, Settings, Source, rules_of
 from trickletune.engine.units import GIB, size_text
 from trickletune.engine.workers.ranks import serve_rank
 from trickletune.engine.workers.training import work
@@ -97,33 +108,27 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--estimator-only", action="store_true", help="serve the estimator alone; needs no torch")
     parser.set_defaults(command=None)
     commands = parser.add_subparsers(metavar="COMMAND")
-
-    def command(run: Callable[[argparse.Namespace], int | None]) -> argparse.ArgumentParser:
-        """Add the subcommand that a function implements. Its docstring is the help."""
-        sub = commands.add_parser(
-            run.__name__.strip("_"), help=run.__doc__, description=run.__doc__, allow_abbrev=False
-        )
-        sub.set_defaults(command=run)
-        return sub
-
+    command = partial(add_command, commands)
     hardware, check, estimate, data = map(command, (_hardware, _check, _estimate, _data))
     train, resume, chat, exporting = map(command, (_train, _resume, _chat, _export))
+    add_project_commands(commands)
     for sub in (hardware, check, estimate):
         sub.add_argument("--json", action="store_true", help="print JSON")
     for sub in (estimate, train):
-        sub.add_argument("--settings", type=Path, metavar="FILE", help="a JSON file of settings; flags override it")
-        _add_flags(sub, RULES)
+        sub.add_argument("--project", metavar="NAME", help="use this project's choices; other settings override them")
+        add_settings(sub)
+    train.add_argument("--name", metavar="RUN_NAME", help="the run's name in its project; Run N unless set")
     hardware.add_argument("--retest", action="store_true", help="repeat the speed test")
     hardware.add_argument("--unload-ollama", action="store_true", help="first have Ollama free its models' memory")
-    _add_flags(check, {"device": RULES["device"]})
+    add_flags(check, {"device": RULES["device"]})
     estimate.add_argument("--stack", choices=("trickletune", "peft"), help="peft is plain transformers + PEFT on CUDA")
-    _add_flags(estimate.add_argument_group("with --stack peft"), _STOCK_ONLY)
+    add_flags(estimate.add_argument_group("with --stack peft"), _STOCK_ONLY)
     data.add_argument("path", nargs="*", metavar="FILE", help="files, or folders of files")
-    _add_flags(data, _SOURCE_FLAGS | {"system_prompt": RULES["system_prompt"]})
+    add_flags(data, _SOURCE_FLAGS | {"system_prompt": RULES["system_prompt"]})
     for sub in (resume, chat):
         sub.add_argument("run", type=Path, help="the run's folder")
-        _add_flags(sub, {name: RULES[name] for name in ("device", "memory_gib")})
-    _add_flags(resume, {"processes": RULES["processes"]})
+        add_flags(sub, {name: RULES[name] for name in ("device", "memory_gib")})
+    add_flags(resume, {"processes": RULES["processes"]})
     resume.add_argument("--model", dest="moved_model", metavar="FOLDER", help="where the run's model has been moved to")
     chat.add_argument("--prompt", required=True)
     chat.add_argument("--base", action="store_true", help="reply as the model did before training")
@@ -137,30 +142,21 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _add_flags(parser: argparse._ActionsContainer, rules: dict[str, Rule]) -> None:
-    """Add a flag for each setting. All default to None, so that a flag that was not given overrides nothing."""
-    for name, rule in rules.items():
-        flag = f"--{name.replace('_', '-')}"
-        if rule.kind is bool:
-            parser.add_argument(flag, action=argparse.BooleanOptionalAction, help=rule.help)
-        else:
-            parser.add_argument(flag, type=rule.kind, metavar="|".join(rule.choices) or None, help=rule.help)
+def _chosen_project(arguments: argparse.Namespace) -> Project | None:
+    return None if arguments.project is None else project_named(arguments.project)
 
 
-def _settings_from_flags(arguments: argparse.Namespace) -> dict[str, Any]:
-    """Return the settings that were given as flags."""
-    return {name: value for name, value in vars(arguments).items() if name in RULES and value is not None}
-
-
-def _settings_from_file_and_flags(arguments: argparse.Namespace) -> dict[str, Any]:
-    """Return the settings file's values with the flags laid over them. `--data` replaces the file's sources."""
-    stored = read_settings_file(arguments.settings) if arguments.settings else {}
-    flags = _settings_from_flags(arguments)
-    return stored | flags | ({"sources": []} if "data" in flags else {})
+def _chosen_settings(arguments: argparse.Namespace, project: Project | None) -> dict[str, Any]:
+    """Return the project's choices, if there is one, with the settings file and then the flags laid over them."""
+    given = settings_from_file_and_flags(arguments)
+    return project.choices_with(given) if project else given
 
 
 def _hardware(arguments: argparse.Namespace) -> None:
     """Show what this computer has, and what it can train. The first time, test its speed."""
+    # Ollama's client takes a fifth of a second to import, which no other command should wait for.
+    from trickletune.engine.hardware.ollama_server import ollama_in_the_way, unload_ollama
+
     if arguments.unload_ollama:
         say(
             f"Ollama has unloaded {' and '.join(names)}."
@@ -197,14 +193,15 @@ def _stock_plan(values: dict[str, Any], stock_only: dict[str, Any]) -> StockPlan
     shared = {name: values[name] for name in rules_of(Stack) if values.get(name) not in (None, "auto")}
     stack = Stack(**shared, **stock_only)
     settings = Settings.from_json({name: value for name, value in values.items() if name != "method"})
-    free_gib = [gpu.free_gib for gpu in read_nvidia().cards if gpu.free_gib]
+    other = described_target(settings.computer)
+    free_gib = [other.free_bytes / GIB] if other else [gpu.free_gib for gpu in read_nvidia().cards if gpu.free_gib]
     budget_gib = settings.memory_gib or max(free_gib, default=None)
     return stock_plan(load_shape(settings.model), stack, budget_gib and budget_gib * GIB)
 
 
 def _estimate(arguments: argparse.Namespace) -> None:
     """Say whether a run would fit and how long it would take, before anything is downloaded."""
-    values = _settings_from_file_and_flags(arguments)
+    values = _chosen_settings(arguments, _chosen_project(arguments))
     stock_only = {name: value for name in _STOCK_ONLY if (value := getattr(arguments, name)) is not None}
     if stock_only and arguments.stack != "peft":
         raise UserError(f"--{next(iter(stock_only)).replace('_', '-')} describes plain transformers. Add --stack peft.")
@@ -231,11 +228,13 @@ def _data(arguments: argparse.Namespace) -> None:
 
 def _train(arguments: argparse.Namespace) -> int:
     """Train in the foreground. Ctrl-C saves, and stops."""
+    project = _chosen_project(arguments)
+    if arguments.name is not None and project is None:
+        raise UserError("--name names a run in its project. Add --project NAME.")
+    settings = Settings.from_json(_chosen_settings(arguments, project))
     with ExitStack() as reservation:
         with progress_bar("Reading your examples", " rows") as on_progress:
-            run = reservation.enter_context(
-                new_run(Settings.from_json(_settings_from_file_and_flags(arguments)), on_progress, say)
-            )
+            run = reservation.enter_context(new_run(settings, on_progress, say, project, arguments.name))
         return _work(run)
 
 
@@ -252,7 +251,7 @@ def _resume(arguments: argparse.Namespace) -> int:
         print(f"This run has already finished. {where_it_is(run)}", file=sys.stderr)
         return 0
     with run.reserved():
-        for note in rewind(run, **_settings_from_flags(arguments)):
+        for note in rewind(run, **settings_from_flags(arguments)):
             say(note)
         return _work(run)
 
@@ -276,7 +275,7 @@ def _chat(arguments: argparse.Namespace) -> None:
     for repair in check_before_use(run, result=not arguments.base and arguments.step is None):
         print(repair, file=sys.stderr)
     result = None if arguments.base else result_of(run, arguments.step)
-    answerer = open_answerer(run, result, **_settings_from_flags(arguments))
+    answerer = open_answerer(run, result, **settings_from_flags(arguments))
     [reply] = answerer.answer([[{"role": "user", "content": arguments.prompt}]], arguments.max_new_tokens)
     if result:
         print(f"The reply is from {result.description}.", file=sys.stderr)
@@ -286,9 +285,6 @@ def _chat(arguments: argparse.Namespace) -> None:
 def _export(arguments: argparse.Namespace) -> None:
     """Write a run's adapter, a whole model or a GGUF for Ollama and LM Studio, and check it."""
     request = Request(**{field.name: getattr(arguments, field.name) for field in fields(Request)})
-    for number in filter(None, (signal.SIGTERM, getattr(signal, "SIGHUP", None))):
-        if signal.getsignal(number) == signal.SIG_DFL:  # treated as Ctrl-C, so that the temporary folder is removed
-            signal.signal(number, signal.default_int_handler)
-    with closing(StatusPrinter()) as printer:
+    with interrupted_by_signals(), closing(StatusPrinter()) as printer:
         exported = export_run(request, printer)
     print(f"Wrote {size_text(exported.size)} to {exported.path}", *exported.checks, *exported.notes, sep="\n")

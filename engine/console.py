@@ -1,6 +1,7 @@
 """Prints the commands' reports and progress bars, for people to read."""
 
 import math
+import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -60,6 +61,20 @@ def progress_bar(description: str, unit: str) -> Iterator[Progress]:
             bar.update(done - bar.n)
 
         yield show
+
+
+@contextmanager
+def interrupted_by_signals() -> Iterator[None]:
+    """Treat a request to end as Ctrl-C, so that the work in the block removes its temporary files."""
+    numbers = filter(None, (signal.SIGTERM, getattr(signal, "SIGHUP", None)))
+    fatal = [number for number in numbers if signal.getsignal(number) == signal.SIG_DFL]
+    for number in fatal:
+        signal.signal(number, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        for number in fatal:
+            signal.signal(number, signal.SIG_DFL)
 
 
 class RunPrinter:

@@ -18,7 +18,7 @@ from typing import Annotated, Literal
 import platformdirs
 from pydantic import AfterValidator, BeforeValidator
 from trickletune.engine.app_files import DamagedFile, read_app_file
-from trickletune.engine.errors import UserError, explain_os_error
+from trickletune.engine.errors import UserError, explain_os_error, os_reason
 from trickletune.engine.files import write_json
 
 PLACES_VERSION = 1
@@ -163,7 +163,7 @@ def choose_home(text: str) -> Path:
             folder.mkdir(exist_ok=True)
             tempfile.TemporaryFile(dir=folder).close()
         except OSError as error:
-            raise UserError(f"Trickletune cannot write in {parent} ({error.strerror}). Choose another.") from error
+            raise UserError(f"Trickletune cannot write in {parent} ({os_reason(error)}). Choose another.") from error
     folders = list(map(str, dict.fromkeys([folder, *homes()])))
     own_folder().mkdir(parents=True, exist_ok=True)
     try:

@@ -32,7 +32,7 @@ from trickletune.ui.hosted import on_colab, show_in_notebook
 ROOT = Path(__file__).resolve().parents[1]
 OLDEST_TORCH = (2, 6)
 """transformers refuses an older one."""
-_KEPT_FOLDERS = ("runs", "exports", "added")
+_KEPT_FOLDERS = ("runs", "exports", "added", "projects")
 _LOG_LINES_SHOWN = 15
 _IS_TRAINING = (
     "from trickletune.engine.runs.folder import past_runs; print(any(run.is_being_trained() for run in past_runs()))"

@@ -14,12 +14,13 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from trickletune.engine.api.job import TrainingJob
+    from trickletune.engine.api.project import Project
     from trickletune.engine.check.checking import check_computer
     from trickletune.engine.errors import UserError
     from trickletune.engine.hardware.ollama_server import unload_ollama
     from trickletune.engine.settings import Settings
 
-__all__ = ["Settings", "TrainingJob", "UserError", "check_computer", "launch", "unload_ollama"]
+__all__ = ["Project", "Settings", "TrainingJob", "UserError", "check_computer", "launch", "unload_ollama"]
 
 # A wheel has the subpackages inside this folder. A checkout has them beside it.
 if not (Path(__file__).parent / "engine" / "__init__.py").exists():
@@ -28,6 +29,10 @@ if not (Path(__file__).parent / "engine" / "__init__.py").exists():
 
 def __getattr__(name: str) -> object:
     """Import a public name when it is first used, so that a worker or the installer loads only what it needs."""
+    if name == "Project":
+        from trickletune.engine.api.project import Project
+
+        return Project
     if name == "Settings":
         from trickletune.engine.settings import Settings
 

@@ -14,6 +14,7 @@ from trickletune.engine.export.request import Exported, OnStatus, Request
 from trickletune.engine.places import damaged_places_warning, home
 from trickletune.engine.planning.estimate import exact_planner, preflight
 from trickletune.engine.planning.planner import Plan
+from trickletune.engine.projects.project import Project
 from trickletune.engine.runs.fingerprint import relocate_model
 from trickletune.engine.runs.folder import Run
 from trickletune.engine.runs.repair import check_before_use, check_starting_point, repair_finished_run
@@ -49,7 +50,7 @@ class TrainingJob:
     def train(self) -> TrainedRun:
         """Train to the end and return the run. An interrupt stops it early, and keeps what it has learned."""
         with new_run(self.settings) as run:
-            return _train_in_worker(run)
+            return train_in_worker(run)
 
     @staticmethod
     def resume(
@@ -77,10 +78,10 @@ class TrainingJob:
             for note in losses:
                 _log.warning(note)
             _log.info(resumed)
-            return _train_in_worker(run)
+            return train_in_worker(run)
 
 
-def _train_in_worker(run: Run) -> TrainedRun:
+def train_in_worker(run: Run) -> TrainedRun:
     """Start a worker and wait for its end. After an interrupt, ask it to stop, and wait for it to save."""
     worker = start_worker(run)
     try:
@@ -94,9 +95,15 @@ def _train_in_worker(run: Run) -> TrainedRun:
 
 @contextmanager
 def new_run(
-    settings: Settings, on_progress: Progress = no_progress, on_note: Callable[[str], None] = _log.warning
+    settings: Settings,
+    on_progress: Progress = no_progress,
+    on_note: Callable[[str], None] = _log.warning,
+    project: Project | None = None,
+    name: str | None = None,
 ) -> Iterator[Run]:
     """Create a run and reserve its folder. Whatever can be refused beforehand is refused here, and leaves no folder."""
+    if project and name is not None:
+        project.free_run_name(name, Run(Path(settings.out)) if settings.out else None)
     if settings.out:
         Run(Path(settings.out)).require_unused()
     notes = [note for note in (damaged_places_warning(), *check_starting_point(settings)) if note]
@@ -105,6 +112,8 @@ def new_run(
     planner, store, _ = exact_planner(settings, on_progress)
     require_disk(planner, preflight(planner, store, Path(settings.out or home())))
     with Run.reserve(settings) as run:
+        if project:
+            project.adopt(run, name)
         for note in notes:
             run.event_log.append(Note(message=note))
         yield run

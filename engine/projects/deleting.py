@@ -9,7 +9,7 @@ from pathlib import Path
 
 from trickletune.engine.errors import UserError
 from trickletune.engine.projects.added_data import entries_chosen_in, entries_trained_on, entry_name
-from trickletune.engine.projects.labels import FIRST_PROJECT, label_of
+from trickletune.engine.projects.labels import FIRST_PROJECT, label_of, listed
 from trickletune.engine.projects.project import Project, project_of, projects_locked
 from trickletune.engine.projects.shelf import all_projects, dismiss_release_choices
 from trickletune.engine.runs.folder import Run, past_runs
@@ -18,8 +18,6 @@ from trickletune.engine.runs.storage import folder_size, remove_folders
 from trickletune.engine.settings import Settings
 from trickletune.engine.units import size_text
 
-_NAMES_LISTED = 6
-
 
 def deletion_consequences(project: Project) -> list[str]:
     """Return sentences that say what deleting the project would remove, and what it would leave."""
@@ -27,9 +25,9 @@ def deletion_consequences(project: Project) -> list[str]:
     if doomed := [run for run in runs if run.is_in_app_folder]:
         size = size_text(sum(folder_size(run.folder) for run in doomed))
         subject = "Its run goes, with what it" if len(doomed) == 1 else f"Its {len(doomed)} runs go, with what they"
-        sentences.append(f"{subject} learned ({size}): {_listed([label_of(run).name for run in doomed])}.")
+        sentences.append(f"{subject} learned ({size}): {listed([label_of(run).name for run in doomed])}.")
     if entries := _added_data_of_its_own(project, doomed):
-        names = _listed(sorted(map(entry_name, entries)))
+        names = listed(sorted(map(entry_name, entries)))
         sentences.append(f"The app's copy of the data that only this project uses goes, even if you typed it: {names}.")
     if not sentences:
         sentences.append("Only its name and its choices go.")
@@ -58,11 +56,6 @@ def delete_project(project: Project, delete_run: Callable[[Run], None] = Run.del
         if project.id == FIRST_PROJECT:
             dismiss_release_choices()
         project.file.unlink(missing_ok=True)
-
-
-def _listed(names: list[str]) -> str:
-    more = f" and {len(names) - _NAMES_LISTED} more" if len(names) > _NAMES_LISTED else ""
-    return ", ".join(names[:_NAMES_LISTED]) + more
 
 
 def _added_data_of_its_own(project: Project, doomed: list[Run]) -> set[Path]:

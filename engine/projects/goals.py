@@ -70,7 +70,7 @@ class Example:
 
 
 EXAMPLES = {
-    "voice": Example("A ship's captain", "It answers everything like an old sailor."),
+    "voice": Example("A ship's captain", "It answers like an old sailor."),
     "format": Example("Notes to JSON", "It turns a diary note into tidy fields."),
     "documents": Example("A lighthouse diary", "It writes on in the keeper's style."),
 }

@@ -19,6 +19,7 @@ LABEL_FILE = "label.json"
 FIRST_PROJECT = "first"
 """The id of the project that holds every run which no other project claims."""
 LONGEST_NAME = 80
+_NAMES_LISTED = 6
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,12 @@ def clean_name(text: str) -> str:
     if len(name) > LONGEST_NAME:
         raise UserError(f"That name has {len(name):,} characters. Shorten it to {LONGEST_NAME} or fewer.")
     return name
+
+
+def listed(names: list[str]) -> str:
+    """Join names for a sentence. Of a long list, only the first few are given."""
+    more = f" and {len(names) - _NAMES_LISTED} more" if len(names) > _NAMES_LISTED else ""
+    return ", ".join(names[:_NAMES_LISTED]) + more
 
 
 def unused_name(name: str, taken: list[str]) -> str:

@@ -24,6 +24,10 @@ PACKED = "pack:"
 SAMPLE = "sample:"
 MISSING = "missing:"
 
+# What may follow `pack:runs/N` in a reference to an adapter, and to a model.
+RUNS_ADAPTER = "/(adapter[^/]*|checkpoints/[^/]+)"
+RUNS_MODEL = "/model[^/]*"
+
 _LEFT_OUT = (LABEL_FILE, "worker.log", "worker.lock", "starter.lock", "stop", "pause", "activity")
 _FORBIDDEN = re.compile(r'[<>:"/\\|?*\x00-\x1f\x7f\ud800-\udfff]')
 _WINDOWS_DEVICE = re.compile(r"(con|prn|aux|nul|conin\$|conout\$|(com|lpt)[0-9¹²³]) *(\..*)?", re.IGNORECASE)
@@ -89,6 +93,11 @@ def relocated_file(name: str, content: dict[str, Any], relocation: Relocation) -
         case "data.json", _ if content.get("earlier_run") is None:
             return content
     raise ValueError(f"{name} does not hold what it should")
+
+
+def is_run_reference(reference: str, pattern: str) -> bool:
+    """Return whether a reference names a packed run, followed by a path that matches the pattern."""
+    return bool(re.fullmatch(rf"{PACKED}runs/\d+{pattern}", reference))
 
 
 def belongs_in_a_pack(parts: tuple[str, ...]) -> bool:

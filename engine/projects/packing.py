@@ -93,9 +93,9 @@ class _Contents:
 
     def _add_run(self, run: Run) -> PackedRun:
         root, name = f"runs/{self._run_numbers[run.folder]}", label_of(run).name
-        for path in _files_below(run.folder):
-            if pack_format.belongs_in_a_pack(parts := path.relative_to(run.folder).parts):
-                self._add_file(root, parts, path)
+        files = {path: path.relative_to(run.folder) for path in _files_below(run.folder)}
+        wanted = {path: name.as_posix() for path, name in files.items() if pack_format.belongs_in_a_pack(name.parts)}
+        self._add_files(root, run.folder, wanted)
         for path in filter(Path.exists, (run.folder / file for file in pack_format.FILES_WITH_PATHS)):
             try:
                 content = pack_format.relocated_file(path.name, read_json_object(path), self)
@@ -106,8 +106,11 @@ class _Contents:
             self.members[f"{root}/{path.name}"] = _as_json(content)
         return PackedRun(name=name, folder=run.folder.name, last_active=run.events_file.stat().st_mtime)
 
-    def _add_file(self, root: str, parts: tuple[str, ...], path: Path) -> None:
-        self.members["/".join([root, *map(portable_name, parts)])] = path
+    def _add_files(self, root: str, origin: Path, files: dict[Path, str]) -> None:
+        """Add a folder's files below `root`, each under its path in that folder, or a single file as `root`."""
+        taken: set[str] = set()
+        for path, name in files.items():
+            self.members[root if path == origin else f"{root}/{_distinct(name, taken)}"] = path
 
     def data(self, path: str) -> str:
         source = Source(path=path)
@@ -123,7 +126,7 @@ class _Contents:
 
     def adapter(self, path: str) -> str:
         folder = Path(path)
-        if reference := self._within_a_run(folder):
+        if reference := self._within_a_run(folder, pack_format.RUNS_ADAPTER):
             return reference
         if not (folder / WEIGHTS_FILE).is_file():
             self.notes.append(f"The starting adapter {path} is no longer there, so it is not in the pack.")
@@ -140,7 +143,7 @@ class _Contents:
         return self._gather("adapters", folder, {file: name for file, name in files.items() if file.is_file()})
 
     def model(self, model: str) -> str:
-        if reference := self._within_a_run(Path(model)):
+        if reference := self._within_a_run(Path(model), pack_format.RUNS_MODEL):
             return reference
         if public := hub_id(model):
             self.notes.append(f"The model {public} is not in the pack. It is downloaded when it is needed.")
@@ -152,22 +155,22 @@ class _Contents:
         return model
 
     def run(self, folder: str) -> str | None:
-        return self._within_a_run(Path(folder))
+        return self._within_a_run(Path(folder), "")
 
-    def _within_a_run(self, path: Path) -> str | None:
-        """Return the reference to a path that lies in one of the runs that are being packed."""
+    def _within_a_run(self, path: Path, pattern: str) -> str | None:
+        """Return the reference to a path in one of the runs being packed, if its end matches the pattern."""
         for folder, number in self._run_numbers.items():
             if path.is_absolute() and path.resolve().is_relative_to(folder):
-                return PACKED + PurePosixPath("runs", str(number), *path.resolve().relative_to(folder).parts).as_posix()
+                inside = map(portable_name, path.resolve().relative_to(folder).parts)
+                reference = "/".join([f"{PACKED}runs/{number}", *inside])
+                return reference if pack_format.is_run_reference(reference, pattern) else None
         return None
 
     def _gather(self, kind: str, origin: Path, files: dict[Path, str]) -> str:
         """Add a file or a folder once, under a number of its own, so that two of the same name stay apart."""
         if (key := (kind, origin.resolve())) not in self._gathered:
             self._gathered[key] = root = f"{kind}/{len(self._gathered)}/{portable_name(origin.name)}"
-            taken: set[str] = set()
-            for path, name in files.items():
-                self._add_file(root, () if path == origin else _distinct(name, taken).parts, path)
+            self._add_files(root, origin, files)
         return PACKED + self._gathered[key]
 
 

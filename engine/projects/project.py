@@ -7,7 +7,7 @@ moves when a project is made, renamed or copied.
 import re
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -94,6 +94,11 @@ class Project:
         """The choices for its next run, with all of its data in `sources`."""
         settings = Settings.from_json(self.read().settings)
         return replace(settings, sources=list(map(with_installed_sample, settings.sources)))
+
+    def choices_with(self, changes: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the settings for one run: the project's choices, with some changed."""
+        self.require_intact()
+        return with_changes(self.settings, changes)
 
     @property
     def runs(self) -> list[Run]:
@@ -214,6 +219,15 @@ def project_of(run: Run, known_ids: list[str] | None = None) -> Project:
     """Return the project that a run belongs to. If the one on its label is gone, that is the first project."""
     labelled = label_of(run).project
     return Project(labelled if labelled in (project_ids() if known_ids is None else known_ids) else FIRST_PROJECT)
+
+
+def with_changes(settings: Settings, changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Lay changes over a project's settings. New data replaces all the old, and columns alone apply to the old."""
+    values = settings.to_json()
+    if changes.keys() & {"data", "sources"}:
+        return {**values, "sources": [], **changes}
+    columns = {name: changes[name] for name in ("prompt_column", "response_column") if name in changes}
+    return {**values, "sources": [source | columns for source in values["sources"]], **changes}
 
 
 def stored_settings(settings: Settings) -> dict[str, Any]:

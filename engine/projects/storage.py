@@ -9,7 +9,7 @@ from pathlib import Path
 from trickletune.engine.errors import UserError
 from trickletune.engine.places import added_folder, homes
 from trickletune.engine.projects.added_data import added_entries, entries_chosen_in, entries_trained_on, entry_name
-from trickletune.engine.projects.labels import label_of
+from trickletune.engine.projects.labels import label_of, listed
 from trickletune.engine.projects.project import Project, project_of
 from trickletune.engine.projects.shelf import all_projects
 from trickletune.engine.runs.folder import Run, past_runs
@@ -54,4 +54,5 @@ def _added_data(projects: list[Project]) -> Iterator[Stored]:
     for folder in map(added_folder, homes()):
         unused = [entry for entry in added_entries() if entry.parent == folder and entry not in warnings]
         size, remove = sum(map(folder_size, unused)), partial(remove_folders, unused)
-        yield Stored("Added data that no project uses", folder, size, _ORIGINALS_STAY, remove)
+        consequence = f"That is {listed(sorted(map(entry_name, unused)))}. {_ORIGINALS_STAY}"
+        yield Stored("Added data that no project uses", folder, size, consequence, remove)

@@ -116,7 +116,7 @@ def _record(log: Path, size: int, changed_ns: int) -> Record:
         loss_before=losses[0] if losses else None,
         loss_after=losses[-1] if len(losses) > 1 else None,
         recall=next((event for event in reversed(history) if isinstance(event, events.Recalled)), None),
-        last_active=history[-1].time if history else changed_ns / 1e9,
+        last_active=history[-1].time if history and 0 < history[-1].time < 2**32 else changed_ns / 1e9,
     )
 
 

@@ -5,7 +5,6 @@ files, or the app's samples. Everything is checked first, then written to a hidd
 """
 
 import os
-import re
 import shutil
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -13,7 +12,7 @@ from itertools import count
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from filelock import FileLock, Timeout
+from filelock import AcquireReturnProxy, FileLock, Timeout
 from trickletune.engine.data.earlier import run_that_made
 from trickletune.engine.errors import UserError
 from trickletune.engine.files import rename, require_space, write_json
@@ -66,7 +65,7 @@ def unpack_project(file: Path, name: str | None = None, on_progress: Progress = 
             shutil.rmtree(staging, ignore_errors=True)
 
 
-def _one_at_a_time() -> Any:
+def _one_at_a_time() -> AcquireReturnProxy:
     (own_folder() / "locks").mkdir(parents=True, exist_ok=True)
     try:
         return FileLock(own_folder() / "locks" / "unpacking").acquire(timeout=0)
@@ -125,8 +124,10 @@ class _Arrival:
 
     def _for_this_computer(self, values: dict[str, Any]) -> dict[str, Any]:
         """Return relocated settings without what held only on the old computer, or would read this one's files."""
-        if not all(is_hub_id(source["hub"]) for source in values["sources"] if source["hub"]):
-            raise DamagedPack("a data set's id is not one")
+        for dataset in filter(None, (source["hub"] for source in values["sources"])):
+            # The `datasets` library would read a folder of that name, if the app were started beside one.
+            if is_hub_id(dataset) and (Path(dataset).exists() or (Path.home() / dataset).exists()):
+                raise DamagedPack("a data set's id is a path on this computer")
         defaults = Settings(model="-").to_json()
         reset = {name: defaults[name] for name in _OF_THE_OLD_COMPUTER if values[name] not in (defaults[name], "cpu")}
         if reset:
@@ -144,15 +145,14 @@ class _Arrival:
         return self._input("data", path)
 
     def adapter(self, path: str) -> str:
-        return self._in_a_run(path, "/(adapter[^/]*|checkpoints/[^/]+)") or self._input("adapters", path)
+        return self._in_a_run(path, pack_format.RUNS_ADAPTER) or self._input("adapters", path)
 
     def model(self, model: str) -> str:
         """Keep the path of a model's folder, which may be the same here. A run verifies it by its checksums."""
-        if place := self._in_a_run(model, "/model[^/]*"):
+        if place := self._in_a_run(model, pack_format.RUNS_MODEL):
             return place
-        if not stored_path(model).is_absolute() and not is_hub_id(model):
-            raise DamagedPack("a model is neither a folder nor an id")
-        if PureWindowsPath(model).drive.startswith("\\\\"):  # Windows signs in to a server merely to look for a file
+        is_on_a_server = PureWindowsPath(model).drive.startswith("\\\\")  # Windows would sign in merely to look
+        if is_on_a_server or not (stored_path(model).is_absolute() or is_hub_id(model)):
             model = str(new_entry().joinpath(*map(portable_name, PureWindowsPath(model).parts[-3:])))
         if not hub_id(model) and not os.path.isdir(model):  # noqa: PTH112 (pathlib raises for a folder that is closed)
             self.notes.append(
@@ -166,7 +166,7 @@ class _Arrival:
 
     def _in_a_run(self, reference: str, pattern: str) -> str | None:
         """Return the path for a reference to one of the pack's runs, if what follows the run matches the pattern."""
-        if not re.fullmatch(rf"{PACKED}runs/\d+{pattern}", reference):
+        if not pack_format.is_run_reference(reference, pattern):
             return None
         root, parts = _root(reference.removeprefix(PACKED)), reference.split("/")[2:]
         if root not in self._places or any(part != portable_name(part) for part in parts):

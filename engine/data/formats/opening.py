@@ -13,7 +13,7 @@ from trickletune.engine.data.formats.parquet import read_parquet
 from trickletune.engine.data.formats.records import MAX_FILE_BYTES, Record, starts_like_json
 from trickletune.engine.data.formats.workbooks import read_workbook
 from trickletune.engine.data.names import kinds_of_columns
-from trickletune.engine.errors import UserError
+from trickletune.engine.errors import UserError, original_name
 from trickletune.engine.settings import Source
 from trickletune.engine.units import size_text
 
@@ -55,10 +55,12 @@ _SIGNATURES = {
 def read_records(path: Path, source: Source, notes: list[str]) -> Iterator[Record]:
     """Yield a file's records, and add to `notes` whatever the user should know about how it was read."""
     if not path.is_file():
-        raise UserError(f"There is no file at {path}. Check the path.")
+        if name := original_name(path):  # the app chose that path, so it would tell the user nothing
+            raise UserError(f"{name} has been deleted, or its drive is not connected. Remove it and add it again.")
+        raise UserError(f"There is no file at {path}. Check the path, or add the file again.")
     size, suffix = path.stat().st_size, path.suffix.lower()
     if not size:
-        raise UserError(f"{path.name} is empty. Choose a file with examples in it.")
+        raise UserError(f"{source.hub or path.name} is empty. Choose a file with examples in it.")
     if size > MAX_FILE_BYTES:
         raise UserError(f"{path.name} is {size_text(size)}, past the limit of {size_text(MAX_FILE_BYTES)}. Split it.")
     _check_contents(path, suffix)
