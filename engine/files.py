@@ -12,7 +12,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from trickletune.engine.errors import UserError
+from trickletune.engine.errors import UserError, os_reason, shown_path
 from trickletune.engine.units import MIB, size_text
 
 _RENAME_TRIES = 40
@@ -50,21 +50,22 @@ def require_space(path: Path, size: int, purpose: str) -> None:
     _, free = disk_usage(path)
     if free < size:
         raise UserError(
-            f"{purpose} needs {size_text(size)} of disk space, but the drive that holds {path} has "
+            f"{purpose} needs {size_text(size)} of disk space, but the drive that holds {shown_path(path)} has "
             f"{size_text(free)} free. Free some space and try again."
         )
 
 
 def read_json_object(path: Path) -> dict[str, Any]:
     """Return the JSON object in a file, or raise a message for the user. The app's own files go through `app_files`."""
+    name = shown_path(path)
     try:
         value = json.loads(path.read_bytes())
     except OSError as error:
-        raise UserError(f"{path} could not be opened: {error.strerror}. Check the path.") from error
+        raise UserError(f"{name} could not be opened: {os_reason(error)}. Check the path.") from error
     except (ValueError, RecursionError) as error:
-        raise UserError(f"{path} is not valid JSON ({error}). Restore the file, or fetch it again.") from error
+        raise UserError(f"{name} is not valid JSON ({error}). Restore the file, or fetch it again.") from error
     if not isinstance(value, dict):
-        raise UserError(f"{path} should hold a JSON object, in curly braces. Restore the file, or fetch it again.")
+        raise UserError(f"{name} should hold a JSON object, in curly braces. Restore the file, or fetch it again.")
     return value
 
 

@@ -7,6 +7,7 @@ a separate `RunSpec`.
 
 import datetime
 import difflib
+import json
 import math
 import os
 import re
@@ -17,7 +18,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError
-from trickletune.engine.errors import UserError
+from trickletune.engine.errors import UserError, shown_path
 from trickletune.engine.files import read_json_object
 from trickletune.engine.methods import METHODS, Method
 from trickletune.engine.paths import stored_path
@@ -250,7 +251,8 @@ class Settings:
     chat_format: str = setting("auto", str, _CHAT_FORMAT_HELP, "auto", "template", "markers", "plain")
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "window", str(self.window))  # a number of blocks may come as a number
+        if self.window is not None:  # a number of blocks may come as a number
+            object.__setattr__(self, "window", str(self.window))
         validate(self)
         if not re.fullmatch(r"auto|static|[0-9]{1,6}", self.window):
             raise UserError(f"The setting window must be auto, static or a number of blocks, not {self.window!r}.")
@@ -325,7 +327,7 @@ def read_settings_file(path: Path) -> dict[str, Any]:
     version = values.pop("format_version", SETTINGS_VERSION)
     if version != SETTINGS_VERSION:
         raise UserError(
-            f"{path} has settings format {version!r}, and this Trickletune reads format {SETTINGS_VERSION}. "
-            "Update Trickletune."
+            f"{shown_path(path)} has settings format {json.dumps(version)}, and this Trickletune reads format "
+            f"{SETTINGS_VERSION}. Update Trickletune."
         )
     return values

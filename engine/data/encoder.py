@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from trickletune.engine.data.tokenizer_files import template_in
-from trickletune.engine.errors import UserError
+from trickletune.engine.errors import UserError, shown_path
 from trickletune.engine.files import read_json_object
 from trickletune.engine.weights.hub import TOKENIZER_FILES
 
@@ -92,7 +92,7 @@ def load_encoder(folder: Path) -> Encoder:
     from transformers import AutoTokenizer
 
     if not any((folder / name).exists() for name in TOKENIZER_FILES):
-        raise UserError(f"{folder} has no tokenizer files. Copy them in from the original model.")
+        raise UserError(f"{shown_path(folder)} has no tokenizer files. Copy them in from the original model.")
     try:
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
         # transformers reads chat_template.json only for a processor, and takes our note on documents for a template.
@@ -103,8 +103,8 @@ def load_encoder(folder: Path) -> Encoder:
         raise
     except Exception as error:  # the tokenizers library raises bare Exceptions
         raise UserError(
-            f"The tokenizer in {folder} could not be opened ({str(error).splitlines()[0]}). Download the model again, "
-            "or choose one that has a tokenizer.json."
+            f"The tokenizer in {shown_path(folder)} could not be opened ({str(error).splitlines()[0]}). Download the "
+            "model again, or choose one that has a tokenizer.json."
         ) from error
 
 

@@ -14,7 +14,7 @@ from trickletune.engine.data.formats.opening import KINDS, SUFFIXES, read_record
 from trickletune.engine.data.formats.records import MAX_ROW_CHARACTERS, Record, row_too_long
 from trickletune.engine.data.hub_data import fetch_rows
 from trickletune.engine.data.names import CONTEXTS, SYSTEMS, normalised_name
-from trickletune.engine.errors import UserError
+from trickletune.engine.errors import UserError, shown_path
 from trickletune.engine.settings import Source
 from trickletune.engine.tasks import Progress, no_progress
 
@@ -150,6 +150,6 @@ def files_of(source: Source, on_progress: Progress = no_progress, preview: bool 
     ]
     files = [DataFile(p, p.relative_to(root).as_posix(), source) for p in paths if p.suffix.lower() in SUFFIXES]
     if not files:
-        raise UserError(f"The folder {root} holds no file that can be read. Put in {KINDS} files.")
+        raise UserError(f"The folder {shown_path(root)} holds no file that can be read. Put in {KINDS} files.")
     files[0].unreadable_names = [path.name for path in paths if path.suffix.lower() not in SUFFIXES]
     return files

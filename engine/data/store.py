@@ -32,7 +32,7 @@ from trickletune.engine.app_files import DamagedFile, read_app_file
 from trickletune.engine.data.order import Indices, Order
 from trickletune.engine.data.packing import Sample
 from trickletune.engine.data.split import BRIEF_FACT, TRAITS, split_by_content, split_by_shuffling
-from trickletune.engine.errors import UserError
+from trickletune.engine.errors import UserError, failed_file, shown_path
 from trickletune.engine.files import file_digest, write_json
 from trickletune.engine.settings import Settings
 from trickletune.engine.tasks import run_task
@@ -58,7 +58,9 @@ class DamagedStore(UserError):
     """A store's files are missing, cut short or changed. A failure to read them is an `OSError` instead."""
 
     def __init__(self, folder: Path, problem: str) -> None:
-        super().__init__(f"The tokenised data in {folder} is damaged: {problem}. Restore that folder from a backup.")
+        super().__init__(
+            f"The tokenised data in {shown_path(folder)} is damaged: {problem}. Restore that folder from a backup."
+        )
         self.problem = problem
 
 
@@ -281,7 +283,8 @@ def verify_store(folder: Path) -> str:
         summary = _read_object(folder, SUMMARY_FILE) if SUMMARY_FILE in present else {}
         return _content_checksum(TokenStore(folder), summary)
     except FileNotFoundError as error:
-        raise DamagedStore(folder, f"{Path(error.filename).name} is missing") from None
+        file = failed_file(error)
+        raise DamagedStore(folder, f"{file.name if file else 'a file'} is missing") from None
 
 
 def _read_object(folder: Path, name: str) -> dict[str, Any]:

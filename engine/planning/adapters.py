@@ -5,7 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
-from trickletune.engine.errors import UserError
+from trickletune.engine.errors import UserError, shown_path
 from trickletune.engine.files import read_json_object
 from trickletune.engine.weights.checkpoint import read_header
 
@@ -63,17 +63,19 @@ def describe_adapter(folder: Path) -> SavedAdapter:
             remedy = "Pickled adapters (.bin) can run code, so they are never opened. Choose one saved as safetensors."
         else:
             remedy = "Choose a run's adapter folder."
-        raise UserError(f"{folder} does not hold adapter_config.json and {WEIGHTS_FILE}. {remedy}")
+        raise UserError(f"{shown_path(folder)} does not hold adapter_config.json and {WEIGHTS_FILE}. {remedy}")
     config = read_json_object(folder / CONFIG_FILE)
+    if not config.get("peft_type"):
+        raise UserError(f"{shown_path(folder / CONFIG_FILE)} names no peft_type. Choose an adapter that PEFT saved.")
     used = [name for key, name in _UNSUPPORTED_VARIANTS.items() if config.get(key)]
-    if config.get("peft_type") != "LORA":
-        used.append(str(config.get("peft_type")))
+    if config["peft_type"] != "LORA":
+        used.append(str(config["peft_type"]))
     if config.get("bias", "none") != "none":
         used.append("trained biases (bias)")
-    if config.get("init_lora_weights", True) not in _SUPPORTED_INITIALISATIONS:
-        used.append(f"the {config['init_lora_weights']} initialisation")
+    if (initialisation := config.get("init_lora_weights", True)) not in _SUPPORTED_INITIALISATIONS:
+        used.append(f"the {'null' if initialisation is None else initialisation} initialisation")
     if used:
-        raise UserError(f"The adapter in {folder} uses {used[0]}. Choose a plain LoRA or rsLoRA adapter.")
+        raise UserError(f"The adapter in {shown_path(folder)} uses {used[0]}. Choose a plain LoRA or rsLoRA adapter.")
     stored = read_header(folder / WEIGHTS_FILE)
     tensors = {key: stored[key] for key in without_aliases(stored)}
     return SavedAdapter(

@@ -64,7 +64,12 @@ class _ConfigReader:
     """Builds a `ModelShape` block by block, as transformers would build the model."""
 
     def __init__(self, config: Mapping[str, Any], model: str) -> None:
-        self._model, self._model_type = model, str(config.get("model_type"))
+        if not config.get("model_type"):
+            raise UserError(
+                f"The config.json of {model} names no model_type, so it is not a language model in transformers' "
+                "format. Choose the original model."
+            )
+        self._model, self._model_type = model, str(config["model_type"])
         self._architecture, self._family = self._model_type.removesuffix("_text"), family_of(self._model_type)
         text_config = config.get("text_config")  # where a multimodal model keeps its language model's sizes
         self._as_written = {**config, **(text_config if isinstance(text_config, dict) else {})}

@@ -262,7 +262,7 @@ class Trainer:
     def _explain_early_end(self) -> None:
         state = self.state
         if state.step < self.total:
-            message = f"Stopped early: the held-out loss has not improved since update {state.best_step}."
+            message = f"Stopped early: the held-out loss has not improved since update {state.best_step or 0}."
             self._observer.emit(Note(message=message))
         elif self.total < self._planned:
             message = f"To keep to its time limit, the run took {self.total:,} of {self._planned:,} updates."

@@ -9,7 +9,7 @@ import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from trickletune.engine.errors import UserError
+from trickletune.engine.errors import UserError, shown_path
 from trickletune.engine.files import read_json_object
 
 SINGLE_FILE = "model.safetensors"
@@ -101,5 +101,5 @@ def read_header(path: Path) -> dict[str, Span]:
             if first < 0 or last - first != span.nbytes or span.start + span.nbytes > size:
                 raise ValueError(f"{name} is cut short")
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-        raise UserError(f"{path} is damaged ({error}). Delete it and download it again.") from error
+        raise UserError(f"{shown_path(path)} is damaged ({error}). Delete it and download it again.") from error
     return spans

@@ -249,7 +249,7 @@ def _explain(model: str, error: BaseException) -> str:
         return (
             f"{model} is gated: its makers ask you to accept a licence first. Accept it at "
             f"https://huggingface.co/{model} and make an access token in your account's settings there. Paste "
-            "it under Advanced on the Estimate tab (or set HF_TOKEN). Or choose an open model."
+            "it under Advanced (or set HF_TOKEN). Or choose an open model."
         )
     if isinstance(cause, errors.RepositoryNotFoundError):
         return f"There is no folder or public Hugging Face model called {model}. Check the spelling."
