@@ -6,8 +6,7 @@ from typing import Any
 
 import gradio as gr
 from trickletune.engine.errors import UserError
-from trickletune.engine.hardware.diagnoses import ollama_in_the_way
-from trickletune.engine.hardware.ollama_server import unload_ollama
+from trickletune.engine.hardware.ollama_server import ollama_in_the_way, unload_ollama
 from trickletune.engine.hardware.target import find_target
 from trickletune.ui import markup
 from trickletune.ui.events import on_any, repeat_property_updates

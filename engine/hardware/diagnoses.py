@@ -4,11 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from trickletune.engine.hardware.computer import Computer
-from trickletune.engine.hardware.ollama_server import loaded_models
 from trickletune.engine.hardware.target import Target
 from trickletune.engine.hardware.torch_builds import oldest_driver
 from trickletune.engine.places import damaged_places_warning, runs_inside_store_python
-from trickletune.engine.units import size_text
 
 _SLOW_DISK_BYTES_PER_S = 200e6
 _LOW_DISK_GIB = 10
@@ -48,20 +46,6 @@ def diagnose(computer: Computer, target: Target) -> Iterator[Diagnosis]:
         yield Diagnosis(problem, f"{elsewhere} if you have an SSD, or use QLoRA, which reads a quarter as much.")
     if computer.battery and not computer.battery.plugged_in:
         yield Diagnosis("The computer is on its battery, which is slower and will not last.", "Plug it in.")
-
-
-def ollama_in_the_way(target: Target) -> Diagnosis | None:
-    """Say so if Ollama has a model in the memory that a run on this device would use."""
-    traits, held = target.traits, {}
-    for model in loaded_models():  # on a Mac, the GPU's memory and the RAM are the same
-        held[model.name] = model.gpu_bytes * traits.is_gpu + model.ram_bytes * (not traits.has_own_memory)
-    if not any(held.values()):
-        return None
-    names = " and ".join(name for name, size in held.items() if size)
-    return Diagnosis(
-        f"Ollama holds {size_text(sum(held.values()))} of the memory that training uses, for {names}.",
-        "Unload it to train faster. Nothing is deleted, and Ollama loads it again when you next chat.",
-    )
 
 
 def _gpu_problems(computer: Computer, target: Target) -> Iterator[Diagnosis]:

@@ -13,8 +13,11 @@ from urllib.parse import urlsplit
 
 import httpx
 from trickletune.engine.errors import UserError
+from trickletune.engine.hardware.diagnoses import Diagnosis
 from trickletune.engine.hardware.probing import forget_gpus
 from trickletune.engine.hardware.proxies import without_proxies
+from trickletune.engine.hardware.target import Target
+from trickletune.engine.units import size_text
 
 with without_proxies():  # importing it makes a client, so other modules take its names from here
     from ollama import Client
@@ -85,6 +88,20 @@ def is_running() -> bool:
 
 def loaded_models() -> list[LoadedModel]:
     return _ask_for_loaded_models() or []
+
+
+def ollama_in_the_way(target: Target) -> Diagnosis | None:
+    """Say so if Ollama has a model in the memory that a run on this device would use."""
+    traits, held = target.traits, {}
+    for model in loaded_models():  # on a Mac, the GPU's memory and the RAM are the same
+        held[model.name] = model.gpu_bytes * traits.is_gpu + model.ram_bytes * (not traits.has_own_memory)
+    if not any(held.values()):
+        return None
+    names = " and ".join(name for name, size in held.items() if size)
+    return Diagnosis(
+        f"Ollama holds {size_text(sum(held.values()))} of the memory that training uses, for {names}.",
+        "Unload it to train faster. Nothing is deleted, and Ollama loads it again when you next chat.",
+    )
 
 
 def unload_ollama() -> list[str]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.metadata
+import threading
 import time
 from dataclasses import dataclass, field
 from typing import Any
@@ -27,6 +28,8 @@ class GpuSurvey:
 
 _latest: tuple[float, GpuSurvey] | None = None
 """The latest survey, and when it expires."""
+_probing = threading.RLock()
+"""Held during a probe. The page's handlers ask side by side, and two probes would spoil each other's figures."""
 
 
 class _NoAnswer(Exception):
@@ -36,10 +39,11 @@ class _NoAnswer(Exception):
 def survey_gpus() -> GpuSurvey:
     """Probe the GPUs, unless that has just been done."""
     global _latest
-    latest = _latest
-    if latest is None or time.monotonic() > latest[0]:
-        started, survey, ended = time.monotonic(), _survey(), time.monotonic()
-        latest = _latest = ended + max(_ANSWER_LIFETIME_S, _LIFETIME_PER_PROBE_TIME * (ended - started)), survey
+    with _probing:
+        latest = _latest
+        if latest is None or time.monotonic() > latest[0]:
+            started, survey, ended = time.monotonic(), _survey(), time.monotonic()
+            latest = _latest = ended + max(_ANSWER_LIFETIME_S, _LIFETIME_PER_PROBE_TIME * (ended - started)), survey
     return latest[1]
 
 
@@ -77,11 +81,12 @@ def fastest_dtype(name: str, device: str, candidate: str, on_progress: Progress 
     if candidate == "fp32":
         return candidate
     version = importlib.metadata.version("torch")
-    if known := known_fast_dtype(name, version):
-        return known
-    dtype = run_with_progress(on_progress, time_formats, device, candidate)
-    with contextlib.suppress(OSError):  # a full drive only means timing again
-        record_fast_dtype(name, version, dtype)
+    with _probing:
+        if known := known_fast_dtype(name, version):
+            return known
+        dtype = run_with_progress(on_progress, time_formats, device, candidate)
+        with contextlib.suppress(OSError):  # a full drive only means timing again
+            record_fast_dtype(name, version, dtype)
     return dtype
 
 

@@ -28,6 +28,11 @@ class ExampleCounts:
     def are_mostly_facts(self) -> bool:
         return self.facts >= _MOSTLY_FACTS * self.own
 
+    def epoch_size(self, holdout: float, fact_repeats: int = 1) -> int:
+        """Estimate the examples in an epoch: its own that are learned, the replayed ones, and the repeats of facts."""
+        own = max(1, round(self.own * self.oversampling * (1 - holdout)))
+        return own + self.replayed + (fact_repeats - 1) * self.repeatable
+
 
 class _Preset(NamedTuple):
     """How long a preset trains. docs/performance.md has the measurements behind these."""
@@ -73,8 +78,9 @@ def with_defaults(settings: Settings, shape: ModelShape, counts: ExampleCounts |
     if counts is not None:
         if holdout is None:
             holdout = _default_holdout(counts, steps, batch or _DEFAULT_BATCH)
-        training = max(1, round(counts.own * (1 - holdout)))
-        epoch = training + counts.replayed
+        unmixed = replace(counts, oversampling=1)  # repeating a source to make up its share does not enlarge the batch
+        epoch = unmixed.epoch_size(holdout)
+        training = epoch - counts.replayed
         if follows_preset and steps is None:
             preset, own_batch = _PRESETS[settings.preset], batch or _default_batch(training)
             epochs = _default_epochs(preset, math.ceil(round(training * counts.oversampling) / own_batch), stages)
@@ -83,7 +89,7 @@ def with_defaults(settings: Settings, shape: ModelShape, counts: ExampleCounts |
                     epochs, epoch = max(epochs, math.ceil(showings)), epoch * _FACT_BATCH_FACTOR
                 else:
                     fact_repeats = math.ceil(showings / epochs)
-                    epoch += (fact_repeats - 1) * counts.repeatable
+                    epoch = unmixed.epoch_size(holdout, fact_repeats)
         batch = batch or _default_batch(epoch)
     method = settings.training_method
     default_lr = method.small_model_lr if shape.matrix_weights < _SMALL_MODEL_WEIGHTS else method.lr

@@ -5,31 +5,29 @@ docs/runs.md describes every file in the folder.
 
 import filecmp
 import os
-import re
 import shutil
 import tempfile
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from itertools import count
 from pathlib import Path
 from typing import Any, Literal
 
 from filelock import FileLock, Timeout
 from pydantic import BaseModel, ConfigDict, StrictInt, ValidationError
-from trickletune.engine.errors import UserError
+from trickletune.engine.errors import UserError, failed_file
 from trickletune.engine.events import Ending, RunFailed, RunFinished, Saved, Step
 from trickletune.engine.files import absolute, move_all_or_none, read_json_object, write_json
-from trickletune.engine.paths import require_room_below, room_below
-from trickletune.engine.places import home, homes
+from trickletune.engine.paths import require_room_below
+from trickletune.engine.places import homes
 from trickletune.engine.planning.adapters import WEIGHTS_FILE
+from trickletune.engine.runs.dependants import require_not_needed
 from trickletune.engine.runs.event_log import EventLog, Record
 from trickletune.engine.runs.lineage import derived_runs, note_if_derived
+from trickletune.engine.runs.naming import LONGEST_INSIDE, make_new_folder
 from trickletune.engine.settings import Settings
 from trickletune.engine.training.checkpoints import Checkpoints
 from trickletune.engine.weights.hub import local_folder
-from trickletune.engine.weights.names import model_label
 
 FORMAT_VERSION = 1
 MODEL_STAMP = "checkpoint.txt"
@@ -54,9 +52,6 @@ _FILES_BEFORE_TRAINING = {
     "activity",
 }
 _REQUESTS = ("stop", "pause")
-_LONGEST_INSIDE = 70
-"""The most characters that a run's own files add to its path, with some to spare. A checkpoint's add about 60."""
-_LONGEST_MODEL_NAME = 60
 
 
 class _RunFile(BaseModel):
@@ -100,7 +95,7 @@ class Run:
             sources=[replace(source, path=absolute(source.path)) for source in settings.sources],
             from_adapter=absolute(settings.from_adapter),
         )
-        run = cls(Path(settings.out) if settings.out else _make_new_folder(settings.model))
+        run = cls(Path(settings.out) if settings.out else make_new_folder(settings.model))
         run.require_unused()  # before the lock's file is put in what may be the user's own folder
         run.folder.mkdir(parents=True, exist_ok=True)
         try:
@@ -142,7 +137,7 @@ class Run:
 
     def require_short_path(self, remedy: str) -> None:
         """Refuse a folder that lies so deep that this system could not name the files of a checkpoint."""
-        require_room_below(self.folder, _LONGEST_INSIDE, remedy)
+        require_room_below(self.folder, LONGEST_INSIDE, remedy)
 
     def _never_trained(self) -> bool:
         """Return whether this is an idle run of ours with no update and no checkpoint.
@@ -307,14 +302,14 @@ class Run:
         locks = [self.folder / name for name in (_RESERVATION_LOCK, _WORKER_LOCK)]
         with self._holding(_RESERVATION_LOCK, timeout=0), self.exclusively(timeout=1):
             self.require_no_dependants("Deleting")
-            doomed = Path(tempfile.mkdtemp(prefix=".", dir=self.folder))
+            doomed = Path(tempfile.mkdtemp(".draft", ".trickletune-", self.folder))
             try:  # Windows refuses to move a file that is in use, as it would refuse to delete it
                 move_all_or_none(sorted(set(self.folder.iterdir()) - {*locks, doomed, self.events_file}), doomed)
             except PermissionError as error:
                 doomed.rmdir()
                 raise UserError(
-                    f"{error.filename} is open in a program, or is protected, so nothing was deleted. Let any export "
-                    "finish, close the programs that use this run's files, and delete it again."
+                    f"{failed_file(error) or 'A file'} is open in a program, or is protected, so nothing was deleted. "
+                    "Let any export finish, close the programs that use this run's files, and delete it again."
                 ) from error
             shutil.rmtree(doomed)
             self.events_file.unlink(missing_ok=True)  # last, so that a run that is only partly deleted is still listed
@@ -323,45 +318,8 @@ class Run:
         self.folder.rmdir()
 
     def require_no_dependants(self, action: str) -> None:
-        """Refuse an action, such as "Deleting", that would take away or change files that another run still needs.
-
-        A run needs its base model for good. It needs its starting adapter only until it has saved one of its own.
-        """
-        for other in (*past_runs(), *map(Run, derived_runs())):
-            if other.folder == self.folder:
-                continue
-            try:
-                settings = other.settings
-            except UserError as error:
-                if self._may_be_needed_by(other):
-                    raise UserError(
-                        f"The run {other.folder} may need this one's files, but its settings cannot be read. {error} "
-                        "If you no longer want that run, remove its folder."
-                    ) from error
-                continue
-            if self._contains(settings.model):
-                raise UserError(
-                    f"The run {other.folder} is built on this one's model. {action} this one would leave that "
-                    "without its base. Export that run if you want it, and delete it first."
-                )
-            if settings.from_adapter and self._contains(settings.from_adapter) and other.tuned_weights is None:
-                raise UserError(
-                    f"The run {other.folder} starts from this one's adapter, and has saved nothing yet. {action} this "
-                    "one would take away its starting point. Let that run train, or delete it first."
-                )
-
-    def _may_be_needed_by(self, other: "Run") -> bool:
-        """Return whether a run whose settings cannot be read may need this one, going by its other files."""
-        if self.tuned_weights is None or not (other.folder / "run.json").exists():
-            return False
-        if other.tuned_weights is None:  # it may need an adapter too, which only its settings name
-            return other.folder in derived_runs() or other.last_saved_step > 0
-        with suppress(UserError, KeyError, TypeError):
-            return self._contains(read_json_object(other.fingerprint_file)["folder"])
-        return True
-
-    def _contains(self, path: str) -> bool:
-        return Path(path).is_absolute() and Path(path).resolve().is_relative_to(self.folder)
+        """Refuse an action, such as "Deleting", that would take away or change files that another run still needs."""
+        require_not_needed(self, (*past_runs(), *map(Run, derived_runs())), action)
 
     def note_activity(self, block: int, backward: bool) -> None:
         """Record which block is at work. That changes far too often to be an event, so it has a file of its own."""
@@ -397,20 +355,3 @@ def past_runs() -> list[Run]:
 
 def _already_in_use(folder: Path) -> UserError:
     return UserError(f"{folder} is already in use, and nothing is ever overwritten. Choose a new folder.")
-
-
-def _make_new_folder(model: str) -> Path:
-    """Make a folder that is named after the time and the model. Two callers never get the same one."""
-    began, runs = time.strftime("%Y-%m-%d-%H%M%S"), home() / "runs"
-    reserved = len(f"/{began}--99") + _LONGEST_INSIDE
-    require_room_below(runs, reserved, "On the Hardware tab, under Storage, choose a folder less deep.")
-    name = re.sub(r"[^\w.-]+", "-", model_label(model))[: min(_LONGEST_MODEL_NAME, room_below(runs) - reserved)]
-    stem = f"{began}-{name}".rstrip(".")  # Windows would drop a last dot
-    runs.mkdir(parents=True, exist_ok=True)
-    numbers = count(1)
-    while True:
-        number = next(numbers)
-        folder = runs / (stem if number == 1 else f"{stem}-{number}")
-        with suppress(FileExistsError):
-            folder.mkdir()
-            return folder

@@ -6,6 +6,7 @@ down to that function. That is how the `Segments` arrive.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
 from typing import Any, Literal
 
@@ -35,7 +36,7 @@ class Segments:
     """For generation, a cache for each group, which is then a single sequence."""
     buckets: Buckets = EXACT_LENGTHS
 
-    @property
+    @cached_property
     def tokens(self) -> int:
         """The number of the examples' tokens. Any that the micro-batch has after those are padding."""
         return sum(shared + sum(lengths) for shared, lengths in self.groups)

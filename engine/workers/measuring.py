@@ -11,7 +11,6 @@ from trickletune.engine.errors import is_out_of_memory
 from trickletune.engine.events import Event, PhaseProgress, PhaseStarted
 from trickletune.engine.hardware.imports import importing_torch
 from trickletune.engine.hardware.ownership import exclusive_device
-from trickletune.engine.hardware.process import set_mps_watermark
 from trickletune.engine.observer import phase
 from trickletune.engine.places import home
 from trickletune.engine.planning.estimate import exact_planner
@@ -64,7 +63,6 @@ def _measure(settings: Settings, report: _Report) -> None:
     report.update(estimated_gib=estimate.peak_gib, estimated_tokens_per_s=estimate.tokens_per_s)
     with exclusive_device(planner.target.device):
         folder = fetch_model(settings.model, phase(report, "download", "Getting the model"))
-        set_mps_watermark(planner.budget)
         with importing_torch(planner.target.device, planner.budget):
             from trickletune.engine.objectives.registry import objective_for
             from trickletune.engine.streaming.backbone import Backbone

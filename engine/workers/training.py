@@ -19,7 +19,6 @@ from trickletune.engine.data.summary import Summary
 from trickletune.engine.errors import BrokeDown, Overflowed, Paused, Stopped, UserError
 from trickletune.engine.hardware.imports import importing_torch
 from trickletune.engine.hardware.ownership import exclusive_device
-from trickletune.engine.hardware.process import set_mps_watermark
 from trickletune.engine.observer import phase
 from trickletune.engine.planning.estimate import exact_planner, planned_split, planner_for_store, preflight, sides_text
 from trickletune.engine.planning.planner import Planner
@@ -128,7 +127,6 @@ def _train(run: Run, observer: RunObserver) -> events.Ending:
 
 def _run_engine(run: Run, planner: Planner, folder: Path, observer: RunObserver, state: State) -> None:
     """Train, and then record how fast it went, for later estimates."""
-    set_mps_watermark(planner.budget)
     with importing_torch(planner.target.device, planner.budget):
         from trickletune.engine.workers.engine_loop import open_and_train
 

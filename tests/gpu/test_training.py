@@ -1,13 +1,11 @@
 """Whole runs on a GPU: the optimizers, resuming, the budget, and what happens when memory is short."""
 
-import json
-
 import numpy as np
 import pytest
 from trickletune.engine.data.packing import Sample
 from trickletune.engine.data.store import TokenStore, write_store
 from trickletune.engine.errors import Stopped
-from trickletune.engine.planning.configs import shape_from_config
+from trickletune.engine.planning.catalogue import load_shape
 from trickletune.engine.planning.memory import device_parts
 from trickletune.engine.planning.planner import Planner
 from trickletune.engine.settings import Settings
@@ -46,15 +44,11 @@ def test_a_stopped_and_resumed_run_has_the_cpus_losses(tiny, tmp_path, device, o
     assert losses == pytest.approx(on_cpu.of("step", "loss"), rel=1e-2 if optimizer == "adamw8bit" else 1e-3)
 
 
-def shape_of(folder):
-    return shape_from_config(json.loads((folder / "config.json").read_text()), "tiny")
-
-
 def planned_run(folder, target, scratch, recorder, **values):
     """Open a model as a worker does, and return it with its trainer."""
     write_store(scratch, ((sample, sample.key, 0) for sample in samples([(200, 150)] * 8)))
     store, settings = TokenStore(scratch), Settings(model=str(folder), batch=4, steps=4, holdout=0, **values)
-    planner = Planner(settings, shape_of(folder), target).for_examples(store)
+    planner = Planner(settings, load_shape(str(folder)), target).for_examples(store)
     model, _, spec, autotuner, _ = open_model(planner, folder, recorder)
     return model, Trainer(model, spec, store, scratch, recorder, autotuner=autotuner)
 
@@ -96,7 +90,7 @@ def test_another_program_that_fills_the_gpu_is_noticed(tiny, tmp_path, target, d
 def test_the_memory_model_bounds_the_activations(tiny, target, device, simulated, family, lengths):
     batch = samples([(length, length - 1) for length in lengths])
     settings = Settings(model="m", rank=4, batch=len(batch))
-    work = Planner(settings, shape_of(tiny(family)), target, np.array(lengths)).fitter().work
+    work = Planner(settings, load_shape(str(tiny(family))), target, np.array(lengths)).fitter().work
     model = streamed(tiny(family), device, micro_tokens=200, dtype=target.fast_dtype, resident=3, head_resident=True)
     accumulate(model, samples([(4, 2)]))  # gradients and the dequantising buffer are counted apart
     before = simulated.peak = simulated.allocated

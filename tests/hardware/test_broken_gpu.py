@@ -2,7 +2,10 @@
 
 import json
 import os
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from unittest import mock
 
 import pytest
@@ -46,6 +49,23 @@ def test_a_probe_that_hangs_is_given_up(monkeypatch, hanging):
     monkeypatch.setattr(probing, "run_with_progress", hang)
     monkeypatch.setattr(probing, "_PATIENCE_S", 0.01)
     assert target.find_target().gpu_fault == "its driver does not answer"
+
+
+@pytest.mark.parametrize("device", ["auto", "cpu"])
+def test_two_handlers_that_ask_at_once_share_one_probe(monkeypatch, device):
+    both_inside, probes = threading.Barrier(2), []
+
+    def probe(on_progress, task, *arguments):
+        probes.append(task)
+        with suppress(threading.BrokenBarrierError):  # gives the other thread its chance to come in too
+            both_inside.wait(timeout=0.2)
+        return ([], []) if task is probing.probe_gpus else "fp32"
+
+    monkeypatch.setattr(target, "cpu_has_bf16", lambda: device == "cpu")
+    monkeypatch.setattr(probing, "run_with_progress", probe)
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(target.find_target, [device] * 2)
+    assert (len(probes), first.fast_dtype) == (1, second.fast_dtype)
 
 
 @pytest.mark.slow(inputs=ENGINE)

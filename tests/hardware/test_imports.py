@@ -23,3 +23,8 @@ assert any(each is later for each in gc.get_objects())  # nothing but the first 
 def test_the_collector_leaves_the_libraries_alone_and_then_works_as_before():
     result = subprocess.run([sys.executable, "-c", PROGRAM], capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stderr
+
+
+def test_commands_start_without_the_ollama_client():
+    program = "import sys, trickletune.engine.cli; sys.exit('ollama' in sys.modules)"
+    assert subprocess.run([sys.executable, "-P", "-c", program], check=False).returncode == 0

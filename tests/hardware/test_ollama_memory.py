@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from trickletune.engine.errors import UserError
 from trickletune.engine.hardware import ollama_server
-from trickletune.engine.hardware.diagnoses import ollama_in_the_way
+from trickletune.engine.hardware.ollama_server import ollama_in_the_way
 from trickletune.engine.hardware.target import Target
 from trickletune.engine.units import GIB
 

@@ -1,11 +1,9 @@
 """Checks the memory model against the tensors that really exist."""
 
-import json
-
 import numpy as np
 import pytest
 from trickletune.engine.hardware.target import Target
-from trickletune.engine.planning.configs import shape_from_config
+from trickletune.engine.planning.catalogue import load_shape
 from trickletune.engine.planning.memory import device_parts
 from trickletune.engine.planning.planner import Planner
 from trickletune.engine.planning.workload import Sizes, Workload, stored_bytes
@@ -20,14 +18,10 @@ from tests.support.models import FAMILIES, LAYERS, accumulate, evaluate, samples
 CPU = Target("cpu", "CPU", 2**40, 2**40, "fp32", 0)
 
 
-def shape_of(folder):
-    return shape_from_config(json.loads((folder / "config.json").read_text()), "tiny")
-
-
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("targets", ["attention", "all"])
 def test_weights_and_adapter_are_counted_exactly(tiny, family, targets):
-    shape, model = shape_of(tiny(family)), streamed(tiny(family), spec=AdapterSpec(rank=4, targets=targets))
+    shape, model = load_shape(str(tiny(family))), streamed(tiny(family), spec=AdapterSpec(rank=4, targets=targets))
     assert shape.adapter_weights(4, targets) == sum(p.numel() for p in model.adapter.parameters.values())
     assert stored_bytes(shape, False, False) == measure_weights(tiny(family))
 
@@ -41,7 +35,7 @@ def test_activations_are_bounded_and_not_wildly_overstated(tiny, family, layout,
     with PeakOfNewTensors() as measured:
         accumulate(model, batch)
     work = Workload(
-        shape=shape_of(tiny(family)),
+        shape=load_shape(str(tiny(family))),
         trained_parameters=0,
         rank=4,
         dropout=dropout > 0,
@@ -57,7 +51,7 @@ def test_activations_are_bounded_and_not_wildly_overstated(tiny, family, layout,
 @pytest.mark.parametrize("family", ["llama", "gpt2", "mixtral", "qwen3_5_text", "gemma4_text"])
 def test_evaluation_stays_within_its_phase(tiny, family):
     batch, settings = samples([(100, 99)] * 4), Settings(model="m", rank=4, batch=4, seq_len=100)
-    work = Planner(settings, shape_of(tiny(family)), CPU).fitter().work
+    work = Planner(settings, load_shape(str(tiny(family))), CPU).fitter().work
     model = streamed(tiny(family), spec=AdapterSpec(rank=4), micro_tokens=200)
     evaluate(model, batch[:1])  # the dequantising buffer is counted apart
     with PeakOfNewTensors() as measured:
@@ -69,7 +63,7 @@ def test_evaluation_stays_within_its_phase(tiny, family):
 @pytest.mark.parametrize("family", ["llama", "gpt2", "mixtral", "qwen3_5_text", "gemma4_text"])
 def test_training_base_weights_is_counted(tiny, family, method):
     batch, settings = samples([(100, 99)] * 4), Settings(model="m", method=method, batch=4, seq_len=100)
-    work = Planner(settings, shape_of(tiny(family)), CPU).fitter().work
+    work = Planner(settings, load_shape(str(tiny(family))), CPU).fitter().work
     spec = MasterSpec(blocks=range(2), everything=method == "full")
     model = streamed(tiny(family), spec=spec, micro_tokens=200, no_recompute=LAYERS)
     assert work.trained_parameters == sum(parameter.numel() for parameter in model.parameters.values())
