@@ -10,7 +10,7 @@ from trickletune.ui.form import Form
 
 THIS_COMPUTER, TYPED_COMPUTER = "This computer", "Another, typed in"
 _PUBLIC_DEFAULT = "GeForce RTX 3060, 12 GiB"
-_FIRST_TYPED = OtherComputer("NVIDIA card", memory_gib=8, tflops=25, ram_gib=USUAL_RAM_GIB)
+_FIRST_TYPED = OtherComputer("NVIDIA card", memory_gib=8, tflops=25)
 
 
 class ComputerChoice:
@@ -24,7 +24,7 @@ class ComputerChoice:
             [THIS_COMPUTER, *others] if local else others,
             value=self._default,
             label="Computer",
-            info="For estimates. Training uses this one." if local else "The one that would train.",
+            info="For estimates only." if local else "The one that would train.",
             filterable=False,
             interactive=True,
             scale=3,
@@ -63,7 +63,7 @@ class ComputerChoice:
             if other := OtherComputer.parse(computer):
                 choice, typed = (TYPED_COMPUTER, other) if other.name in KINDS else (other.name, _FIRST_TYPED)
                 ram_gib = other.ram_gib
-        values = typed.name, typed.memory_gib, ram_gib or USUAL_RAM_GIB, typed.tflops
+        values = typed.name, typed.memory_gib, ram_gib, typed.tflops
         boxes = zip(values, _governing(choice, typed.name), strict=True)
         return [choice, *(gr.update(value=value, visible=governs) for value, governs in boxes)]
 
