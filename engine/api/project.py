@@ -1,5 +1,6 @@
 """Gives a notebook or a script the same projects that the page shows. docs/projects.md has an example."""
 
+import builtins
 import logging
 import os
 from dataclasses import dataclass
@@ -21,7 +22,6 @@ from trickletune.engine.runs.folder import Run
 from trickletune.engine.settings import Settings
 
 _log = logging.getLogger("trickletune")
-_Projects, _Runs = list["Project"], list["ProjectRun"]  # within `Project`, the name `list` is a method
 
 
 class ProjectRun(TrainedRun):
@@ -67,7 +67,7 @@ class Project:
         return cls(project_named(name))
 
     @classmethod
-    def list(cls) -> _Projects:
+    def list(cls) -> builtins.list["Project"]:
         """Return every project, starting with the one that was used last."""
         return [cls(project) for project in all_projects()]
 
@@ -93,7 +93,7 @@ class Project:
         return self._stored.settings
 
     @property
-    def runs(self) -> _Runs:
+    def runs(self) -> builtins.list[ProjectRun]:
         """Its runs, starting with the one that was active last."""
         return [ProjectRun(run.folder) for run in self._stored.runs]
 

@@ -240,7 +240,11 @@ def stored_settings(settings: Settings) -> dict[str, Any]:
         model=model,
         sources=[replace(source, path=absolute(source.path)) for source in settings.all_sources],
         from_adapter=absolute(settings.from_adapter),
-        **dict.fromkeys(("data", "prompt_column", "response_column", "out", "stop_by")),
+        data=None,
+        prompt_column=None,
+        response_column=None,
+        out=None,
+        stop_by=None,
     )
     defaults = Settings(model="-").to_json()
     changed = {name: value for name, value in kept.to_json().items() if value != defaults[name]}

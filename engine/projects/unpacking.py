@@ -6,13 +6,13 @@ files, or the app's samples. Everything is checked first, then written to a hidd
 
 import os
 import shutil
-from contextlib import ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from filelock import AcquireReturnProxy, FileLock, Timeout
+from filelock import FileLock, Timeout
 from trickletune.engine.data.earlier import run_that_made
 from trickletune.engine.errors import UserError
 from trickletune.engine.files import rename, require_space, write_json
@@ -65,7 +65,7 @@ def unpack_project(file: Path, name: str | None = None, on_progress: Progress = 
             shutil.rmtree(staging, ignore_errors=True)
 
 
-def _one_at_a_time() -> AcquireReturnProxy:
+def _one_at_a_time() -> AbstractContextManager[object]:
     (own_folder() / "locks").mkdir(parents=True, exist_ok=True)
     try:
         return FileLock(own_folder() / "locks" / "unpacking").acquire(timeout=0)
