@@ -16,7 +16,6 @@ from tests.support.browser import (
     first_project,
     open_page,
     open_tab,
-    pick,
     reload,
     running_app,
     type_in,
@@ -39,7 +38,12 @@ def button(page, name):
 
 
 def checkpoint(page):
-    return page.get_by_label("Checkpoint").locator("visible=true")
+    return page.get_by_role("combobox", name="Checkpoint")
+
+
+def pick_checkpoint(page, words):
+    checkpoint(page).click()
+    page.get_by_role("option", name=re.compile(rf"{words}\b")).click()
 
 
 def downloaded_weights(page, name):
@@ -104,7 +108,7 @@ def test_an_adapter_a_gguf_ollama_lm_studio_and_the_hub(questions, tmp_path, mon
         assert len(list(tmp_path.glob(".lmstudio/models/trickletune/b-sea-b-dog/*.gguf"))) == 1
 
         earlier = sorted(run.glob("checkpoints/step-*"))[-2]
-        pick(page, "Checkpoint", f"Try and export update {int(earlier.name[5:])}")
+        pick_checkpoint(page, f"Try and export update {int(earlier.name[5:])}")
         export_the_adapter(page)
         assert downloaded_weights(page, "Download it as a zip") == (earlier / WEIGHTS).read_bytes()
         assert (exports / CAPTAIN.lower() / WEIGHTS).exists()
@@ -146,15 +150,14 @@ def test_try_export_and_both_zips_mean_the_same_checkpoint_and_never_an_old_one(
         page.get_by_role("button", name="Upload this export").click()
         expect(page.locator("#published")).to_contain_text("The code is <b>7731")
 
-        pick(page, "Checkpoint", "Try and export update 120")
+        pick_checkpoint(page, "Try and export update 120")
         expect(button(page, "Download it as a zip")).to_be_hidden()
         expect(status).to_contain_text("Ready to export")
         assert len(list(tmp_path.rglob("*.zip"))) == 1
         open_tab(page, "Try")
         expect(page.get_by_placeholder("Ask both models")).to_be_visible()
         expect(checkpoint(page)).to_have_value("Try and export update 120")
-        checkpoint(page).click()
-        page.get_by_role("option", name=words).click()
+        pick_checkpoint(page, words)
         open_tab(page, "Export")
         expect(status).to_contain_text(f"It holds {words}")
         assert words in checkpoint(page).input_value()

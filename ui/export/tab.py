@@ -23,7 +23,7 @@ from trickletune.ui.visit import Visit
 
 _FORMATS = [("GGUF, for Ollama and LM Studio", "gguf"), ("Merged model", "merged"), ("Adapter", "adapter")]
 _QUANTS = [("Q8_0 (good)", "q8_0"), ("F16 (exact)", "f16"), ("Q4_0 (small)", "q4_0")]
-_REDRAW_S = 0.4
+_REDRAW_S = 1
 _ANY_TIME: dict[str, Any] = {"show_progress": "hidden", "concurrency_limit": None}
 # Handlers that draw only start work or look at it. They run one at a time, so that no drawing overtakes a later one.
 _IN_ORDER: dict[str, Any] = {"show_progress": "hidden", "concurrency_id": "export", "concurrency_limit": 1}

@@ -16,7 +16,7 @@ from trickletune.ui.trying.generations import Generations
 from trickletune.ui.trying.trial import Trial
 from trickletune.ui.visit import Visit
 
-_REDRAW_S = 0.4
+_REDRAW_S = 1  # each drawing takes processor time from the model
 # The handlers only start work or draw it, which is quick. They run one at a time, so no drawing overtakes a later one.
 _IN_ORDER: dict[str, Any] = {"show_progress": "hidden", "concurrency_id": "try", "concurrency_limit": 1}
 
@@ -63,7 +63,7 @@ class TryTab:
         buttons = [self._skip, self._compare, self._back, self._next, self._send]
         drawn = [self._status, self._body, self._prompt, self._chat, self._held_out, self._timer, *buttons]
         chosen, typed = [self._frame.visit, self._step, self._shown], [self._shown, self._prompt]
-        each_time = _IN_ORDER | {"trigger_mode": "multiple"}
+        each_time: dict[str, Any] = _IN_ORDER | {"trigger_mode": "multiple"}
         self._checkpoint.connect(self._step)
         self._checkpoint.fill_on(tab.select).then(self._open, chosen, drawn, **each_time)
         self._checkpoint.fill_on(self._frame.runs_changed.change).then(self._reopen, chosen, drawn, **each_time)

@@ -43,7 +43,7 @@ class Trial:
 
     def compare(self) -> None:
         """Start the comparison, unless it is made or being made."""
-        self.is_skipped = False
+        self.is_skipped, self.notice = False, ""
         if not (self.comparison and (self.comparison.is_pending or self.comparison.is_complete)):
             self.comparison = Generation(self.run)
             self._generations.start(self.comparison, self._compare)
