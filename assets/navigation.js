@@ -38,3 +38,10 @@ document.addEventListener("click", (event) => {
     window.leaveFor(link.getAttribute("href"));
   }
 });
+
+// Every step has its next action in the same place, so the second half of a double click would take the step after.
+document.addEventListener(
+  "click",
+  (event) => event.detail > 1 && event.target.closest?.("button.step-action") && event.stopPropagation(),
+  true,
+);

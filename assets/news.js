@@ -1,4 +1,4 @@
-// Runs inside the line at the top of the page, and asks the app for news once a second. Gradio provides `element`,
+// Runs inside the line at the top of the page, and asks the app for news every two seconds. Gradio provides `element`,
 // `server` and `trigger`. Its own timers, and its drawing, stop while the browser's tab is hidden, which is just when the
 // user needs telling that a run has ended.
 let last = null;
@@ -31,6 +31,6 @@ async function poll() {
 
 (async function keepPolling() {
   await poll();
-  if (element.isConnected) setTimeout(keepPolling, 1000);
+  if (element.isConnected) setTimeout(keepPolling, 2000);
 })();
 for (const kind of ["pointerdown", "keydown"]) document.addEventListener(kind, () => (ending = ""), true);

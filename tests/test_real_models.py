@@ -17,7 +17,7 @@ from trickletune.engine.inference.chat import Prompt, RunChat
 from trickletune.engine.weights.hub import fetch_model
 
 from benchmarks.export import Judge, reloaded
-from tests.support.browser import chart_points, open_page, running_app, wait_for_points
+from tests.support.browser import chart_points, leave_by, open_page, running_app, wait_for_points
 from tests.support.commands import ROOT, events, trickletune
 from tests.support.exports import AWKWARD
 from tests.support.models import stock_base, stock_loss
@@ -39,11 +39,11 @@ def with_captain(test):
 
 def start_with_every_default(page):
     """Start a run with four clicks and nothing typed, and wait for its first update."""
-    expect(page.locator("#hardware")).to_contain_text("Ready to train on")
+    expect(page.locator("#computer")).to_contain_text("Ready to train on")
+    leave_by(page, page.get_by_role("button", name="A ship's captain"))
+    expect(page.locator("#data")).to_contain_text("80 of 80 rows are used")
     page.get_by_role("button", name="Next: choose a model").click()
     expect(page.locator("#estimate")).to_contain_text("Fits.")
-    page.get_by_role("button", name="Next: choose the data").click()
-    expect(page.locator("#data")).to_contain_text("80 of 80 rows are used")
     page.get_by_role("button", name="Next: train").click()
     expect(page.locator("#plan")).to_contain_text("Ready to train")
     page.get_by_role("button", name="Start training").click()

@@ -11,7 +11,7 @@ import zipfile
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.browser import choose_model, open_page, running_app
+from tests.support.browser import choose_model, leave_by, open_page, open_tab, running_app
 from tests.support.commands import ROOT, events
 from tests.support.installs import borrowing_environment, copy_checkout, pip_install
 from tests.support.slow_tier import PRODUCT
@@ -88,7 +88,8 @@ def test_the_wheel_opens_the_app_with_its_assets_and_trains(chat_model, crowded_
         assert urllib.request.urlopen(f"{address}favicon.ico").read() == (ROOT / "assets" / "icon.png").read_bytes()
         second = [tmp_path / "venv" / "bin" / "trickletune", "--no-browser"]
         assert address in subprocess.run(second, capture_output=True, text=True, check=True).stdout
-        page.get_by_role("tab", name="Estimate").click()
+        leave_by(page, page.get_by_role("button", name="A ship's captain"))
+        open_tab(page, "Estimate")
         choose_model(page, chat_model)
         expect(page.locator("#memory-chart .bars .point").first).to_be_visible()
         page.get_by_role("tab", name="Train").click()

@@ -39,7 +39,7 @@ class ContextLine:
             [self._line, frame.runs_changed],
             trigger_mode="always_last",
             show_progress="hidden",
-            queue=False,
+            concurrency_limit=None,  # it must be queued, or Gradio fires no `change` of a state
         )
 
     def _draw(self, visit: Visit) -> tuple[str, str]:
@@ -64,7 +64,8 @@ class ContextLine:
 
 def _what_is_meant(visit: Visit, project: Project, is_training: bool) -> list[tuple[str, str]]:
     """Name the run's own data and model on a tab that shows a run, and those of the next run elsewhere."""
-    shows_a_run = visit.tab in ("try", "export") or (visit.tab == "train" and (is_training or not visit.is_planning))
+    is_chosen = is_training or not visit.is_planning
+    shows_a_run = visit.tab in ("try", "export") or (is_chosen and visit.tab not in ("data", "estimate"))
     if shows_a_run and (run := visit.run):
         summary = summarise(run)
         data, model, which = summary.data, summary.model, f"{summary.name}, {summary.state}"

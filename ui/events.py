@@ -25,6 +25,17 @@ def on_any(triggers: Sequence[Any], *arguments: Any, **options: Any) -> None:
             trigger(*arguments, **options)
 
 
+def untrack_hidden_progress(page: gr.Blocks) -> None:
+    """Keep the browser from tracking the progress of handlers that show none. Call this once the page is connected.
+
+    At every message about any handler, Gradio's client looks up and redraws each widget that was ever a handler's
+    output. With hundreds of widgets, that would take more processor time than all the rest of the page.
+    """
+    for handler in page.fns.values():
+        if handler.show_progress == "hidden":
+            handler.show_progress_on = []
+
+
 def repeat_property_updates(handler: Callable[_P, _Stream]) -> Callable[_P, _Stream]:
     """Decorate a streaming handler so that each yield repeats the property updates of the earlier ones.
 

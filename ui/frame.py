@@ -14,6 +14,8 @@ class Frame:
         self.form, self.follower = Form(), Follower()
         self.visit = gr.State(Visit())
         """A handler that takes this as an input gets its own page's `Visit`."""
+        self.address = gr.Textbox(visible=False)
+        """The page's address. It is empty until the browser has the project's choices, and travels with those."""
         self.runs_changed = gr.State("")
         """Its `change` event fires when a run starts, ends, appears or goes, or when the page turns to another run."""
 

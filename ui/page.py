@@ -8,6 +8,7 @@ from trickletune.ui.checkpoint_choice import CheckpointChoice
 from trickletune.ui.context_line import ContextLine
 from trickletune.ui.data.tab import DataTab
 from trickletune.ui.estimate.tab import EstimateTab
+from trickletune.ui.events import untrack_hidden_progress
 from trickletune.ui.export.tab import ExportTab
 from trickletune.ui.frame import Frame
 from trickletune.ui.hardware.tab import HardwareTab
@@ -61,6 +62,7 @@ def build_page(on_quit: Callable[[], None]) -> gr.Blocks:
         try_step.connect(tabs["try"])
         export.connect(tabs["export"])
         context.connect([opened, turned.then, save_on_change(frame), *other_run])
+    untrack_hidden_progress(page)
     return page
 
 

@@ -26,7 +26,7 @@ def restore_on_load(frame: Frame, page: gr.Blocks, tabs: dict[str, gr.Tab], goal
 
     Call this after every tab has added its widgets to the form.
     """
-    form, address, steps = frame.form, gr.Textbox(visible=False), [tabs[step] for step in STEPS]
+    form, address, steps = frame.form, frame.address, [tabs[step] for step in STEPS]
 
     def restore(visit: Visit, request: gr.Request) -> dict[Any, Any]:
         visit.arrive(dict(request.query_params))
@@ -47,10 +47,12 @@ def save_on_change(frame: Frame) -> Any:
     """Save the form whenever it changes, and return the event after which it is saved."""
 
     def save(values: Values) -> None:
+        if not values[frame.address]:  # these are still the empty page's values
+            return
         with suppress(UserError, OSError):  # a value is half typed, or the drive is full: keep the last choices
             save_choices(values[frame.visit], frame.form.settings(values))
 
-    inputs = frame.form.inputs | {frame.visit}
+    inputs = frame.form.inputs | {frame.visit, frame.address}
     return gr.on(frame.form.changes, save, inputs, trigger_mode="always_last", show_progress="hidden").then
 
 

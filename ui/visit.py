@@ -19,6 +19,7 @@ from trickletune.engine.places import own_folder
 from trickletune.engine.projects.project import Bookmark, Project
 from trickletune.engine.projects.shelf import all_projects
 from trickletune.engine.runs.folder import Run
+from trickletune.ui.markup import error_text
 
 STEPS = {"data": "Data", "estimate": "Estimate", "train": "Train", "try": "Try", "export": "Export"}
 """The id and the label of each tab that is a step of a project, in the user's order."""
@@ -75,7 +76,7 @@ class Visit:
             elif place.tab == "hardware":
                 self.tab = place.tab
         except (UserError, OSError) as error:
-            self.problem = str(error)
+            self.problem = error_text(error)
         self.remember()
 
     def require_project(self) -> Project:

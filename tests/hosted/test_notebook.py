@@ -10,7 +10,17 @@ import pytest
 from playwright.sync_api import expect
 from trickletune.engine.runs.folder import Run
 
-from tests.support.browser import chart_points, choose_model, open_page, type_in, wait_for_points
+from tests.support.browser import (
+    chart_points,
+    choose_model,
+    click,
+    drop_file,
+    leave_by,
+    open_page,
+    open_tab,
+    set_advanced,
+    wait_for_points,
+)
 from tests.support.commands import assume_speed_tested, events, trickletune
 from tests.support.exports import save_chat_model
 from tests.support.hosted import colab, kaggle
@@ -51,13 +61,12 @@ def test_a_run_on_colab_survives_a_disconnect(chat_model, release_zip, tmp_path,
         machine.start(*machine.cells("set-up", "app"))
         assert machine.framed_address() == machine.address
         with open_page(machine.address) as page:
-            page.get_by_role("tab", name="Estimate").click()
+            leave_by(page, page.get_by_role("button", name="A ship's captain"))
+            open_tab(page, "Estimate")
             choose_model(page, "org/tiny")
             expect(page.locator("#estimate")).to_contain_text("All 3 of")
-            page.get_by_role("tab", name="Train").click()
-            page.get_by_role("button", name="Advanced").click()
-            type_in(page.get_by_role("textbox", name="Updates Stop after"), "12")
-            type_in(page.get_by_role("textbox", name="Milestones"), "4")
+            click(page, "Next: train")
+            set_advanced(page, steps=12, keep_every=4)
             page.get_by_role("button", name="Start training").click()
             wait_for_points(page, 9)
             seen = chart_points(page)
@@ -69,7 +78,7 @@ def test_a_run_on_colab_survives_a_disconnect(chat_model, release_zip, tmp_path,
 
         kept = machine.drive / "MyDrive" / "Trickletune"
         [run] = (kept / "runs").iterdir()
-        assert {path.name for path in kept.iterdir()} == {"trickletune.zip", "runs", "exports", "added"}
+        assert {path.name for path in kept.iterdir()} == {"trickletune.zip", "runs", "exports", "added", "projects"}
         assert not [path for path in kept.rglob("*") if path.is_symlink() or path.name == "model.safetensors"]
         assert {path.stat().st_nlink for path in kept.rglob("*") if path.is_file()} == {1}
         (Run(run).checkpoints.folder(8) / "optimizer.safetensors").unlink()  # Drive had not received it yet
@@ -80,7 +89,7 @@ def test_a_run_on_colab_survives_a_disconnect(chat_model, release_zip, tmp_path,
         hub.requests.clear()
         machine.start(*machine.cells("set-up", "app", "without-the-app", "finish"))
         with open_page(machine.framed_address()) as page:
-            page.get_by_role("tab", name="Train").click()
+            leave_by(page, page.get_by_role("link", name="A ship's captain"))
             expect(page.locator("#status")).to_contain_text("Training was interrupted")
             page.get_by_role("button", name="Resume").click()
             assert "adapter_model.safetensors" in download_adapter(page)
@@ -137,12 +146,12 @@ def test_launch_works_below_kaggles_path_prefix(chat_model, questions, tmp_path,
         machine.start("import time, trickletune; trickletune.launch()", "time.sleep(600)")
         assert machine.framed_address() == machine.address
         with open_page(machine.address) as page:
-            page.get_by_role("tab", name="Data").click()
-            page.locator("#upload input[type=file]").set_input_files(questions)
-            expect(page.locator("#data")).to_contain_text("20 of 20 rows are used")
+            leave_by(page, page.get_by_role("link", name="First project"))
+            open_tab(page, "Data")
+            drop_file(page, shutil.copy(questions, tmp_path / "dropped.jsonl"))
+            expect(page.locator("#context")).to_contain_text("dropped.jsonl")
+            expect(page.locator("#data")).to_contain_text("20 of 40 rows are used. 20 duplicate")
             page.get_by_role("tab", name="Train").click()
-            page.get_by_role("button", name="Past runs").click()
-            expect(page.get_by_label("Run", exact=True)).to_have_value(run.name)
-            page.get_by_role("button", name="Open", exact=True).click()
+            page.get_by_role("button", name="Open Run of").click()
             wait_for_points(page, len(events(run, "step")))
             assert "adapter_model.safetensors" in download_adapter(page)

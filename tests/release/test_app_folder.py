@@ -8,10 +8,11 @@ import pytest
 from playwright.sync_api import expect
 from trickletune.engine.api.recipes import as_file
 from trickletune.engine.data.store import TokenStore
-from trickletune.engine.runs.folder import Run
+from trickletune.engine.projects.labels import label_of
+from trickletune.engine.runs.folder import Run, past_runs
 from trickletune.engine.settings import read_settings_file
 
-from tests.support.browser import open_page, pick, running_app
+from tests.support.browser import click, leave_by, open_page, running_app
 from tests.support.commands import events, trickletune
 from tests.support.release import STORED
 from tests.support.slow_tier import PLANNER, PRODUCT, READERS, TRAINER
@@ -53,19 +54,21 @@ def test_a_settings_file_with_several_sources_is_read_whole():
 def test_the_page_opens_every_run_and_the_remembered_choices(release, app_folder):
     shutil.copytree(release / "runs", app_folder / "runs")
     with running_app(speed_tested=False) as (address, _), open_page(address) as page:
-        expect(page.locator("#hardware")).to_contain_text("Tier:")
-        page.get_by_role("tab", name="Train").click()
-        expect(page.locator("#plan")).to_contain_text(f"{release / 'tiny-instruct'} on boats.csv")
-        expect(page.locator("#plan")).to_contain_text("rank 2, lr 0.01")
+        expect(page.locator("#computer")).to_contain_text("Ready to train on")
+        expect(page.locator("#project-list tbody tr")).to_have_count(1)
+        leave_by(page, page.get_by_role("link", name="First project"))
+        expect(page.locator("#runs tbody tr")).to_have_count(len(past_runs()))
+        click(page, "Plan a new run")
+        expect(page.locator("#plan")).to_contain_text("tiny-instruct on boats.csv")
+        expect(page.locator("#plan")).to_contain_text("Rank 2, Learning rate 0.01")
+        expect(page.get_by_role("radio", name="Quick test").first).to_be_checked()
 
         def open_run(run, status):
-            pick(page, "Run", run.name)
-            page.get_by_role("button", name="Open", exact=True).click()
+            click(page, f"Open {label_of(Run(run)).name}")
             logged = [event["loss"] for event in events(run, "step")]
             page.wait_for_function(SHOWS_LOSSES, arg=logged)
             expect(page.locator("#status")).to_contain_text(status)
 
-        page.get_by_role("button", name="Past runs").click()
         open_run(app_folder / "runs" / "elevator-killed", "Training was interrupted")
         for method in ("lora", "qlora", "elevator", "full"):
             open_run(app_folder / "runs" / f"{method}-finished", "Finished. On examples it never saw, the loss fell")

@@ -209,6 +209,28 @@ def drop_file(page, file):
     page.locator("#upload input[type=file]").set_input_files(file)
 
 
+def set_up_project(page, name, data, model, rows=20):
+    """Go through a new project's steps as a user does, with a file of so many rows, as far as the Train tab's plan."""
+    new_project(page, name)
+    drop_file(page, data)
+    expect(page.locator("#data")).to_contain_text(f"{rows} of {rows} rows are used")
+    click(page, "Next: choose a model")
+    choose_model(page, model)
+    expect(page.locator("#estimate")).to_contain_text(re.compile("All [23] of the model's blocks"))
+    click(page, "Next: train")
+    expect(page.locator("#plan")).to_contain_text(f"on {Path(data).name}")
+
+
+def pause_and_finish(page, gate):
+    """Pause a run that the gate holds after its third update, and resume it to its end."""
+    wait_for_points(page, 3)
+    click(page, "Pause")
+    expect(page.locator("#status")).to_contain_text("Paused after")
+    gate.open()
+    click(page, "Resume")
+    expect(page.locator("#status")).to_contain_text("Finished")
+
+
 def setting(page, name):
     """Return the control of a setting, by the setting's own name."""
     return page.locator(f"#setting-{name}").locator("input, textarea")

@@ -7,7 +7,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.browser import chart_points, choose_model, open_page, pick, running_app, type_in
+from tests.support.browser import chart_points, drop_file, open_page, open_tab, pick, project_page, running_app, type_in
 from tests.support.hub import stub_hub
 from tests.support.hub_datasets import hub_datasets
 from tests.support.slow_tier import CHAT, EXPORT, PLANNER, PRODUCT, RUN_FOLDER, TRAINER
@@ -20,18 +20,13 @@ HOSTILE = (
 
 @contextlib.contextmanager
 def data_tab(model):
-    with running_app() as (address, _), open_page(address) as page:
-        page.get_by_role("tab", name="Estimate").click()
-        choose_model(page, model)
-        expect(page.locator("#estimate")).to_contain_text("All 3 of")
-        page.get_by_role("tab", name="Data").click()
+    with running_app() as (address, _), open_page(address + project_page("data", model)) as page:
         expect(page.locator("#data")).to_contain_text("80 of 80 rows are used")
         yield page
 
 
 def upload(page, name, text):
-    file = {"name": name, "mimeType": "text/plain", "buffer": text.encode()}
-    page.locator("#upload input[type=file]").set_input_files(file)
+    drop_file(page, {"name": name, "mimeType": "text/plain", "buffer": text.encode()})
 
 
 @pytest.mark.slow(inputs=PRODUCT, ignores=TRAINER + PLANNER + RUN_FOLDER + CHAT + EXPORT)
@@ -42,7 +37,7 @@ def test_upload_correct_the_mapping_and_see_hostile_text_as_text(chat_model):
         upload(page, "${window.ran=1}<img src=x onerror=window.ran=1>.csv", f"{table}Last?;;No.\n")
 
         expect(page.locator("#data")).to_contain_text("Choose which column is the question")
-        page.get_by_role("button", name="Advanced").click()
+        page.get_by_role("button", name="How this file is read").click()
         pick(page, "A table's first row", "Column names")
         expect(page.locator("#data")).to_contain_text("Its columns are: left")
         pick(page, "Question", "left")
@@ -93,11 +88,14 @@ def test_a_goal_pasted_text_a_typed_table_and_a_data_set_reach_the_run(chat_mode
         page.get_by_role("button", name="Add this data set").click()
         expect(page.locator("#preview")).to_contain_text("Add 2")
         expect(page.locator("#data")).to_contain_text("252 of 252 rows are used")
+        expect(page.locator("#data")).to_contain_text(
+            re.compile(r"all 3 of these: pasted-\w+\.txt, typed\.csv, org/sums")
+        )
         type_in(page.get_by_label("Share, %"), "50")
         page.keyboard.press("Enter")
         expect(page.locator("#data-details")).to_contain_text("To make up its share")
 
-        page.get_by_role("button", name="Next: train").click()
+        open_tab(page, "Train")
         gate.close_after_update(1)
         page.get_by_role("button", name="Start training").click()
         page.get_by_role("button", name=re.compile("Cancel|Stop and keep")).click()

@@ -5,20 +5,20 @@ import socket
 import pytest
 from playwright.sync_api import expect
 from trickletune.engine.events import Note, RunFailed
+from trickletune.engine.projects.goals import is_sample
 from trickletune.engine.runs.diagnostics import diagnostics
 from trickletune.engine.runs.folder import Run
 from trickletune.engine.settings import Settings, Source
 from trickletune.engine.workers.faults import explain
-from trickletune.ui.data.goals import is_sample
 
-from tests.support.browser import choose_model, open_page, reload, running_app, type_in
+from tests.support.browser import open_page, reload, running_app
 from tests.support.commands import COMMAND, trickletune
 from tests.support.slow_tier import CHAT, EXPORT, PLANNER, PRODUCT, READERS, TRAINER
 from tests.support.waiting import wait_until
 
 
 @pytest.mark.slow(inputs=PRODUCT, ignores=TRAINER + PLANNER + READERS + CHAT + EXPORT)
-def test_a_busy_port_a_second_launch_and_what_the_page_offers(chat_model, tmp_path):
+def test_a_busy_port_a_second_launch_and_what_the_page_offers():
     with socket.create_server(("127.0.0.1", 0)) as other:
         busy = other.getsockname()[1]
         with (
@@ -34,19 +34,6 @@ def test_a_busy_port_a_second_launch_and_what_the_page_offers(chat_model, tmp_pa
 
             page.get_by_role("button", name="Copy diagnostics").click()
             wait_until(lambda: "transformers: " in page.evaluate("navigator.clipboard.readText()"), "the diagnostics")
-
-            page.get_by_role("tab", name="Estimate").click()
-            choose_model(page, chat_model)
-            type_in(page.get_by_label("Memory limit"), "3.25")
-            expect(page.locator("#estimate")).to_contain_text("3.25 GiB allowed")
-            choices = tmp_path / "home" / "choices.json"
-            wait_until(lambda: choices.exists() and "3.25" in choices.read_text(), "the choices to be saved")
-            reload(page)
-            page.get_by_role("tab", name="Train").click()
-            expect(page.locator("#plan")).to_contain_text("You have set: memory-gib 3.25.")
-            page.get_by_role("button", name="Reset the settings").click()
-            expect(page.locator("#plan")).to_contain_text("Ready to train: HuggingFaceTB/SmolLM2-135M-Instruct")
-            expect(page.locator("#plan")).not_to_contain_text("You have set")
 
             page.get_by_role("button", name="Quit").click()
             expect(page.get_by_text("Trickletune has closed.")).to_be_visible()
@@ -71,10 +58,10 @@ def test_quitting_before_a_request_is_answered_logs_no_error():
 def test_an_answer_arrives_although_its_stream_was_closed_too_early():
     with running_app() as (address, _), open_page(address) as page:
         closed = {"body": 'data: {"msg":"close_stream","event_id":null}\n\n', "content_type": "text/event-stream"}
-        expect(page.locator("#hardware")).to_contain_text("Ready to train on")
+        expect(page.locator("#computer")).to_contain_text("Ready to train on")
         page.route("**/queue/data*", lambda stream: stream.fulfill(**closed), times=30)  # more than loading opens
         reload(page)
-        expect(page.locator("#hardware")).to_contain_text("Ready to train on")
+        expect(page.locator("#computer")).to_contain_text("Ready to train on")
 
 
 @pytest.mark.parametrize("fault", [KeyError("secret row"), OSError(2, "secret", "/home/secret")])

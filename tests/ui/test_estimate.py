@@ -12,16 +12,28 @@ import psutil
 import pytest
 from playwright.sync_api import expect
 from trickletune.engine.hardware.computer import cpu_name
+from trickletune.engine.projects.goals import FIRST_MODEL
 
-from tests.support.browser import chart_points, choose_model, open_page, pick, reload, running_app, type_in
+from tests.support.browser import (
+    chart_points,
+    choose_model,
+    open_page,
+    pick,
+    project_page,
+    reload,
+    running_app,
+    toggle_advanced,
+    type_in,
+)
 from tests.support.commands import ROOT
 from tests.support.hub import stub_hub
 from tests.support.slow_tier import CHAT, EXPORT, PRODUCT, READERS, RUN_FOLDER, TRAINER
 
 
 @pytest.mark.slow(inputs=PRODUCT, ignores=READERS + RUN_FOLDER + CHAT + EXPORT)
-def test_from_the_speed_test_to_a_measured_plan(chat_model, tmp_path):
-    with running_app(speed_tested=False) as (address, app), open_page(address) as page:
+def test_from_the_speed_test_to_a_measured_plan(chat_model, questions, tmp_path):
+    query = project_page("hardware", FIRST_MODEL)
+    with running_app(speed_tested=False) as (address, app), open_page(address + query) as page:
         expect(page.locator("#hardware")).to_contain_text("Tier:")
         expect(page.locator("#facts")).to_contain_text("Disk reads")
         expect(page.locator("#gauges")).to_contain_text("% busy")
@@ -35,7 +47,9 @@ def test_from_the_speed_test_to_a_measured_plan(chat_model, tmp_path):
 
         page.get_by_role("tab", name="Estimate").click()
         expect(page.locator("#needs")).to_contain_text("measured here")
-        expect(page.locator("#recommendation")).to_contain_text("Recommended for this computer")
+        expect(page.locator("#recommendation")).to_contain_text(
+            re.compile("Recommended for this computer.*With your data")
+        )
         choose_model(page, "Qwen/Qwen3-32B")
         pick(page, "Computer", "GeForce GTX 1650, 4 GiB")
         type_in(page.get_by_label("Memory limit"), "2")
@@ -50,8 +64,10 @@ def test_from_the_speed_test_to_a_measured_plan(chat_model, tmp_path):
         page.get_by_role("button", name="What can I train").click()
         expect(page.locator("#map-chart")).to_contain_text("does not fit")
 
+        toggle_advanced(page)
         page.get_by_role("button", name="Save, load or copy").click()
-        (tmp_path / "s.json").write_text(json.dumps({"format_version": 1, "model": str(chat_model), "rank": 4}))
+        saved = {"format_version": 1, "model": str(chat_model), "data": str(questions), "rank": 4}
+        (tmp_path / "s.json").write_text(json.dumps(saved))
         with page.expect_file_chooser() as chooser:
             page.get_by_role("button", name="Load a file").click()
         chooser.value.set_files(tmp_path / "s.json")
@@ -65,8 +81,8 @@ def test_from_the_speed_test_to_a_measured_plan(chat_model, tmp_path):
         page.get_by_role("button", name="Measure it", exact=True).click()
         expect(page.locator("#measured")).to_contain_text("It fits, at")
         expect(page.locator("#measured tbody tr")).to_have_count(6)
-        page.get_by_role("button", name="Use this plan").click()
-        expect(page.locator("#plan")).to_contain_text(f"Ready to train: {chat_model}")
+        page.get_by_role("button", name="Next: train").click()
+        expect(page.locator("#plan")).to_contain_text(f"Ready to train: {chat_model.name} on questions.jsonl")
         assert list((drive / "Trickletune" / "tokens").iterdir())
         if hasattr(process := psutil.Process(app.pid), "memory_maps"):
             assert not [mapping.path for mapping in process.memory_maps() if "libtorch" in mapping.path]

@@ -8,6 +8,7 @@ from unittest import mock
 import pytest
 from trickletune.engine.errors import UserError
 from trickletune.engine.events import Note, RunFailed, RunFinished, RunPaused
+from trickletune.engine.projects.shelf import create_project
 from trickletune.engine.runs.event_log import EventReader
 from trickletune.engine.runs.folder import Run
 from trickletune.engine.settings import Settings
@@ -31,42 +32,43 @@ def test_a_finished_run_is_never_shown_as_training(run, monkeypatch):
     run.event_log.append(RunFinished())
     monkeypatch.setattr(threading.Thread, "start", lambda thread: None)  # as if the thread never got its turn
     follower = Follower()
-    assert (follower.is_training, follower.snapshot().is_finished) == (False, True)
+    assert (follower.is_training, follower.snapshot(run).is_finished) == (False, True)
 
 
 def test_a_run_whose_settings_are_damaged_is_shown_with_the_reason(tmp_path):
     run = Run(copy_release(tmp_path.resolve() / "stored") / "runs" / "lora-finished")
     (run.folder / "run.json").write_text("")
     follower = Follower()
-    follower.open(run)
-    assert "run.json is not valid JSON" in run_status(follower.snapshot())
+    assert "run.json is not valid JSON" in run_status(follower.snapshot(run))
 
 
 @pytest.mark.parametrize("error", [OSError(errno.EIO, "The drive failed"), KeyError("a fault of ours")])
 def test_following_carries_on_after_an_error(run, monkeypatch, error):
     with run.exclusively(timeout=0):  # as a live worker does
         follower = Follower()
+        assert follower.run_in_progress().folder == run.folder
         with monkeypatch.context() as patch:
             patch.setattr(EventReader, "read", mock.Mock(side_effect=error))
-            wait_until(lambda: follower.snapshot().read_error, "the error to be shown")
-            assert "still training" in run_status(follower.snapshot())
+            wait_until(lambda: follower.snapshot(run).read_error, "the error to be shown")
+            assert "still training" in run_status(follower.snapshot(run))
             run.event_log.append(Note(message="second"))
             run.event_log.append(RunFinished())
-        wait_until(lambda: follower.snapshot().ending, "the ending")
-    view = follower.snapshot()
+        wait_until(lambda: follower.snapshot(run).ending, "the ending")
+    view = follower.snapshot(run)
     assert (view.notes, view.read_error, view.is_finished) == (["first", "second"], "", True)
 
 
 def test_a_lasting_error_ends_with_the_worker(run, monkeypatch):
     with run.exclusively(timeout=0):
         follower = Follower()
+        assert follower.run_in_progress().folder == run.folder
         monkeypatch.setattr(EventReader, "read", mock.Mock(side_effect=OSError(errno.EIO, "The drive failed")))
-        wait_until(lambda: follower.snapshot().read_error, "the error to be shown")
-    ending = wait_until(lambda: follower.snapshot().ending, "the ending")
+        wait_until(lambda: follower.snapshot(run).read_error, "the error to be shown")
+    ending = wait_until(lambda: follower.snapshot(run).ending, "the ending")
     assert isinstance(ending, RunFailed)
     assert "The drive failed" in ending.message
     follower.delete(run)
-    assert follower.snapshot() is None
+    assert not run.folder.exists()
 
 
 def test_the_page_is_answered_while_resume_checks_the_files(run, monkeypatch):
@@ -81,10 +83,10 @@ def test_the_page_is_answered_while_resume_checks_the_files(run, monkeypatch):
     monkeypatch.setattr("trickletune.ui.follower.rewind", slow_rewind)
     follower = Follower()
     with ThreadPoolExecutor(2) as pool:
-        resuming = pool.submit(follower.resume)
+        resuming = pool.submit(follower.resume, run)
         try:
             assert checking.wait(PATIENCE_S)
-            assert pool.submit(follower.snapshot).result(timeout=30).ending == RunPaused()
+            assert pool.submit(follower.snapshot, run).result(timeout=30).ending == RunPaused()
             with pytest.raises(UserError, match="still busy"):
                 follower.delete(run)
         finally:
@@ -103,7 +105,7 @@ def test_an_event_that_cannot_be_shown_does_not_take_the_later_ones_with_it(run,
         apply(view, event)
 
     monkeypatch.setattr(RunView, "apply", failing)
-    view = Follower().snapshot()
+    view = Follower().snapshot(run)
     assert (view.notes, view.is_finished) == ([OWN_FAULT, "second"], True)
 
 
@@ -119,8 +121,21 @@ def test_a_new_run_stays_reserved_until_its_worker_holds_the_lock(tmp_path, monk
     worker = mock.Mock(**{"poll.return_value": None})
     monkeypatch.setattr("trickletune.ui.follower.start_worker", lambda run: worker)
     monkeypatch.setattr(Run, "has_worker", has_worker)
-    follower.start(settings)
+    run = follower.start(create_project("New"), settings)
     assert len(looks) == 2
     with looks[0].reserved():
         looks[0].event_log.append(RunFinished())
-    wait_until(lambda: follower.snapshot().ending, "the ending")
+    wait_until(lambda: follower.snapshot(run).ending, "the ending")
+
+
+def test_a_run_that_a_command_resumes_is_followed_again_and_blocks_another(run):
+    run.event_log.append(RunPaused())
+    follower = Follower()
+    assert (follower.snapshot(run).ending, follower.is_training) == (RunPaused(), False)
+    with run.exclusively(timeout=0):
+        run.event_log.remove(lambda event: isinstance(event, RunPaused))
+        with pytest.raises(UserError, match="is already in progress"):
+            follower.start(create_project("Other"), Settings(model="a/b"))
+        assert (follower.snapshot(run).ending, follower.last_ending) == (None, None)
+        run.event_log.append(RunFinished())
+    assert wait_until(lambda: follower.last_ending, "the ending")[1].folder == run.folder

@@ -8,7 +8,7 @@ from trickletune.engine.check.checking import SCRATCH
 from trickletune.engine.hardware.ollama_server import loaded_models
 from trickletune.engine.hardware.ownership import any_device_in_use
 
-from tests.support.browser import open_page, running_app
+from tests.support.browser import open_page, project_page, running_app
 from tests.support.exports import export_here, save_chat_model, untrained_run
 from tests.support.programs import create_from_modelfile, ollama
 from tests.support.slow_tier import CHAT, PRODUCT, READERS, TRAINER
@@ -20,7 +20,7 @@ WHOLE_CHECK_MS = 540_000
 @pytest.mark.timeout(900)
 def test_the_check_can_be_stopped_and_then_passes(tmp_path):
     home = tmp_path / "home"
-    with running_app() as (address, _), open_page(address) as page:
+    with running_app() as (address, _), open_page(address + "?tab=hardware") as page:
         start, result = page.get_by_role("button", name="Check this computer"), page.locator("#check")
         start.click()
         expect(result).to_contain_text("Training, and then killing the run", timeout=WHOLE_CHECK_MS)
@@ -56,7 +56,7 @@ def test_the_real_ollamas_model_is_unloaded_from_either_tab(tmp_path):
     with ollama(tmp_path / "ollama") as post:
         create_from_modelfile(tmp_path / "out", "captain")
         post("/api/generate", model="captain", keep_alive="1h")
-        with running_app() as (address, _), open_page(address) as page:
+        with running_app() as (address, _), open_page(address + project_page("hardware", tmp_path / "model")) as page:
             for tab in ("Hardware", "Train"):
                 if tab == "Train":
                     post("/api/generate", model="captain", keep_alive="1h")

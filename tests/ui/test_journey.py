@@ -11,7 +11,20 @@ import psutil
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.browser import chart_points, choose_model, open_page, reload, running_app, type_in, wait_for_points
+from tests.support.browser import (
+    chart_points,
+    choose_model,
+    click,
+    drop_file,
+    new_project,
+    open_page,
+    project_page,
+    reload,
+    running_app,
+    set_advanced,
+    type_in,
+    wait_for_points,
+)
 from tests.support.commands import write_jsonl
 from tests.support.slow_tier import CHAT, EXPORT, PLANNER, PRODUCT, READERS, TRAINER
 from tests.support.waiting import has_ended, wait_until
@@ -23,8 +36,12 @@ def test_train_stop_and_download(chat_model, tmp_path, gate):
         tmp_path / "mine.jsonl", [{"question": f"Where is {n}?", "answer": "the sea"} for n in range(20)]
     )
     with running_app() as (address, app), open_page(address) as page:
-        expect(page.locator("#hardware")).to_contain_text("Ready to train on")
-        page.get_by_role("button", name="Next: choose a model").click()
+        expect(page.locator("#computer")).to_contain_text("Ready to train on")
+        new_project(page, "Mine")
+        drop_file(page, data)
+        expect(page.locator("#data")).to_contain_text("20 of 20 rows are used")
+
+        click(page, "Next: choose a model")
         choose_model(page, chat_model)
         type_in(page.get_by_label("Memory limit"), "0.1")
         expect(page.locator("#estimate")).to_contain_text("Does not fit")
@@ -33,17 +50,11 @@ def test_train_stop_and_download(chat_model, tmp_path, gate):
         expect(page.locator("#estimate")).to_contain_text("All 3 of the model's blocks stay in memory")
         expect(page.locator("#memory-chart .bars .point").first).to_be_visible()
 
-        page.get_by_role("button", name="Next: choose the data").click()
-        page.locator("#upload input[type=file]").set_input_files(data)
-        expect(page.locator("#data")).to_contain_text("20 of 20 rows are used")
-
-        page.get_by_role("button", name="Next: train").click()
-        page.get_by_role("button", name="Advanced").click()
-        type_in(page.get_by_role("textbox", name="Updates Stop after"), "100000")
+        click(page, "Next: train")
+        set_advanced(page, steps=100000)
         page.get_by_role("button", name="Start training").dblclick()
         wait_for_points(page, 3)
         reload(page)
-        page.get_by_role("tab", name="Train").click()
         wait_for_points(page, 3)
         gate.close_after_update(13)
         wait_for_points(page, 13)
@@ -97,20 +108,14 @@ def test_only_its_own_page_is_served(tmp_path):
 @pytest.mark.slow(inputs=PRODUCT, ignores=TRAINER + PLANNER + READERS + CHAT + EXPORT)
 def test_a_run_outlives_the_app_a_pause_and_its_worker(chat_model, gate):
     gate.close_after_update(3)
-    with running_app(stop_runs=False) as (address, app), open_page(address) as page:
-        page.get_by_role("tab", name="Estimate").click()
-        choose_model(page, chat_model)
-        expect(page.locator("#estimate")).to_contain_text("All 3 of")
-        page.get_by_role("tab", name="Train").click()
-        page.get_by_role("button", name="Advanced").click()
-        type_in(page.get_by_role("textbox", name="Updates Stop after"), "5000")
+    query = project_page("train", chat_model, steps=5000)
+    with running_app(stop_runs=False) as (address, app), open_page(address + query) as page:
         page.get_by_role("button", name="Start training").click()
         wait_for_points(page, 3)
         [worker], seen = psutil.Process(app.pid).children(), chart_points(page)
 
     gate.close_after_update(13)
     with running_app() as (address, app), open_page(address) as page:
-        page.get_by_role("tab", name="Train").click()
         wait_for_points(page, 13)
         assert chart_points(page)[: len(seen)] == seen
         box = page.locator("#loss-chart .nsewdrag").bounding_box()
@@ -139,5 +144,5 @@ def test_a_run_outlives_the_app_a_pause_and_its_worker(chat_model, gate):
         gate.close_after_update(len(seen) + 6)
         page.get_by_role("button", name="Resume").click()
         expect(page.locator("#status")).to_contain_text("Training: update")
-        expect(page.locator("#status .strip i.resident")).to_have_count(3)
-        expect(page.locator("#status .strip i.working")).to_have_count(1)
+        expect(page.locator("#strip i.resident")).to_have_count(3)
+        expect(page.locator("#strip i.working")).to_have_count(1)

@@ -12,7 +12,7 @@ from trickletune.engine.places import choose_home, home
 from trickletune.engine.projects.storage import stored_things
 from trickletune.engine.runs.folder import Run, past_runs
 
-from tests.support.browser import choose_model, open_page, running_app, type_in, wait_for_points
+from tests.support.browser import click, open_page, pause_and_finish, running_app, set_advanced, set_up_project
 from tests.support.commands import EXACT, as_flags, events, started, trickletune
 from tests.support.exports import save_chat_model
 from tests.support.slow_tier import ENGINE, PRODUCT
@@ -78,23 +78,10 @@ def test_the_app_trains_tries_exports_and_deletes(inputs, gate):
     model, data = inputs
     gate.close_after_update(3)
     with running_app() as (address, _), open_page(address) as page:
-        page.get_by_role("tab", name="Estimate").click()
-        choose_model(page, model)
-        expect(page.locator("#estimate")).to_contain_text("All 3 of")
-        page.get_by_role("button", name="Next: choose the data").click()
-        page.locator("#upload input[type=file]").set_input_files(data)
-        expect(page.locator("#data")).to_contain_text("20 of 20 rows are used")
-
-        page.get_by_role("button", name="Next: train").click()
-        page.get_by_role("button", name="Advanced").click()
-        type_in(page.get_by_role("textbox", name="Updates Stop after"), "20")
-        page.get_by_role("button", name="Start training").click()
-        wait_for_points(page, 3)
-        page.get_by_role("button", name="Pause").click()
-        expect(page.locator("#status")).to_contain_text("Paused after")
-        gate.open()
-        page.get_by_role("button", name="Resume").click()
-        expect(page.locator("#status")).to_contain_text("Finished")
+        set_up_project(page, "Service client: questions/réponses?", data, model)
+        set_advanced(page, steps=20)
+        click(page, "Start training")
+        pause_and_finish(page, gate)
         with page.expect_download():
             page.get_by_role("button", name="Download the adapter").click()
         [run] = map(Run, (home() / "runs").iterdir())
@@ -102,13 +89,13 @@ def test_the_app_trains_tries_exports_and_deletes(inputs, gate):
 
         page.get_by_role("button", name="Next: try it").click()
         expect(page.locator("#try-status")).to_contain_text("Before and after")
+        click(page, "Next: export it")
         page.get_by_role("button", name="Export", exact=True).click()
         expect(page.locator("#export-status")).to_contain_text(str(home() / "exports"))
 
         page.get_by_role("tab", name="Train").click()
-        page.get_by_role("button", name="Past runs").click()
-        page.get_by_role("button", name="Delete...").click()
+        click(page, "Delete Run 1")
         page.get_by_role("button", name="Delete it for good").click()
-        expect(page.locator("#past-runs")).to_contain_text("is deleted")
+        expect(page.locator("#run-question")).to_contain_text("is deleted")
         assert not run.folder.exists()
     delete_everything()

@@ -1,7 +1,8 @@
 """Says what each setting that is left open comes to, for the chosen data and model."""
 
 from trickletune.engine.planning.estimate import counted_chat_format
-from trickletune.engine.planning.planner import Plan, Planner
+from trickletune.engine.planning.planner import Plan
+from trickletune.engine.settings import Settings
 
 WHEN_EMPTY = {
     "system_prompt": "none",
@@ -15,36 +16,26 @@ WHEN_EMPTY = {
 """The settings that nothing fills in, and what an empty box means for each."""
 
 
-def automatic_values(planner: Planner, plan: Plan) -> dict[str, str]:
+def automatic_values(settings: Settings, plan: Plan, blocks: int) -> dict[str, str]:
     """Return, by setting, the value that a run would use. One that depends on data that is not there is left out."""
     used, layout = plan.settings, plan.layout
     values: dict[str, object] = {
         "seq_len": used.seq_len,
-        "chat_format": counted_chat_format(planner.settings) or "decided when the data is counted",
+        "chat_format": counted_chat_format(settings) or "decided when the data is counted",
         "holdout": used.holdout,
         "fact_repeats": used.fact_repeats or 1,
-        "epochs": used.epochs or (plan.updates and "as the updates take"),
+        "epochs": used.epochs or (plan.updates and "set by the updates"),
         "steps": plan.updates,
         "batch": used.batch,
-        "eval_every": "by time, 20 tests at most",
+        "eval_every": "up to 20 tests",
         "alpha": used.alpha,
         "lr": used.lr,
         "optimizer": layout.optimizer,
         "optimizer_on": layout.optimizer_on,
         "device": plan.device,
         "dtype": layout.dtype,
-        "window": f"{layout.resident} of {planner.shape.layers} blocks at first",
+        "window": f"{layout.resident} of {blocks} blocks at first",
         "matmul": "the faster, timed when it starts",
     }
-    return {name: _text(value) for name, value in values.items() if value is not None}
-
-
-def _text(value: object) -> str:
-    """Write a number as it would be typed."""
-    return (
-        f"{value:.3g}"
-        if isinstance(value, float) and value < 1
-        else f"{value:g}"
-        if isinstance(value, float)
-        else str(value)
-    )
+    known = {name: value for name, value in values.items() if value is not None}
+    return {name: f"{value:.3g}" if isinstance(value, float) else str(value) for name, value in known.items()}

@@ -29,9 +29,9 @@ class AdvancedPanel:
                 self._reset = gr.Button("Undo my changes", size="sm", scale=0, min_width=160, elem_classes="aside")
             for title, labels in GROUPS.items():
                 gr.HTML(markup.heading(title))
-                with gr.Row():
+                with gr.Row(elem_classes="settings"):
                     for name, label in labels.items():
-                        form.add_control(name, label, WHEN_EMPTY.get(name, "automatic"), min_width=230)
+                        form.add_control(name, label, WHEN_EMPTY.get(name, "automatic"))
             gr.HTML(markup.heading("Gated models"))
             self._token = gr.Textbox(
                 "",
@@ -77,7 +77,7 @@ class AdvancedPanel:
         try:
             planner, _ = planner_for(settings, tokenise=False)
             plan = planner.plan()
-            automatic = automatic_values(planner, plan)
+            automatic = automatic_values(settings, plan, planner.shape.layers)
             marks[self._outcome] = markup.verdict(
                 "info" if plan.fits else "bad", f"With these settings: {plan.verdict}"
             )

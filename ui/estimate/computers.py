@@ -27,7 +27,7 @@ class ComputerChoice:
             info="For estimates only." if local else "The one that would train.",
             filterable=False,
             interactive=True,
-            scale=3,
+            scale=4,
         )
 
     def build_details(self) -> None:

@@ -15,6 +15,7 @@ from trickletune.ui import markup
 from trickletune.ui.charts import chart, memory_figure
 from trickletune.ui.estimate import views
 from trickletune.ui.estimate.computers import ComputerChoice
+from trickletune.ui.estimate.sections import Section
 from trickletune.ui.events import on_any
 from trickletune.ui.form import Form, Values
 from trickletune.ui.methods import METHOD_TEXTS
@@ -68,7 +69,7 @@ class Estimator(ABC):
                 value=LORA.name,
                 label="Method",
                 info=METHOD_TEXTS[LORA.name].advice,
-                scale=5,
+                scale=4,
                 min_width=430,
             )
             self.computer = ComputerChoice(form, local)
@@ -95,16 +96,10 @@ class Estimator(ABC):
                 self._chart = chart("memory-chart")
             with gr.Column(scale=5):
                 self._needs = gr.HTML(elem_id="needs")
-        with gr.Accordion("Compare with plain transformers + PEFT", open=False) as compare:
-            table = gr.HTML(elem_id="comparison")
-        with gr.Accordion("Would more memory be faster?", open=False) as budget:
-            budget_chart, budget_note = chart("budget-chart"), gr.HTML()
-        with gr.Accordion("What can I train?", open=False) as sizes:
-            map_chart, map_note = chart("map-chart"), gr.HTML()
-        self._sections: list[tuple[gr.Accordion, Any, Any, Callable[[Planner], Any]]] = [
-            (compare, table, None, views.comparison),
-            (budget, budget_chart, budget_note, views.budget_figure),
-            (sizes, map_chart, map_note, views.map_figure),
+        self._sections = [
+            Section("Compare with plain transformers + PEFT", "comparison", views.comparison, is_chart=False),
+            Section("Would more memory be faster?", "budget-chart", views.budget_figure, is_chart=True),
+            Section("What can I train?", "map-chart", views.map_figure, is_chart=True),
         ]
 
     @abstractmethod
@@ -130,57 +125,47 @@ class Estimator(ABC):
     def connect_estimate(self, triggers: list[Any]) -> None:
         """Estimate again on each of these triggers. The form must be complete by now."""
         results = [self._verdict, self._chart, self._needs, self._remedies, *self._buttons]
-        options: dict[str, Any] = {"trigger_mode": "always_last", "show_progress": "minimal"}
-        on_any(triggers, self._estimate, self.inputs, results, show_progress_on=self._verdict, **options)
+        on_any(
+            [*triggers, *(section.connect() for section in self._sections)],
+            self._estimate,
+            self.inputs | {section.is_open for section in self._sections},
+            [*results, *(widget for section in self._sections for widget in section.outputs)],
+            trigger_mode="always_last",
+            show_progress="minimal",
+            show_progress_on=self._verdict,
+        )
         for index, button in enumerate(self._buttons):
             button.click(self._remedy_handler(index), self._remedies, self.form.widgets, show_progress="hidden")
-        for section, view, note, draw in self._sections:
-            is_open = gr.State(False)  # a closed section is not computed
-            opened = section.expand(lambda: True, outputs=is_open, show_progress="hidden")
-            section.collapse(lambda: False, outputs=is_open, show_progress="hidden")
-            handler, outputs = (
-                self._section_handler(is_open, view, note, draw),
-                [view] if note is None else [view, note],
-            )
-            on_any(triggers, handler, self.inputs | {is_open}, outputs, **options)
-            opened.then(handler, self.inputs | {is_open}, outputs, show_progress="minimal")
 
     def _estimate(self, values: Values) -> Any:
-        """Plan the run. If it does not fit, offer a button for each remedy that the form can express."""
+        """Plan the run, and draw the sections that are open."""
         if not self.is_in_view(values):
             return gr.skip()
+        planner = None
+        page: dict[Any, Any] = {button: gr.Button(visible=False) for button in self._buttons}
         try:
             planner, guesses = self.planner(values)
-            plan = self.plan(planner)
-            needs = views.needs(planner, plan, self.is_on_disk(planner.settings.model))
+            page |= self._results(planner, guesses)
         except (UserError, OSError) as error:
-            return [markup.failure(error), None, "", [], *(gr.Button(visible=False) for _ in self._buttons)]
+            page |= {self._verdict: markup.failure(error), self._chart: None, self._needs: "", self._remedies: []}
+        for section in self._sections:
+            if values[section.is_open]:
+                page |= section.drawn(planner)
+        return page
+
+    def _results(self, planner: Planner, guesses: list[str]) -> dict[Any, Any]:
+        """Draw the plan. If it does not fit, offer a button for each remedy that the form can express."""
+        plan = self.plan(planner)
         remedies = [changes for changes in plan.remedies if all(name in self.form for name in changes)]
-        buttons = [gr.Button(f"Use {remedy_text(changes)}", visible=True) for changes in remedies]
-        buttons += [gr.Button(visible=False) for _ in self._buttons]
+        offers = [gr.Button(f"Use {remedy_text(changes)}", visible=True) for changes in remedies]
         tone: markup.Tone = "bad" if not plan.fits else "info" if plan.obstacle else "good"
-        verdict = markup.verdict(tone, plan.verdict, [" ".join(plan.notes + guesses)])
-        return [verdict, memory_figure(plan.parts, plan.budget_gib), needs, remedies, *buttons[:_MAX_REMEDIES]]
+        return dict(zip(self._buttons, offers, strict=False)) | {
+            self._verdict: markup.verdict(tone, plan.verdict, [" ".join(plan.notes + guesses)]),
+            self._chart: memory_figure(plan.parts, plan.budget_gib),
+            self._needs: views.needs(planner, plan, self.is_on_disk(planner.settings.model)),
+            self._remedies: remedies,
+        }
 
     def _remedy_handler(self, index: int) -> Callable[[list[dict[str, Any]]], Any]:
         """Return the handler of the button that applies the remedy at `index` to the form."""
         return lambda remedies: self.form.values_by_name(remedies[index]) if index < len(remedies) else gr.skip()
-
-    def _section_handler(
-        self, is_open: Any, view: Any, note: Any, draw: Callable[[Planner], Any]
-    ) -> Callable[[Values], Any]:
-        """Return the handler that draws a section while it is open. Errors go to `note`, or else to `view`."""
-
-        def handle(values: Values) -> Any:
-            if not (values[is_open] and self.is_in_view(values)):
-                return gr.skip()
-            try:
-                drawn = draw(self.planner(values)[0])
-                message = (
-                    "" if drawn else markup.hint("This needs a plan that can fit, and the Hardware tab's speed test.")
-                )
-            except (UserError, OSError) as error:
-                drawn, message = None, markup.failure(error)
-            return {view: drawn or message} if note is None else {view: drawn, note: message}
-
-        return handle

@@ -52,7 +52,9 @@ class RunList:
                 actions = {} if shown and folder == shown.folder else {"open": "Open"}
                 if visit.run and folder != visit.run.folder:
                     actions["compare"] = "Compare"
-                actions |= {"rename": "Rename", "delete": "Delete"}
+                actions["rename"] = "Rename"
+                if summary.state != "training":
+                    actions["delete"] = "Delete"
                 cells = [summary.progress, summary.data, summary.model, summary.result, summary.when]
                 rows.append(
                     markup.Listed(str(folder), summary.name, cells, actions, mark="" if "open" in actions else "shown")

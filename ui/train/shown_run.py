@@ -60,12 +60,12 @@ class ShownRun:
                 self.build_on = gr.Button("Start from its result", size="sm")
                 self.converse = gr.Button("Teach it conversations next", size="sm")
             self._strip = gr.HTML(elem_id="strip")
-            with gr.Accordion("Speed, memory and notes", open=False):
+            self._notes = gr.HTML(elem_id="notes")
+            with gr.Accordion("Speed, memory and other charts", open=False):
                 with gr.Row():
                     self._details = [chart("speed-chart"), chart("peak-chart")]
                 with gr.Row():
                     self._details += [chart("rate-chart"), chart("norm-chart"), chart("time-chart")]
-                self._notes = gr.HTML(elem_id="notes")
         self._address = gr.Textbox(visible=False)
         self.widgets = [
             *(self._status, self._pause, self._stop, self._resume, self._try, self.new_run, *self._moved.widgets),
