@@ -50,7 +50,7 @@ from trickletune.engine.planning.planner import Plan
 from trickletune.engine.planning.stock import Stack, StockPlan, stock_plan
 from trickletune.engine.project_commands import add_project_commands
 from trickletune.engine.projects.project import Project
-from trickletune.engine.projects.shelf import project_named
+from trickletune.engine.projects.registry import project_named
 from trickletune.engine.runs.fingerprint import relocate_model
 from trickletune.engine.runs.folder import Run
 from trickletune.engine.runs.repair import check_before_use, repair_finished_run

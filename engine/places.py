@@ -88,6 +88,11 @@ def homes() -> list[Path]:
     return [folder for folder in folders if folder not in aliases]
 
 
+def missing_homes() -> list[Path]:
+    """Return the folders that have been in use and are not there now, as when their drive is unplugged."""
+    return [folder for folder in homes() if folder != own_folder() and not folder.is_dir()]
+
+
 def _chosen_in(app_folder: Path) -> list[Path]:
     """Return the folders that were chosen in another Python's app folder, as far as its record can be read."""
     for name in (_PLACES_FILE, _BACKUP_FILE):

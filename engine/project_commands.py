@@ -16,8 +16,8 @@ from trickletune.engine.projects.deleting import delete_project, deletion_conseq
 from trickletune.engine.projects.goals import FIRST_GOAL, GOALS
 from trickletune.engine.projects.labels import label_of
 from trickletune.engine.projects.packing import pack_project
-from trickletune.engine.projects.project import Project, with_changes
-from trickletune.engine.projects.shelf import all_projects, create_project, project_named, rename_project
+from trickletune.engine.projects.project import Project, projects_locked, with_changes
+from trickletune.engine.projects.registry import all_projects, create_project, project_named, rename_project
 from trickletune.engine.projects.summaries import compare_runs, data_label, summarise
 from trickletune.engine.projects.unpacking import unpack_project
 from trickletune.engine.settings import Settings
@@ -25,22 +25,24 @@ from trickletune.engine.tasks import as_typed
 from trickletune.engine.units import size_text
 from trickletune.engine.weights.names import model_label
 
-_HELP = "List, make, rename, copy, delete, pack and unpack projects, and compare their runs."
+_HELP = "List, make, change, rename, copy, delete, pack and unpack projects, and compare their runs."
 
 
 def add_project_commands(commands: "argparse._SubParsersAction[Any]") -> None:
     """Add the `project` command."""
     parser = commands.add_parser("project", help=_HELP, description=_HELP, allow_abbrev=False)
     actions = parser.add_subparsers(metavar="ACTION", required=True)
-    listing, new, show, rename, copy, delete, pack, unpack, compare = (
-        add_command(actions, run) for run in (_list, _new, _show, _rename, _copy, _delete, _pack, _unpack, _compare)
+    listing, new, change, show, rename, copy, delete, pack, unpack, compare = (
+        add_command(actions, run)
+        for run in (_list, _new, _change, _show, _rename, _copy, _delete, _pack, _unpack, _compare)
     )
-    for sub in (new, show, rename, copy, delete, pack, compare):
+    for sub in (new, change, show, rename, copy, delete, pack, compare):
         sub.add_argument("project", metavar="NAME", help="the project's name")
     for sub in (listing, show):
         sub.add_argument("--json", action="store_true", help="print JSON")
     new.add_argument("--goal", choices=GOALS, default=FIRST_GOAL, help=f"what to teach; {FIRST_GOAL} unless set")
     add_settings(new)
+    add_settings(change)
     rename.add_argument("new_name", metavar="NEW_NAME")
     rename.add_argument("--run", metavar="RUN_NAME", help="rename this run of the project instead")
     copy.add_argument("new_name", nargs="?", metavar="NEW_NAME", help='"NAME, copy" unless given')
@@ -87,17 +89,30 @@ def _described(project: Project) -> dict[str, Any]:
 
 def _new(arguments: argparse.Namespace) -> None:
     """Make a project. It starts from its goal's settings, and any that you give replace those."""
-    values = with_changes(GOALS[arguments.goal].settings, settings_from_file_and_flags(arguments))
-    settings = Settings.from_json(values)
+    settings = _choices(GOALS[arguments.goal].settings, arguments)
+    name = create_project(arguments.project, arguments.goal, settings).name
+    data = [] if settings.all_sources else ["--data", "FILE"]
+    print(f"Made {name}. To train it: {as_typed(['trickletune', 'train', f'--project={name}', *data])}")
+
+
+def _change(arguments: argparse.Namespace) -> None:
+    """Change the choices for a project's next runs. --data replaces all of its data."""
+    project = project_named(arguments.project)
+    with projects_locked():
+        project.choose(_choices(project.settings, arguments))
+    print(f"Changed {project.name}.")
+
+
+def _choices(earlier: Settings, arguments: argparse.Namespace) -> Settings:
+    """Return settings with the flags laid over them, having refused what a project cannot keep."""
+    settings = Settings.from_json(with_changes(earlier, settings_from_file_and_flags(arguments)))
     for name in ("out", "stop_by"):
         if getattr(settings, name):
             raise UserError(f"The setting {name.replace('_', '-')} is for one run. Give it to train instead.")
     for source in settings.all_sources:
         if source.path and not Path(source.path).exists():
             raise UserError(f"There is no file at {source.path}. Check the path.")
-    name = create_project(arguments.project, arguments.goal, settings).name
-    data = [] if settings.all_sources else ["--data", "FILE"]
-    print(f"Made {name}. To train it: {as_typed(['trickletune', 'train', f'--project={name}', *data])}")
+    return settings
 
 
 def _show(arguments: argparse.Namespace) -> None:

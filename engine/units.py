@@ -5,7 +5,9 @@ MIB = 2**20
 
 
 def size_text(size: float) -> str:
-    """Write a number of bytes in GiB or MiB."""
+    """Write a number of bytes in GiB or MiB, or in KiB if it would round to 0 MiB."""
+    if 0 < size <= MIB / 2:
+        return f"{max(1, size / 1024):.0f} KiB"
     return f"{size / GIB:.1f} GiB" if size >= GIB else f"{size / MIB:.0f} MiB"
 
 

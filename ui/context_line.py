@@ -1,5 +1,6 @@
 """Draws the line that stays in view, which names the project, data, model and run that are meant."""
 
+import time
 from contextlib import suppress
 from typing import Any
 
@@ -36,18 +37,20 @@ class ContextLine:
             [self._line.tick, *triggers],
             self._draw,
             frame.visit,
-            [self._line, frame.runs_changed],
+            [self._line, frame.runs_changed, frame.changed_elsewhere],
             trigger_mode="always_last",
-            show_progress="hidden",
-            concurrency_limit=None,  # it must be queued, or Gradio fires no `change` of a state
+            show_progress="hidden",  # it stays on the queue, or Gradio would fire no `change` of a state
         )
 
-    def _draw(self, visit: Visit) -> tuple[str, str]:
-        """Return the line, and the value of `Frame.runs_changed`."""
+    def _draw(self, visit: Visit) -> tuple[str, str, Any]:
+        """Return the line, and the values of the frame's `runs_changed` and `changed_elsewhere`."""
         follower, project = self._frame.follower, visit.project
         running, view = follower.snapshot(follower.run_in_progress()), self._frame.view(visit)
         notice, address, runs = "" if project else "No project is open.", "", []
+        changed_elsewhere: Any = gr.skip()
         try:
+            if visit.is_out_of_date:
+                changed_elsewhere = time.time_ns()
             parts = _what_is_meant(visit, project, bool(view and not view.ending)) if project else []
             runs = [(run.folder, label_of(run)) for run in project.runs] if project else []
         except (UserError, OSError) as error:
@@ -59,7 +62,7 @@ class ContextLine:
                 how_far = f"{running.share_done:.0%} done" if running.steps else "starting"
                 notice, address = f"Training {name}: {how_far}", address_of(owner, "train", running.run)
         state = [runs, running and running.run, view and (view.run, view.ending and view.version)]
-        return markup.context_line(parts, notice, address), repr(state)
+        return markup.context_line(parts, notice, address), repr(state), changed_elsewhere
 
 
 def _what_is_meant(visit: Visit, project: Project, is_training: bool) -> list[tuple[str, str]]:

@@ -13,7 +13,9 @@ _P = ParamSpec("_P")
 _Result = TypeVar("_Result")
 _Shown = TypeVar("_Shown")
 _REDRAW_S = 0.3
-_Stream = Iterator[dict[Any, Any]]
+Page = dict[Any, Any]
+"""What a handler returns to change only some of its outputs: a new value or new properties, by widget."""
+_Stream = Iterator[Page]
 
 
 def on_any(triggers: Sequence[Any], *arguments: Any, **options: Any) -> None:

@@ -17,8 +17,9 @@ from trickletune.engine.errors import UserError, explain_os_error
 from trickletune.engine.events import Event, RunFailed
 from trickletune.engine.projects.labels import label_of
 from trickletune.engine.projects.project import Project
+from trickletune.engine.projects.registry import known_runs
 from trickletune.engine.runs.fingerprint import relocate_model
-from trickletune.engine.runs.folder import Run, past_runs
+from trickletune.engine.runs.folder import Run
 from trickletune.engine.runs.repair import restore_adapter
 from trickletune.engine.runs.resuming import continuation, rewind
 from trickletune.engine.settings import Settings
@@ -61,13 +62,13 @@ class Follower:
 
     def run_in_progress(self) -> Run | None:
         """Return the run that is training, whether this app, an earlier one or a command started it."""
-        with suppress(UserError, OSError):  # a drive is gone, or a run is being deleted
-            for run in past_runs():
-                version = log_version(run)
-                if self._seen_logs.get(run.folder) != version and not self._action_lock.locked():
+        for run in known_runs():
+            version = log_version(run)
+            if self._seen_logs.get(run.folder) != version and not self._action_lock.locked():
+                self._seen_logs[run.folder] = version
+                with suppress(OSError):  # its drive is read-only, or it is being deleted
                     if run.has_worker():
                         self._view_of(run)
-                    self._seen_logs[run.folder] = version
         with self._view_lock:
             return next((each.view.run for each in self._followed.values() if not each.view.ending), None)
 
@@ -83,6 +84,7 @@ class Follower:
 
     def start(self, project: Project, settings: Settings) -> Run:
         """Create a run in a project, and start its worker."""
+        project.read()  # which refuses one that has been deleted, before a folder is made
         with self._action(), Run.reserve(settings) as run:
             project.adopt(run)
             return self._train(run)

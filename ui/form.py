@@ -1,7 +1,8 @@
 """Gathers the choices that are spread over the tabs into one `Settings`, so that nothing is asked twice."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import MISSING, dataclass, fields
+from contextlib import suppress
+from dataclasses import MISSING, dataclass, fields, replace
 from typing import Any
 
 import gradio as gr
@@ -44,10 +45,10 @@ class Form:
         """The event of each widget that fires when its value changes."""
         return [widget.change for widget in self.widgets]  # type: ignore[attr-defined]
 
-    def values(self, settings: Settings) -> dict[Any, Any]:
-        """Return the value that each widget needs in order to show these settings."""
+    def values(self, settings: Settings, leaving: Sequence[str] = ()) -> dict[Any, Any]:
+        """Return the value that each widget needs in order to show these settings, apart from those in `leaving`."""
         values = settings.to_json() | {"sources": settings.all_sources}
-        return self.values_by_name({name: values[name] for name in self})
+        return self.values_by_name({name: values[name] for name in self if name not in leaving})
 
     def values_by_name(self, changes: Mapping[str, Any]) -> dict[Any, Any]:
         """Return the widget values that show just these settings, given by name."""
@@ -99,6 +100,16 @@ class Form:
             for name, binding in self._bindings.items()
         }
         return Settings(**{name: value for name, value in chosen.items() if value is not None})
+
+    def usable_settings(self, values: Values, earlier: Settings) -> Settings:
+        """Do as `settings` does, but keep the earlier value of any setting that is refused, as a half-typed one is."""
+        with suppress(UserError):
+            return self.settings(values)
+        for name, binding in self._bindings.items():
+            with suppress(UserError):
+                value = binding.read(*(values[widget] for widget in binding.widgets))
+                earlier = replace(earlier, **{name: _DEFAULTS[name] if value is None else value})
+        return earlier
 
 
 def _parse(name: str, value: Any, clean: Callable[[str], str]) -> Any:

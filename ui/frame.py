@@ -18,6 +18,8 @@ class Frame:
         """The page's address. It is empty until the browser has the project's choices, and travels with those."""
         self.runs_changed = gr.State("")
         """Its `change` event fires when a run starts, ends, appears or goes, or when the page turns to another run."""
+        self.changed_elsewhere = gr.State(0)
+        """Its `change` event fires when another page or a command has changed the project's choices."""
 
     def view(self, visit: Visit) -> RunView | None:
         """Return a snapshot of the run that a page means."""

@@ -14,7 +14,7 @@ from trickletune.ui.frame import Frame
 from trickletune.ui.hardware.tab import HardwareTab
 from trickletune.ui.masthead import build_masthead
 from trickletune.ui.projects.tab import ProjectsTab
-from trickletune.ui.remembering import restore_on_load, save_on_change
+from trickletune.ui.remembering import refill_when_changed_elsewhere, restore_on_load, save_on_change
 from trickletune.ui.train.tab import TrainTab
 from trickletune.ui.trying.tab import TryTab
 from trickletune.ui.visit import TABS, Visit
@@ -56,7 +56,7 @@ def build_page(on_quit: Callable[[], None]) -> gr.Blocks:
         # A plan is made only for the tab in view, and also changes with the measured speed and the access token.
         replanned = [turned.then, hardware.connect(page, tab_bar, tabs["hardware"]), *advanced.connect(opened)]
         projects.connect(tabs["projects"], opened)
-        data.connect(tabs["data"])
+        data.connect(tabs["data"], refill_when_changed_elsewhere(frame))
         estimate.connect(tabs["estimate"], replanned)
         other_run = train.connect(tabs["train"], estimate.next, replanned)
         try_step.connect(tabs["try"])

@@ -6,6 +6,7 @@ from typing import Any
 import gradio as gr
 from trickletune.engine.errors import UserError
 from trickletune.ui import markup
+from trickletune.ui.events import Page
 
 Act = Callable[[str], str]
 """Does what was asked about, given the text in the box, and returns the outcome as HTML."""
@@ -23,25 +24,37 @@ class Question:
         self.widgets = [self._message, self._buttons, self._text, self._confirm, self._act]
         """The outputs of any handler that returns `tell` or an `ask`."""
 
-    def connect(self) -> Any:
-        """Connect the buttons, and return the event after which the user's answer has been acted on."""
-        self._cancel.click(lambda: self.tell(""), outputs=self.widgets, show_progress="hidden")
+    def connect(self, tab: gr.Tab) -> Any:
+        """Connect the buttons, and return the event after which the user's answer has been acted on.
+
+        A question that the user walked away from is gone when they come back to its tab.
+        """
+        gr.on([self._cancel.click, tab.select], lambda: self.tell(""), outputs=self.widgets, show_progress="hidden")
         triggers = [self._confirm.click, self._text.submit]
         return gr.on(triggers, self._answer, [self._act, self._text], self.widgets, show_progress="hidden").then
 
-    def tell(self, html: str) -> dict[Any, Any]:
+    def tell(self, html: str) -> Page:
         """Show a message in place of any question."""
         return {self._message: html, self._buttons: gr.Row(visible=False), self._act: None}
 
-    def ask_to_delete(self, name: str, consequences: list[str], act: Act) -> dict[Any, Any]:
-        question = markup.verdict("bad", f"Delete {name}?", [*consequences, "This cannot be undone."])
+    def ask_to_delete(self, name: str, consequences: Callable[[], list[str]], delete: Callable[[], None]) -> Page:
+        """Ask whether to delete something. A yes counts only while the consequences are those that were shown."""
+        shown = consequences()
+        question = markup.verdict("bad", f"Delete {name}?", shown)
+
+        def act(_: str) -> str:
+            if consequences() != shown:
+                raise UserError(f"{name} has changed since you were asked, so nothing was deleted. Click Delete again.")
+            delete()
+            return markup.verdict("good", f"{name} is deleted.")
+
         return self._ask(question, gr.Textbox(visible=False), gr.Button("Delete it for good", variant="stop"), act)
 
-    def ask_to_rename(self, name: str, act: Act) -> dict[Any, Any]:
+    def ask_to_rename(self, name: str, act: Act) -> Page:
         question = markup.verdict("info", f"What should {name} be called?")
         return self._ask(question, gr.Textbox(name, visible=True), gr.Button("Rename it", variant="primary"), act)
 
-    def _ask(self, question: str, text: gr.Textbox, confirm: gr.Button, act: Act) -> dict[Any, Any]:
+    def _ask(self, question: str, text: gr.Textbox, confirm: gr.Button, act: Act) -> Page:
         asked = {self._message: question, self._buttons: gr.Row(visible=True), self._act: act}
         return asked | {self._text: text, self._confirm: confirm}
 

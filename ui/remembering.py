@@ -5,7 +5,7 @@ from typing import Any
 
 import gradio as gr
 from trickletune.engine.errors import UserError
-from trickletune.engine.projects.project import stored_settings
+from trickletune.engine.projects.project import projects_locked, stored_settings
 from trickletune.engine.settings import Settings
 from trickletune.ui.form import Values
 from trickletune.ui.frame import Frame
@@ -33,9 +33,7 @@ def restore_on_load(frame: Frame, page: gr.Blocks, tabs: dict[str, gr.Tab], goal
         arrived: dict[Any, Any] = {address: address_of(visit.project, visit.tab)}
         if visit.project is None:
             return arrived | {step: gr.Tab(interactive=False) for step in steps}
-        settings = visit.project.settings
-        visit.choices = stored_settings(settings)
-        return arrived | form.values(settings) | {goal: visit.project.goal}
+        return arrived | form.values(Settings.from_json(visit.choices)) | {goal: visit.project.goal}
 
     outputs = [address, goal, *steps, *form.widgets]
     restored = page.load(restore, frame.visit, outputs, show_progress="hidden", queue=False)
@@ -47,13 +45,29 @@ def save_on_change(frame: Frame) -> Any:
     """Save the form whenever it changes, and return the event after which it is saved."""
 
     def save(values: Values) -> None:
+        visit = values[frame.visit]
         if not values[frame.address]:  # these are still the empty page's values
             return
-        with suppress(UserError, OSError):  # a value is half typed, or the drive is full: keep the last choices
-            save_choices(values[frame.visit], frame.form.settings(values))
+        with suppress(UserError, OSError):  # the project has been deleted, or the drive is full
+            save_choices(visit, frame.form.usable_settings(values, Settings.from_json(visit.choices)))
 
     inputs = frame.form.inputs | {frame.visit, frame.address}
     return gr.on(frame.form.changes, save, inputs, trigger_mode="always_last", show_progress="hidden").then
+
+
+def refill_when_changed_elsewhere(frame: Frame) -> Any:
+    """Show the choices that another page or a command has made, and return the event after which they are shown."""
+
+    def refill(visit: Visit) -> Any:
+        with suppress(UserError, OSError), projects_locked():
+            if visit.project and visit.is_out_of_date:
+                settings = visit.project.settings
+                visit.choices = stored_settings(settings)
+                return frame.form.values(settings, leaving=["stop_by"])
+        return gr.skip()
+
+    options: dict[str, Any] = {"trigger_mode": "always_last", "show_progress": "hidden"}
+    return frame.changed_elsewhere.change(refill, frame.visit, frame.form.widgets, **options).then
 
 
 def save_choices(visit: Visit, settings: Settings) -> None:
@@ -65,7 +79,8 @@ def save_choices(visit: Visit, settings: Settings) -> None:
     if visit.project is None or chosen == known:
         return
     changed = {name for name in chosen.keys() | known.keys() if chosen.get(name) != known.get(name)}
-    others = {name: value for name, value in stored_settings(visit.project.settings).items() if name not in changed}
-    visit.project.choose(Settings.from_json(others | {name: chosen[name] for name in changed & chosen.keys()}))
-    visit.choices = chosen
+    with projects_locked():
+        others = {name: value for name, value in stored_settings(visit.project.settings).items() if name not in changed}
+        visit.project.choose(Settings.from_json(others | {name: chosen[name] for name in changed & chosen.keys()}))
+        visit.choices = chosen
     visit.plan_next_run()

@@ -16,8 +16,8 @@ from trickletune.engine.app_files import read_cache_file
 from trickletune.engine.errors import UserError
 from trickletune.engine.files import write_json
 from trickletune.engine.places import own_folder
-from trickletune.engine.projects.project import Bookmark, Project
-from trickletune.engine.projects.shelf import all_projects
+from trickletune.engine.projects.project import Bookmark, Project, projects_locked, stored_settings
+from trickletune.engine.projects.registry import all_projects
 from trickletune.engine.runs.folder import Run
 from trickletune.ui.markup import error_text
 
@@ -66,7 +66,8 @@ class Visit:
         try:
             if project := next((each for each in all_projects() if each.id == place.project), None):
                 bookmark, runs = project.read().bookmark, project.runs
-                self.project, self.is_planning = project, bookmark.is_planning
+                self.project, self.choices = project, stored_settings(project.settings)
+                self.is_planning = bookmark.is_planning
                 self.chosen_run = next((run for run in runs if str(run.folder) == bookmark.run), None)
                 self.tab = next(tab for tab in (place.tab, bookmark.step, "data") if tab in TABS)
                 if run := next((run for run in runs if run.folder.name == query.get("run")), None):
@@ -78,6 +79,12 @@ class Visit:
         except (UserError, OSError) as error:
             self.problem = error_text(error)
         self.remember()
+
+    @property
+    def is_out_of_date(self) -> bool:
+        """Whether another page or a command has changed the project's choices since this page saw them."""
+        with projects_locked():
+            return self.project is not None and stored_settings(self.project.settings) != self.choices
 
     def require_project(self) -> Project:
         if self.project is None:

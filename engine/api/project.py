@@ -15,8 +15,8 @@ from trickletune.engine.projects.deleting import delete_project
 from trickletune.engine.projects.goals import FIRST_GOAL, goal_named
 from trickletune.engine.projects.labels import label_of
 from trickletune.engine.projects.packing import Packed, pack_project
-from trickletune.engine.projects.shelf import all_projects, create_project, project_named, rename_project
-from trickletune.engine.projects.summaries import Comparison, State, compare_runs, summarise
+from trickletune.engine.projects.registry import all_projects, create_project, project_named, rename_project
+from trickletune.engine.projects.summaries import Comparison, compare_runs, summarise
 from trickletune.engine.projects.unpacking import unpack_project
 from trickletune.engine.runs.folder import Run
 from trickletune.engine.settings import Settings

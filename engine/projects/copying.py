@@ -2,7 +2,7 @@
 
 from trickletune.engine.projects.labels import LONGEST_NAME
 from trickletune.engine.projects.project import Project, projects_locked
-from trickletune.engine.projects.shelf import create_project, suggested_name
+from trickletune.engine.projects.registry import create_project, suggested_name
 
 _SUFFIX = ", copy"
 

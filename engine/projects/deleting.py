@@ -8,15 +8,19 @@ from contextlib import suppress
 from pathlib import Path
 
 from trickletune.engine.errors import UserError
+from trickletune.engine.places import missing_homes
 from trickletune.engine.projects.added_data import entries_chosen_in, entries_trained_on, entry_name
 from trickletune.engine.projects.labels import FIRST_PROJECT, label_of, listed
 from trickletune.engine.projects.project import Project, project_of, projects_locked
-from trickletune.engine.projects.shelf import all_projects, dismiss_release_choices
+from trickletune.engine.projects.registry import all_projects, dismiss_release_choices, known_runs
+from trickletune.engine.runs.dependants import contains, needs
 from trickletune.engine.runs.folder import Run, past_runs
 from trickletune.engine.runs.lineage import derived_runs
 from trickletune.engine.runs.storage import folder_size, remove_folders
 from trickletune.engine.settings import Settings
 from trickletune.engine.units import size_text
+
+_FOR_GOOD = "This cannot be undone."
 
 
 def deletion_consequences(project: Project) -> list[str]:
@@ -36,8 +40,17 @@ def deletion_consequences(project: Project) -> list[str]:
         for run in runs
         if not run.is_in_app_folder
     ]
-    sentences += _projects_left_without_a_start(project, doomed)
-    return [*sentences, "Your own files, your exports and downloaded models stay. This cannot be undone."]
+    sentences += _projects_left_without_a_start(doomed, project)
+    sentences += [
+        f"{folder} is not connected. Any of its runs that are there stay, and will appear in the first project."
+        for folder in missing_homes()
+    ]
+    return [*sentences, f"Your own files, your exports and downloaded models stay. {_FOR_GOOD}"]
+
+
+def run_deletion_consequences(run: Run) -> list[str]:
+    """Return sentences that say what deleting one run would cost."""
+    return [f"What it learned goes too. {_FOR_GOOD}", *_projects_left_without_a_start([run])]
 
 
 def delete_project(project: Project, delete_run: Callable[[Run], None] = Run.delete) -> None:
@@ -70,10 +83,7 @@ def _added_data_of_others(project: Project, doomed: list[Run]) -> set[Path]:
 
 def _runs_apart_from(doomed: list[Run]) -> list[Run]:
     """Return every other run that the app knows of, wherever it lies."""
-    runs = [*past_runs(), *map(Run, derived_runs())]
-    for project in all_projects():
-        with suppress(UserError):
-            runs += project.outside_runs
+    runs = [*past_runs(), *known_runs(), *map(Run, derived_runs())]  # the first raises if a folder cannot be listed
     folders = {run.folder for run in runs} - {run.folder for run in doomed}
     return [Run(folder) for folder in sorted(folders) if (folder / "run.json").exists()]
 
@@ -84,7 +94,7 @@ def _require_not_needed(doomed: list[Run]) -> None:
         if _readable_settings(other) is None:  # only a run itself can weigh the evidence of the other's files
             for run in doomed:
                 run.require_no_dependants("Deleting")
-        elif needed := next((run for run in doomed if _needs(other, run)), None):
+        elif needed := next((run for run in doomed if needs(other, run)), None):
             owner = f"The run in {other.folder}"
             with suppress(UserError):
                 if other.is_in_app_folder:
@@ -99,7 +109,7 @@ def _dependants_first(runs: list[Run]) -> Iterator[Run]:
     """Yield each run after those that need it. One whose settings cannot be read may need any, so it comes first."""
     left = sorted(runs, key=lambda run: _readable_settings(run) is not None)
     while left:
-        unneeded = (run for run in left if not any(other is not run and _needs(other, run) for other in left))
+        unneeded = (run for run in left if not any(other is not run and needs(other, run) for other in left))
         left.remove(run := next(unneeded, left[0]))
         yield run
 
@@ -110,21 +120,10 @@ def _readable_settings(run: Run) -> Settings | None:
     return None
 
 
-def _needs(other: Run, run: Run) -> bool:
-    """Return whether a run holds another's base model, or the starting adapter of one that has saved nothing yet."""
-    if (settings := _readable_settings(other)) is None:
-        return False
-    return _holds(run, settings.model) or (_holds(run, settings.from_adapter) and other.tuned_weights is None)
-
-
-def _holds(run: Run, path: str | None) -> bool:
-    return path is not None and Path(path).is_absolute() and Path(path).resolve().is_relative_to(run.folder)
-
-
-def _projects_left_without_a_start(project: Project, doomed: list[Run]) -> Iterator[str]:
-    """Yield a sentence for each other project whose next run would start from one of these runs."""
-    for other in all_projects():
+def _projects_left_without_a_start(doomed: list[Run], deleted: Project | None = None) -> Iterator[str]:
+    """Yield a sentence for each project, apart from `deleted`, whose next run would start from one of these runs."""
+    for project in all_projects():
         with suppress(UserError):
-            starts = (other.settings.model, other.settings.from_adapter)
-            if other != project and any(_holds(run, path) for run in doomed for path in starts):
-                yield f"The project {other.name} starts from one of these runs, and will need another starting point."
+            starts = (project.settings.model, project.settings.from_adapter)
+            if project != deleted and (run := next((r for r in doomed for path in starts if contains(r, path)), None)):
+                yield f"The project {project.name} starts from {label_of(run).name}, and will need another start."

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import uuid
 import zipfile
 from collections.abc import Iterator
@@ -17,6 +18,7 @@ from trickletune.engine.data.tokenizer_files import tokenizer_files
 from trickletune.engine.errors import UserError
 from trickletune.engine.files import read_json_object, rename, require_space, sync
 from trickletune.engine.paths import stored_path
+from trickletune.engine.places import missing_homes
 from trickletune.engine.planning.adapters import CONFIG_FILE, WEIGHTS_FILE
 from trickletune.engine.projects import pack_format
 from trickletune.engine.projects.goals import is_sample
@@ -30,6 +32,10 @@ from trickletune.engine.units import MIB
 from trickletune.engine.weights.names import hub_id
 
 _BYTES_PER_ENTRY = 1024  # more than a ZIP file's two headers for it
+_RUNS_OWN_ENTRY = re.compile(
+    r"(run|model|data|history|answers)\.json|events\.jsonl|data|checkpoints|store|(adapter|model)(-set-aside.*)?"
+)
+"""The user may keep other things in a run's folder, above all in one that they named."""
 _PRIVACY = (
     "Whoever has this file can read your examples and the model's answers, and see the names of some of your folders. "
     "It holds no access token."
@@ -78,7 +84,9 @@ class _Contents:
 
     def __init__(self, project: Project, runs: list[Run]) -> None:
         self.members: dict[str, Path | bytes] = {}
-        self.notes: list[str] = []
+        self.notes = [
+            f"{folder} is not connected, so any runs that are there are left out." for folder in missing_homes()
+        ]
         self._run_numbers = {run.folder: number for number, run in enumerate(runs)}
         self._gathered: dict[tuple[str, Path], str] = {}
         manifest = Manifest(
@@ -93,7 +101,8 @@ class _Contents:
 
     def _add_run(self, run: Run) -> PackedRun:
         root, name = f"runs/{self._run_numbers[run.folder]}", label_of(run).name
-        files = {path: path.relative_to(run.folder) for path in _files_below(run.folder)}
+        own = (path for path in sorted(run.folder.iterdir()) if _RUNS_OWN_ENTRY.fullmatch(path.name))
+        files = {file: file.relative_to(run.folder) for path in own for file in _files_at(path)}
         wanted = {path: name.as_posix() for path, name in files.items() if pack_format.belongs_in_a_pack(name.parts)}
         self._add_files(root, run.folder, wanted)
         for path in filter(Path.exists, (run.folder / file for file in pack_format.FILES_WITH_PATHS)):
@@ -183,13 +192,13 @@ def _distinct(name: str, taken: set[str]) -> PurePosixPath:
     return free
 
 
-def _files_below(folder: Path) -> Iterator[Path]:
-    """Yield the files below a folder, through links too. Unlike `rglob`, this raises if a folder cannot be read."""
-    for path in sorted(folder.iterdir()):
-        if path.is_dir():
-            yield from _files_below(path)
-        elif path.is_file():
-            yield path
+def _files_at(path: Path) -> Iterator[Path]:
+    """Yield a file, or the files below a folder. Unlike `rglob`, this follows links, and raises if it cannot read."""
+    if path.is_dir():
+        for inner in sorted(path.iterdir()):
+            yield from _files_at(inner)
+    elif path.is_file():
+        yield path
 
 
 def _as_json(value: object) -> bytes:

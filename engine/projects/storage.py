@@ -9,9 +9,10 @@ from pathlib import Path
 from trickletune.engine.errors import UserError
 from trickletune.engine.places import added_folder, homes
 from trickletune.engine.projects.added_data import added_entries, entries_chosen_in, entries_trained_on, entry_name
+from trickletune.engine.projects.deleting import run_deletion_consequences
 from trickletune.engine.projects.labels import label_of, listed
 from trickletune.engine.projects.project import Project, project_of
-from trickletune.engine.projects.shelf import all_projects
+from trickletune.engine.projects.registry import all_projects
 from trickletune.engine.runs.folder import Run, past_runs
 from trickletune.engine.runs.storage import Stored, folder_size, remove_folders, replaceable_things
 
@@ -32,9 +33,9 @@ def _name_of(project: Project) -> str:
 
 
 def _runs(delete_run: Callable[[Run], None]) -> Iterator[Stored]:
-    warning = "What it learned goes too. This cannot be undone."
     for run in past_runs():
         name = f"{label_of(run).name}, of the project {_name_of(project_of(run))}"
+        warning = " ".join(run_deletion_consequences(run))
         yield Stored(name, run.folder, folder_size(run.folder), warning, partial(delete_run, run))
 
 

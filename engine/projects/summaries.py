@@ -4,47 +4,19 @@ import time
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache
-from pathlib import Path
-from typing import Literal
 
-from trickletune.engine import events
 from trickletune.engine.errors import UserError
 from trickletune.engine.projects.labels import label_of
-from trickletune.engine.runs.event_log import EventLog
+from trickletune.engine.projects.progress import RunProgress, State, progress_of
 from trickletune.engine.runs.examples import held_out_identity
 from trickletune.engine.runs.folder import Run
 from trickletune.engine.settings import RULES, Settings, Source
 from trickletune.engine.units import duration_text
 from trickletune.engine.weights.names import model_label
 
-State = Literal["training", "finished", "stopped", "paused", "failed", "interrupted"]
-
-_STATES: dict[type[events.Ending], State] = {
-    events.RunFinished: "finished",
-    events.RunStopped: "stopped",
-    events.RunPaused: "paused",
-    events.RunFailed: "failed",
-}
 _NOT_COMPARED = ("model", "data", "out", "prompt_column", "response_column", "computer")
 """Settings that have a row of their own in a comparison, or that say nothing about how a run was trained."""
 _UNKNOWN = "unknown"
-
-
-@dataclass(frozen=True)
-class Record:
-    """What a run's log says about how far it came and how well it did."""
-
-    ending: State | None
-    updates: int
-    planned_updates: int
-    seconds: float
-    """The time spent on updates."""
-    loss_before: float | None
-    loss_after: float | None
-    """The held-out loss before training, and that of the run's result."""
-    recall: events.Recalled | None
-    last_active: float
 
 
 @dataclass(frozen=True)
@@ -56,68 +28,47 @@ class RunSummary:
     state: State
     data: str
     model: str
-    record: Record
+    logged: RunProgress
 
     @property
     def progress(self) -> str:
         """Its state in words, with how far it came unless it finished."""
-        record = self.record
-        if self.state == "finished" or not record.planned_updates:
+        logged = self.logged
+        if self.state == "finished" or not logged.planned_updates:
             return self.state
-        return f"{self.state} at {record.updates:,} of {record.planned_updates:,}"
+        return f"{self.state} at {logged.updates:,} of {logged.planned_updates:,}"
 
     @property
     def result(self) -> str:
         """How well it did, in a few words, or nothing if that was not measured."""
-        record = self.record
-        if record.recall:
-            return f"recalls {record.recall.recalled} of {record.recall.asked}"
-        if record.loss_before is None or record.loss_after is None:
+        logged = self.logged
+        if logged.recall:
+            return f"recalls {logged.recall.recalled} of {logged.recall.asked}"
+        if logged.loss_before is None or logged.loss_after is None:
             return ""
-        return f"held-out loss {record.loss_before:.2f} to {record.loss_after:.2f}"
+        return f"held-out loss {logged.loss_before:.2f} to {logged.loss_after:.2f}"
 
     @property
     def when(self) -> str:
-        moment = time.localtime(self.record.last_active)
+        moment = time.localtime(self.logged.last_active)
         return f"{moment.tm_mday} {time.strftime('%b %Y, %H:%M', moment)}"
 
 
 def summarise(run: Run) -> RunSummary:
     """Sum a run up. One whose settings are damaged is still listed, so that it can be opened and deleted."""
-    status = run.events_file.stat()
-    record = _record(run.events_file, status.st_size, status.st_mtime_ns)
-    state = record.ending or ("training" if run.has_worker() else "interrupted")
+    logged = progress_of(run.events_file)
+    state = logged.ending or ("training" if run.has_worker() else "interrupted")
     data = model = _UNKNOWN
     with suppress(UserError):
         settings = run.settings
         data, model = data_label(settings.all_sources), model_label(settings.model)
-    return RunSummary(run, label_of(run).name, state, data, model, record)
+    return RunSummary(run, label_of(run).name, state, data, model, logged)
 
 
 def data_label(sources: Iterable[Source]) -> str:
     """Name some data in a few words."""
     names = [source.name for source in sources]
     return f"{names[0]} and {len(names) - 1} more" if len(names) > 2 else " and ".join(names) or "none yet"
-
-
-@lru_cache(maxsize=512)
-def _record(log: Path, size: int, changed_ns: int) -> Record:
-    """Read a log. Its size and time of change are arguments so that a log that has changed is read again."""
-    history = EventLog(log).read()
-    steps = [event for event in history if isinstance(event, events.Step)]
-    ending = next((event for event in history if isinstance(event, events.Ending)), None)
-    result_step = (ending and ending.earlier_result) or len(steps)
-    losses = [event.loss for event in history if isinstance(event, events.Evaluated) and event.step <= result_step]
-    return Record(
-        ending=_STATES[type(ending)] if ending else None,
-        updates=len(steps),
-        planned_updates=steps[-1].steps if steps else 0,
-        seconds=sum(step.seconds for step in steps),
-        loss_before=losses[0] if losses else None,
-        loss_after=losses[-1] if len(losses) > 1 else None,
-        recall=next((event for event in reversed(history) if isinstance(event, events.Recalled)), None),
-        last_active=history[-1].time if history and 0 < history[-1].time < 2**32 else changed_ns / 1e9,
-    )
 
 
 @dataclass(frozen=True)
@@ -140,8 +91,8 @@ def compare_runs(first: Run, second: Run) -> Comparison:
         ("State", one.progress, other.progress),
         ("Data", one.data, other.data),
         ("Model", one.model, other.model),
-        ("Updates", f"{one.record.updates:,}", f"{other.record.updates:,}"),
-        ("Time in updates", duration_text(one.record.seconds), duration_text(other.record.seconds)),
+        ("Updates", f"{one.logged.updates:,}", f"{other.logged.updates:,}"),
+        ("Time in updates", duration_text(one.logged.seconds), duration_text(other.logged.seconds)),
         *_differences(first.settings, second.settings),
     ]
     return Comparison(_verdict(one, other), (one.name, other.name), rows)
@@ -151,11 +102,11 @@ def _verdict(one: RunSummary, other: RunSummary) -> str:
     """Say which run did better, provided that both took the same test."""
     if not _took_the_same_test(one.run, other.run):
         return "They were tested on different examples or tokens, so their figures do not say which is better."
-    if one.record.recall and other.record.recall:
-        scores = [-one.record.recall.recalled, -other.record.recall.recalled]
+    if one.logged.recall and other.logged.recall:
+        scores = [-one.logged.recall.recalled, -other.logged.recall.recalled]
         figures = [f"it recalls {-score}" for score in scores]
-    elif one.record.loss_after is not None and other.record.loss_after is not None:
-        scores = [round(100 * one.record.loss_after), round(100 * other.record.loss_after)]
+    elif one.logged.loss_after is not None and other.logged.loss_after is not None:
+        scores = [round(100 * one.logged.loss_after), round(100 * other.logged.loss_after)]
         figures = [f"its held-out loss is {score / 100:.2f}" for score in scores]
     else:
         return "Not both have a measured result, so nothing says which is better."

@@ -25,7 +25,7 @@ from trickletune.engine.projects.labels import Label, clean_name, unused_name, w
 from trickletune.engine.projects.pack_format import MISSING, PACKED, SAMPLE, portable_name
 from trickletune.engine.projects.pack_reader import DamagedPack, PackReader, open_pack
 from trickletune.engine.projects.project import Bookmark, Project, projects_locked
-from trickletune.engine.projects.shelf import create_project, free_name, suggested_name
+from trickletune.engine.projects.registry import create_project, free_name, suggested_name
 from trickletune.engine.runs.folder import FORMAT_VERSION, Run
 from trickletune.engine.settings import Settings
 from trickletune.engine.tasks import Progress, no_progress
@@ -55,12 +55,12 @@ def unpack_project(file: Path, name: str | None = None, on_progress: Progress = 
         # It lies beside the runs, since `runs` may be a link to another drive. One that was killed has left it behind.
         staging = home() / "runs" / ".unpacking"
         shutil.rmtree(staging, ignore_errors=True)
-        arrival = _Arrival(pack)
+        plan = _UnpackPlan(pack)
         require_space(staging, pack.size_on_disk, "Unpacking this project")
-        arrival.require_room(staging)
+        plan.require_room(staging)
         try:
             pack.extract(staging, on_progress)
-            return Unpacked(arrival.settle(staging, name), list(dict.fromkeys(arrival.notes)))
+            return Unpacked(plan.move_into_place(staging, name), list(dict.fromkeys(plan.notes)))
         finally:
             shutil.rmtree(staging, ignore_errors=True)
 
@@ -73,7 +73,7 @@ def _one_at_a_time() -> AbstractContextManager[object]:
         raise UserError("Another project is being unpacked. Try again when that is done.") from None
 
 
-class _Arrival:
+class _UnpackPlan:
     """Decides where each part of a pack goes. It is the `Relocation` that turns references into those paths."""
 
     def __init__(self, pack: PackReader) -> None:
@@ -191,7 +191,7 @@ class _Arrival:
             require_room_below(staging, path_length(Path(name)) + 1, _LESS_DEEP)
             require_room_below(self._places[root], path_length(Path(inside)), _LESS_DEEP)
 
-    def settle(self, staging: Path, name: str | None) -> Project:
+    def move_into_place(self, staging: Path, name: str | None) -> Project:
         """Make the project, and move its files into place. If any step fails, undo the others."""
         for inside, content in self._rewritten.items():
             write_json(staging / inside, content)

@@ -30,16 +30,25 @@ def require_not_needed(run: "Run", others: Iterable["Run"], action: str) -> None
                     "If you no longer want that run, remove its folder."
                 ) from error
             continue
-        if _contains(run, settings.model):
+        if contains(run, settings.model):
             raise UserError(
                 f"The run {other.folder} is built on this one's model. {action} this one would leave that "
                 "without its base. Export that run if you want it, and delete it first."
             )
-        if settings.from_adapter and _contains(run, settings.from_adapter) and other.tuned_weights is None:
+        if needs(other, run):
             raise UserError(
                 f"The run {other.folder} starts from this one's adapter, and has saved nothing yet. {action} this "
                 "one would take away its starting point. Let that run train, or delete it first."
             )
+
+
+def needs(other: "Run", run: "Run") -> bool:
+    """Return whether `run` holds the base model of `other`, or its starting adapter while it has saved nothing."""
+    try:
+        settings = other.settings
+    except UserError:
+        return False
+    return contains(run, settings.model) or (contains(run, settings.from_adapter) and other.tuned_weights is None)
 
 
 def _may_be_needed_by(run: "Run", other: "Run") -> bool:
@@ -49,9 +58,10 @@ def _may_be_needed_by(run: "Run", other: "Run") -> bool:
     if other.tuned_weights is None:  # it may need an adapter too, which only its settings name
         return other.folder in derived_runs() or other.last_saved_step > 0
     with suppress(UserError, KeyError, TypeError):
-        return _contains(run, read_json_object(other.fingerprint_file)["folder"])
+        return contains(run, read_json_object(other.fingerprint_file)["folder"])
     return True
 
 
-def _contains(run: "Run", path: str) -> bool:
-    return Path(path).is_absolute() and Path(path).resolve().is_relative_to(run.folder)
+def contains(run: "Run", path: str | None) -> bool:
+    """Return whether a setting's path lies in the run's folder."""
+    return path is not None and Path(path).is_absolute() and Path(path).resolve().is_relative_to(run.folder)

@@ -73,6 +73,13 @@ class EventReader:
 
     def __init__(self, path: Path) -> None:
         self._path, self._offset = path, 0
+        self._last_line = b""
+
+    def was_rewritten(self) -> bool:
+        """Return whether the last line that was read is no longer in its place, as after a resume."""
+        with self._path.open("rb") as file:
+            file.seek(self._offset - len(self._last_line))
+            return file.read(len(self._last_line)) != self._last_line
 
     def read(self) -> list[Event]:
         """Return the new events."""
@@ -87,6 +94,7 @@ class EventReader:
         except (FileNotFoundError, NotADirectoryError):
             return []
         self._offset += len(whole_lines) + len(newline)
+        self._last_line = whole_lines.rpartition(b"\n")[2] + newline or self._last_line
         return [record for line in whole_lines.splitlines() if (record := _parse_line(line))]
 
 

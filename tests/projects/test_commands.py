@@ -29,7 +29,8 @@ def test_a_project_is_made_copied_packed_and_deleted(command, questions):
 
     assert "no projects yet" in command("project", "list")
     assert "no file at absent.csv" in command("project", "new", "Boats", "--data", "absent.csv", status=2)
-    command("project", "new", "Boats", "--goal", "format", "--data", questions, "--lr", 0.01)
+    command("project", "new", "Boats", "--goal", "format", "--data", questions, "--lr", 0.5)
+    command("project", "change", "Boats", "--lr", 0.01)
     command("project", "rename", "boats", "Ships")
     command("project", "copy", "Ships")
     assert "Ships.trickletune" in command("project", "pack", "Ships")

@@ -5,7 +5,7 @@ from trickletune.engine.data.report import Report
 from trickletune.engine.errors import UserError
 from trickletune.engine.places import choose_home
 from trickletune.engine.projects.deleting import delete_project, deletion_consequences
-from trickletune.engine.projects.shelf import all_projects
+from trickletune.engine.projects.registry import all_projects
 from trickletune.engine.projects.storage import stored_things
 from trickletune.engine.runs.folder import past_runs
 

@@ -6,7 +6,7 @@ import shutil
 import pytest
 from trickletune.engine.projects.deleting import delete_project
 from trickletune.engine.projects.packing import pack_project
-from trickletune.engine.projects.shelf import all_projects
+from trickletune.engine.projects.registry import all_projects
 from trickletune.engine.projects.unpacking import unpack_project
 
 from scripts.notebook_workspace import Workspace

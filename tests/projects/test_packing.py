@@ -9,9 +9,11 @@ from pathlib import Path
 import pytest
 from trickletune.engine import files
 from trickletune.engine.errors import Stopped, UserError
+from trickletune.engine.places import choose_home
+from trickletune.engine.projects.deleting import deletion_consequences
 from trickletune.engine.projects.goals import GOALS
 from trickletune.engine.projects.packing import pack_file_name, pack_project
-from trickletune.engine.projects.shelf import all_projects
+from trickletune.engine.projects.registry import all_projects
 from trickletune.engine.projects.summaries import summarise
 from trickletune.engine.projects.unpacking import unpack_project
 from trickletune.engine.runs.fingerprint import missing_model_folder
@@ -37,7 +39,7 @@ def move_house(tmp_path, monkeypatch):
 
 def test_the_releases_runs_arrive_whole_and_in_order(release, tmp_path, move_house):
     def described(project):
-        return [(each.name, each.state, each.record, each.data) for each in map(summarise, project.runs)]
+        return [(each.name, each.state, each.logged, each.data) for each in map(summarise, project.runs)]
 
     def learned(project):
         patterns = ("checkpoints/*/*", "store/*", "adapter/*", "model/*", "data/*", "events.jsonl")
@@ -218,3 +220,15 @@ def test_a_packed_run_resumes_under_another_home_to_the_losses_of_an_unbroken_on
         assert outcome(run) == unbroken
         compared = trickletune("project", "compare", "Boats", "Unbroken", "Paused").stdout
         assert compared.startswith("They did equally well on the same test.")
+
+
+def test_the_users_own_files_in_a_runs_folder_stay_out_and_a_missing_drive_is_named(tmp_path):
+    (tmp_path / "drive").mkdir()
+    drive, project = choose_home(str(tmp_path / "drive")), project_with("Boats")
+    (ended_run(project, out=tmp_path / "mine").folder / "diary.txt").write_text("private")
+    drive.rmdir()
+    packed = pack_project(project, tmp_path)
+    with zipfile.ZipFile(packed.path) as archive:
+        assert {"runs/0/run.json", "runs/0/diary.txt"} & set(archive.namelist()) == {"runs/0/run.json"}
+    for sentences in (packed.notes, deletion_consequences(project)):
+        assert f"{drive} is not connected" in " ".join(sentences)

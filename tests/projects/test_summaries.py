@@ -4,9 +4,10 @@ import json
 
 import pytest
 from trickletune.engine.errors import UserError
-from trickletune.engine.events import Evaluated, RunStopped
-from trickletune.engine.projects.shelf import all_projects
-from trickletune.engine.projects.summaries import compare_runs
+from trickletune.engine.events import Ending, Evaluated, Note, RunStopped
+from trickletune.engine.projects.progress import RunProgress
+from trickletune.engine.projects.registry import all_projects
+from trickletune.engine.projects.summaries import compare_runs, summarise
 
 from tests.support.projects import ended_run, project_with
 
@@ -43,3 +44,16 @@ def test_the_releases_runs_can_be_compared(release):
     rows = compare_runs(project.run_named("lora-finished"), project.run_named("full-paused")).rows
     assert {("State", "finished", "paused at 5 of 12"), ("method", "lora", "full")} <= set(rows)
     assert "None" not in str(rows)
+
+
+def test_a_summary_reads_only_new_events_and_starts_again_after_a_resume(monkeypatch):
+    run, seen, after = measured_run(project_with("Boats"), "Run", 2.5), [], RunProgress.after
+    assert (summarise(run).state, summarise(run).logged.loss_after) == ("stopped", 2.5)
+    monkeypatch.setattr(RunProgress, "after", lambda logged, event: seen.append(event.kind) or after(logged, event))
+    run.event_log.append(Note(message="more"))
+    summarise(run)
+    assert seen == ["note"]
+
+    run.event_log.remove(lambda event: isinstance(event, Ending | Evaluated))
+    run.event_log.append(Note(message="long enough for the log to have grown" * 20))
+    assert (summarise(run).progress, summarise(run).result) == ("interrupted at 1 of 1", "")

@@ -13,7 +13,7 @@ import pytest
 from playwright.sync_api import Error as PlaywrightError
 from playwright.sync_api import expect, sync_playwright
 from trickletune.engine.projects.goals import GOALS
-from trickletune.engine.projects.shelf import create_project, suggested_name
+from trickletune.engine.projects.registry import create_project, suggested_name
 from trickletune.engine.settings import Settings
 from trickletune.ui.visit import address_of
 

@@ -3,7 +3,7 @@
 from trickletune.engine.events import RunStopped
 from trickletune.engine.projects.added_data import new_entry
 from trickletune.engine.projects.labels import label_of
-from trickletune.engine.projects.shelf import create_project
+from trickletune.engine.projects.registry import create_project
 from trickletune.engine.runs.folder import Run
 from trickletune.engine.settings import Settings
 

@@ -4,7 +4,7 @@ import gradio as gr
 import pytest
 from playwright.sync_api import expect
 from trickletune.engine.errors import UserError
-from trickletune.engine.projects.shelf import create_project
+from trickletune.engine.projects.registry import create_project
 from trickletune.engine.settings import Settings
 from trickletune.ui.estimate.computers import THIS_COMPUTER, TYPED_COMPUTER, ComputerChoice
 from trickletune.ui.form import Form

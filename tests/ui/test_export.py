@@ -6,7 +6,7 @@ import zipfile
 import gguf
 import pytest
 from playwright.sync_api import expect
-from trickletune.engine.projects.shelf import create_project
+from trickletune.engine.projects.registry import create_project
 from trickletune.engine.runs.folder import Run
 from trickletune.ui.visit import address_of
 

@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 from trickletune.engine.errors import UserError
 from trickletune.engine.events import Note, RunFailed, RunFinished, RunPaused
-from trickletune.engine.projects.shelf import create_project
+from trickletune.engine.projects.registry import create_project
 from trickletune.engine.runs.event_log import EventReader
 from trickletune.engine.runs.folder import Run
 from trickletune.engine.settings import Settings

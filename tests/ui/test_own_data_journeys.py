@@ -3,7 +3,7 @@
 import pytest
 from playwright.sync_api import expect
 from trickletune.assets import ASSETS
-from trickletune.engine.projects.shelf import project_named
+from trickletune.engine.projects.registry import project_named
 
 from tests.support.browser import (
     chart_points,

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect
 from trickletune.engine.data.store import TokenStore
-from trickletune.engine.projects.shelf import all_projects, project_named
+from trickletune.engine.projects.registry import all_projects, project_named
 
 from tests.support.browser import (
     chart_points,
@@ -30,7 +30,7 @@ from tests.support.browser import (
     type_in,
     wait_for_points,
 )
-from tests.support.commands import events, write_jsonl
+from tests.support.commands import events, trickletune, write_jsonl
 from tests.support.exports import save_chat_model
 from tests.support.slow_tier import EXPORT, PLANNER, PRODUCT, READERS, TRAINER
 from tests.support.waiting import wait_until
@@ -156,6 +156,9 @@ def test_two_tabs_do_not_disturb_each_other_and_a_hidden_one_tells_when_a_run_en
         reload(page)  # although the other project was used since
         expect_line(page, "Project One", "Data questions.jsonl", f"Model {chat_model.name}", "Run Run 1, finished")
         expect(other.locator("#data")).to_be_visible()
+
+        trickletune("project", "change", "Two", "--data", questions)
+        expect(other.locator("#data")).to_contain_text("20 of 20 rows are used")
     one, two = project_named("One"), project_named("Two")
     assert (one.settings.lr, one.settings.steps, len(one.runs)) == (None, 4, 1)
     assert (two.settings.lr, two.settings.steps, len(two.runs)) == (0.02, None, 0)

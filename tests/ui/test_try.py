@@ -2,7 +2,7 @@
 
 import pytest
 from playwright.sync_api import expect
-from trickletune.engine.projects.shelf import create_project
+from trickletune.engine.projects.registry import create_project
 from trickletune.engine.runs.folder import Run
 from trickletune.engine.settings import Settings
 from trickletune.ui.visit import address_of

@@ -1,5 +1,6 @@
 """Builds the Advanced panel, and keeps its marks up to date: the value behind each "automatic", and each change."""
 
+from dataclasses import replace
 from typing import Any
 
 import gradio as gr
@@ -66,7 +67,7 @@ class AdvancedPanel:
     def _mark(self, values: Values) -> dict[Any, Any]:
         """Name the changes in the panel's title. While it is open, also plan the run and mark each control."""
         try:
-            settings = self._form.settings(values)
+            settings = replace(self._form.settings(values), computer=None)  # as a run would use them
         except UserError as error:
             return {self._outcome: markup.failure(error)}
         changed = changed_by_user(settings, values[self._goal])

@@ -1,8 +1,9 @@
 """Builds the Data tab. Every change takes the same three steps: edit the sources, preview one, and count them all."""
 
-from collections.abc import Iterator
+import json
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 from itertools import islice
 from typing import Any
 
@@ -35,8 +36,10 @@ class DataTab:
 
     def __init__(self, frame: Frame) -> None:
         self._form, self._visit = frame.form, frame.visit
-        self._sources, self._index, self._counter = gr.State([]), gr.State(0), gr.State(Counter())
-        frame.form.bind("sources", self._sources)
+        self._sources = gr.Textbox(_as_text([]), visible=False)
+        """The browser holds these, since Gradio forgets a `gr.State` an hour after a break in the connection."""
+        self._index, self._counter = gr.State(0), gr.State(Counter())
+        frame.form.bind_together("sources", [self._sources], _from_text, lambda sources: [_as_text(sources)])
         with verdict_row():
             self._verdict = gr.HTML(elem_id="data")
             self._use_sample = gr.Button("Use a sample instead", visible=False, **ACTION)
@@ -80,8 +83,8 @@ class DataTab:
             self._sheet = gr.Textbox("", label="Sheet", info="For a workbook with several.", max_lines=1)
             self._encoding = gr.Textbox("", label="Encoding", info="If letters look wrong: cp1250, say.", max_lines=1)
 
-    def connect(self, tab: gr.Tab) -> None:
-        """Connect the handlers. Call this after every tab has added its widgets to the form."""
+    def connect(self, tab: gr.Tab, refilled: Any) -> None:
+        """Connect the handlers, once the form is complete. After `refilled`, the form may hold other data."""
         form, goal = self._form, self.goal
         for data_input in self._data_inputs:
             edited = self._edit_on(data_input.trigger, edits.adding(data_input.make), data_input.inputs)
@@ -101,6 +104,7 @@ class DataTab:
         for trigger in (self._header.select, self._sheet.blur, self._encoding.blur):
             self._edit_on(trigger, edits.with_reading, [self._header, self._sheet, self._encoding])
         self._refresh_on(tab.select)
+        self._refresh_on(refilled)
         for name in _SETTINGS_THAT_COUNT:
             widget: Any = form[name]
             self._refresh_on(widget.blur if isinstance(widget, gr.Textbox) else widget.input)
@@ -109,11 +113,13 @@ class DataTab:
     def _edit_on(self, trigger: Any, edit: Edit, inputs: list[Any]) -> Any:
         """Apply an edit to the sources whenever `trigger` fires, and refresh. A refused edit changes nothing."""
 
-        def apply(sources: list[Source], index: int, *values: Any) -> tuple[list[Source], int, str]:
+        def apply(held: str, index: int, *values: Any) -> tuple[str, int, str]:
+            sources = _from_text(held)
             try:
-                return *edit(sources, max(0, min(index, len(sources) - 1)), *values), ""
+                sources, index = edit(sources, max(0, min(index, len(sources) - 1)), *values)
             except (UserError, OSError) as error:
-                return sources, index, markup.failure(error)
+                return held, index, markup.failure(error)
+            return _as_text(sources), index, ""
 
         state = [self._sources, self._index]
         edited = trigger(apply, [*state, *inputs], [*state, self._problem], show_progress="hidden")
@@ -141,9 +147,9 @@ class DataTab:
             trigger_mode="multiple",
         )
 
-    def _show(self, sources: list[Source], index: int, system_prompt: str) -> Any:
+    def _show(self, held: str, index: int, system_prompt: str) -> Any:
         """Return the selected source's controls, filled in, and a preview of its first examples."""
-        if not sources:
+        if not (sources := _from_text(held)):
             shown = {self._source_panel: gr.Column(visible=False), self._next: gr.Button(visible=False)}
             return shown | {self._use_sample: gr.Button(visible=True)}
         index = min(index, len(sources) - 1)  # reusing a past run's settings may have shortened the list
@@ -197,6 +203,14 @@ class DataTab:
                 continue
             button = gr.Button(f"Raise the length limit to {count.better_limit}", visible=bool(count.better_limit))
             yield count.verdict, count.details, count.chart, button, count.better_limit
+
+
+def _as_text(sources: Iterable[Source]) -> str:
+    return json.dumps(list(map(asdict, sources)))
+
+
+def _from_text(held: str) -> list[Source]:
+    return [Source(**fields) for fields in json.loads(held)]
 
 
 def _label(source: Source) -> str:

@@ -12,6 +12,7 @@ from trickletune.engine.export.request import OnStatus, folder_name
 from trickletune.engine.weights.hub import use_token
 from trickletune.ui import markup
 from trickletune.ui.checkpoint_choice import CheckpointChoice
+from trickletune.ui.events import Page
 from trickletune.ui.export import views
 from trickletune.ui.export.actions import RunExports, hub_name
 from trickletune.ui.export.choices import Choices
@@ -28,7 +29,6 @@ _ANY_TIME: dict[str, Any] = {"show_progress": "hidden", "concurrency_limit": Non
 # Handlers that draw only start work or look at it. They run one at a time, so that no drawing overtakes a later one.
 _IN_ORDER: dict[str, Any] = {"show_progress": "hidden", "concurrency_id": "export", "concurrency_limit": 1}
 
-Page = dict[Any, Any]
 Action = Callable[[RunExports, Choices, OnStatus], str]
 
 

@@ -88,9 +88,12 @@ def _drives() -> list[str]:
     return drives
 
 
-def _list() -> tuple[gr.Dropdown, str, gr.Dropdown]:
+def _list() -> tuple[Any, str, Any]:
     """Refill the list of drives, the table of the largest things stored, and the list of things to delete."""
-    things, current = stored_things(), _STANDARD_FOLDERS if homes()[0] == own_folder() else str(homes()[0])
+    try:
+        things, current = stored_things(), _STANDARD_FOLDERS if homes()[0] == own_folder() else str(homes()[0])
+    except (UserError, OSError) as error:
+        return gr.skip(), markup.failure(error), gr.skip()
     rows = [(thing.name, size_text(thing.size), thing.folder) for thing in things[:_MAX_LISTED]]
     total = markup.hint(
         f"{size_text(sum(thing.size for thing in things))} in all. New runs go to {homes()[0] / 'runs'}"

@@ -13,7 +13,7 @@ from trickletune.engine.projects.deleting import delete_project, deletion_conseq
 from trickletune.engine.projects.goals import EXAMPLES
 from trickletune.engine.projects.packing import pack_file_name, pack_project
 from trickletune.engine.projects.project import Project
-from trickletune.engine.projects.shelf import (
+from trickletune.engine.projects.registry import (
     all_projects,
     create_example,
     create_project,
@@ -26,7 +26,7 @@ from trickletune.engine.units import size_text
 from trickletune.engine.weights.names import model_label
 from trickletune.ui import markup
 from trickletune.ui.clickable import clickable
-from trickletune.ui.events import on_any, repeat_property_updates, with_progress
+from trickletune.ui.events import Page, on_any, repeat_property_updates, with_progress
 from trickletune.ui.frame import Frame
 from trickletune.ui.navigation import ACTION, LEAVE_FOR_JS, verdict_row
 from trickletune.ui.question import Question
@@ -40,8 +40,6 @@ _WELCOME = markup.verdict(
     "What would you like to teach a model?",
     ["Make a project for your own files, or see it work first with an example below."],
 )
-
-Page = dict[Any, Any]
 
 
 class ProjectsTab:
@@ -84,7 +82,7 @@ class ProjectsTab:
         acted = self._list.click(self._act, outputs=outputs, show_progress="hidden")
         acted.then(None, self._download, js=START_DOWNLOAD_JS)
         unpacked = self._unpack.upload(self._open_pack, self._unpack, question.widgets, show_progress="hidden")
-        answered = question.connect()
+        answered = question.connect(tab)
         answered(_address_if_deleted, visit, self._leave_for).then(None, self._leave_for, js=LEAVE_FOR_JS)
         on_any(
             [opened, tab.select, self._frame.runs_changed.change, acted.then, unpacked.then, answered],
@@ -141,15 +139,10 @@ class ProjectsTab:
                 case "pack":
                     yield from self._pack(project)
                 case "delete":
-                    delete = partial(self._delete, project)
-                    yield question.ask_to_delete(project.name, deletion_consequences(project), delete)
+                    delete = partial(delete_project, project, self._frame.follower.delete)
+                    yield question.ask_to_delete(project.name, partial(deletion_consequences, project), delete)
         except (UserError, OSError) as error:
             yield question.tell(markup.failure(error))
-
-    def _delete(self, project: Project, _: str) -> str:
-        name = project.name
-        delete_project(project, self._frame.follower.delete)
-        return markup.verdict("good", f"{name} is deleted.")
 
     def _pack(self, project: Project) -> Iterator[Page]:
         """Pack a project into one file, and hand that to the browser."""

@@ -74,6 +74,8 @@ class NextRun:
         try:
             settings = frame.form.settings(values)
             save_choices(visit, settings)  # now, or a late save would turn the tab back to the plan
+            if visit.is_out_of_date:
+                raise UserError("This project has just been changed elsewhere. Check the plan, and click Start again.")
             visit.show_run(frame.follower.start(visit.require_project(), settings))
         except (UserError, OSError) as error:
             return markup.failure(error)

@@ -6,6 +6,7 @@ from typing import Any
 
 import gradio as gr
 from trickletune.engine.errors import UserError
+from trickletune.engine.projects.deleting import run_deletion_consequences
 from trickletune.engine.projects.labels import label_of
 from trickletune.engine.projects.project import Project
 from trickletune.engine.projects.summaries import compare_runs, summarise
@@ -13,14 +14,13 @@ from trickletune.engine.runs.folder import Run
 from trickletune.ui import markup
 from trickletune.ui.charts import chart
 from trickletune.ui.clickable import clickable
+from trickletune.ui.events import Page
 from trickletune.ui.frame import Frame
 from trickletune.ui.question import Question
 from trickletune.ui.train.curves import comparison_chart
 from trickletune.ui.visit import Visit
 
 _HEADINGS = ("Run", "State", "Data", "Model", "Result", "Last active")
-
-Page = dict[Any, Any]
 
 
 class RunList:
@@ -35,13 +35,13 @@ class RunList:
         self._scroll_to = gr.Textbox(visible=False)
         """The id of the element that the last click has filled."""
 
-    def connect(self) -> list[Any]:
+    def connect(self, tab: gr.Tab) -> list[Any]:
         """Connect the handlers, and return the events after which the page may show another run."""
         question, compared = self._question, [self._comparison, self._chart]
         outputs = [self._scroll_to, *compared, *question.widgets]
         clicked = self.table.click(self._act, self._frame.visit, outputs, show_progress="hidden")
         clicked.then(None, self._scroll_to, js="id => window.bringIntoView(id)")
-        return [clicked.then, question.connect()]
+        return [clicked.then, question.connect(tab)]
 
     def draw(self, visit: Visit, shown: Run | None) -> str:
         """Return the table. `shown` is the run that the tab shows above it, if it shows one."""
@@ -53,7 +53,7 @@ class RunList:
                 if visit.run and folder != visit.run.folder:
                     actions["compare"] = "Compare"
                 actions["rename"] = "Rename"
-                if summary.state != "training":
+                if summary.state != "training" and summary.run.is_in_app_folder:  # any other is the user's own folder
                     actions["delete"] = "Delete"
                 cells = [summary.progress, summary.data, summary.model, summary.result, summary.when]
                 rows.append(
@@ -79,9 +79,10 @@ class RunList:
                     page |= self._compare(visit.require_run(), run) | {self._scroll_to: "run-comparison"}
                 case "rename":
                     page |= question.ask_to_rename(name, partial(_rename, project, run))
-                case "delete":
+                case "delete" if run.is_in_app_folder:
                     run.require_no_dependants("Deleting")
-                    page |= question.ask_to_delete(name, ["What it learned goes too."], partial(self._delete, run))
+                    delete = partial(self._frame.follower.delete, run)
+                    page |= question.ask_to_delete(name, partial(run_deletion_consequences, run), delete)
         except (UserError, OSError) as error:
             page |= question.tell(markup.failure(error))
         return page
@@ -94,11 +95,6 @@ class RunList:
             + markup.table(("", *comparison.names), comparison.rows),
             self._chart: comparison_chart(dict(zip(comparison.names, views, strict=True))),
         }
-
-    def _delete(self, run: Run, _: str) -> str:
-        name = label_of(run).name
-        self._frame.follower.delete(run)
-        return markup.verdict("good", f"{name} is deleted.")
 
 
 def _rename(project: Project, run: Run, name: str) -> str:

@@ -15,6 +15,7 @@ from trickletune.engine.runs.repair import restore_adapter
 from trickletune.engine.runs.resuming import continuation_plan
 from trickletune.ui import markup
 from trickletune.ui.charts import chart
+from trickletune.ui.events import Page
 from trickletune.ui.folders import open_folder
 from trickletune.ui.frame import Frame
 from trickletune.ui.navigation import ACTION, next_step, verdict_row
@@ -29,8 +30,6 @@ from trickletune.ui.visit import Visit
 
 _AS_BEFORE = "as before"
 _NOTES_SHOWN = 12
-
-Page = dict[Any, Any]
 
 
 class ShownRun:
@@ -56,7 +55,7 @@ class ShownRun:
             with gr.Row(visible=False) as self._afterwards:
                 self._open = gr.Button("Open folder", size="sm")
                 self._download = gr.Button("Download the adapter", size="sm")
-                self.reuse = gr.Button("Reuse its settings", size="sm")
+                self.reuse = gr.Button("Reuse its data and settings", size="sm")
                 self.build_on = gr.Button("Start from its result", size="sm")
                 self.converse = gr.Button("Teach it conversations next", size="sm")
             self._strip = gr.HTML(elem_id="strip")

@@ -10,14 +10,13 @@ from trickletune.engine.runs.folder import Run
 from trickletune.engine.runs.resuming import settings_to_reuse, starting_point
 from trickletune.engine.settings import Settings
 from trickletune.ui import markup
+from trickletune.ui.events import Page
 from trickletune.ui.frame import Frame
 from trickletune.ui.navigation import open_tab_js
 from trickletune.ui.train.next_run import NextRun
 from trickletune.ui.train.run_list import RunList
 from trickletune.ui.train.shown_run import ShownRun
 from trickletune.ui.visit import Visit
-
-Page = dict[Any, Any]
 
 
 class TrainTab:
@@ -49,7 +48,7 @@ class TrainTab:
         turned = [
             shown.new_run.click(Visit.plan_next_run, frame.visit, queue=False, **quiet).then,
             self._next.connect(tab, replanned),
-            *self._list.connect(),
+            *self._list.connect(tab),
         ]
         for button, settings_from, goes_to in (
             (shown.reuse, settings_to_reuse, "train"),
@@ -74,7 +73,7 @@ class TrainTab:
             except (UserError, OSError) as error:
                 raise gr.Error(markup.text(markup.error_text(error)), print_exception=False) from error
             visit.plan_next_run()
-            return self._frame.form.values(settings)
+            return self._frame.form.values(settings, leaving=["computer"])
 
         return fill
 

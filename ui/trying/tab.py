@@ -9,6 +9,7 @@ import gradio as gr
 from trickletune.engine.errors import UserError
 from trickletune.ui import markup
 from trickletune.ui.checkpoint_choice import CheckpointChoice
+from trickletune.ui.events import Page
 from trickletune.ui.frame import Frame
 from trickletune.ui.navigation import ACTION, go_to, next_step, verdict_row
 from trickletune.ui.trying import views
@@ -19,8 +20,6 @@ from trickletune.ui.visit import Visit
 _REDRAW_S = 1  # each drawing takes processor time from the model
 # The handlers only start work or draw it, which is quick. They run one at a time, so no drawing overtakes a later one.
 _IN_ORDER: dict[str, Any] = {"show_progress": "hidden", "concurrency_id": "try", "concurrency_limit": 1}
-
-Page = dict[Any, Any]
 
 
 @dataclass

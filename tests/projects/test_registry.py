@@ -12,7 +12,7 @@ from trickletune.engine.errors import UserError
 from trickletune.engine.projects.copying import copy_project
 from trickletune.engine.projects.deleting import delete_project
 from trickletune.engine.projects.labels import LABEL_FILE, LONGEST_NAME
-from trickletune.engine.projects.shelf import all_projects, create_project, project_named, rename_project
+from trickletune.engine.projects.registry import all_projects, create_project, project_named, rename_project
 from trickletune.engine.projects.summaries import summarise
 from trickletune.engine.runs.folder import past_runs
 

@@ -53,6 +53,17 @@ def _listed_projects() -> list[Project]:
     return newest_first({project: project.file for project in map(Project, project_ids())})
 
 
+def known_runs() -> list[Run]:
+    """Return the runs in the app's folders and those that projects keep elsewhere, as far as they can be listed."""
+    runs = []
+    with suppress(UserError, OSError):
+        runs += past_runs()
+    for project in map(Project, project_ids()):
+        with suppress(UserError, OSError):
+            runs += project.outside_runs
+    return runs
+
+
 def project_named(name: str) -> Project:
     """Return the project with that name, whatever its case, or refuse with the names that there are."""
     names = _names(all_projects())
