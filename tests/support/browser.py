@@ -252,6 +252,7 @@ def expect_in_view(page, *parts):
     """Check that each part can be seen whole without scrolling, and that nothing lies on top of its middle."""
     page.evaluate("window.scrollTo(0, 0)")
     for part in parts:
+        expect(part).to_be_visible()
         expect(part).to_be_in_viewport(ratio=1)
         assert part.evaluate("""part => {
             const { x, y, width, height } = part.getBoundingClientRect();

@@ -39,7 +39,7 @@ class ComputerChoice:
             boxes: dict[str, Any] = {
                 "kind": gr.Dropdown(list(KINDS), label="Kind", filterable=False, **kind),
                 "memory": gr.Number(label="Its memory, GiB", info="The card's; or else the RAM.", **memory),
-                "ram": gr.Number(label="RAM beside the card, GiB", info=f"{USUAL_RAM_GIB} if left empty.", **ram),
+                "ram": gr.Number(label="RAM beside the card, GiB", info="It holds what the card cannot.", **ram),
                 "tflops": gr.Number(label="TFLOPS", info="In 16 bits, from its data sheet.", **tflops),
             }
         self.widgets: dict[str, Any] = {"computer": self.choice, **boxes}
@@ -63,7 +63,7 @@ class ComputerChoice:
             if other := OtherComputer.parse(computer):
                 choice, typed = (TYPED_COMPUTER, other) if other.name in KINDS else (other.name, _FIRST_TYPED)
                 ram_gib = other.ram_gib
-        values = typed.name, typed.memory_gib, ram_gib, typed.tflops
+        values = typed.name, typed.memory_gib, ram_gib or USUAL_RAM_GIB, typed.tflops
         boxes = zip(values, _governing(choice, typed.name), strict=True)
         return [choice, *(gr.update(value=value, visible=governs) for value, governs in boxes)]
 
@@ -80,4 +80,6 @@ def _read(choice: str, kind: str, *numbers: float | None) -> str | None:
         return None
     is_typed, *governing = _governing(choice, kind)
     memory, ram, tflops = (number if governs else None for number, governs in zip(numbers, governing, strict=True))
+    if ram == USUAL_RAM_GIB:  # the box starts with that, which must not count as a change
+        ram = None
     return str(OtherComputer(kind if is_typed else choice, memory_gib=memory, tflops=tflops, ram_gib=ram))
