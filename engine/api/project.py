@@ -15,6 +15,7 @@ from trickletune.engine.projects.deleting import delete_project
 from trickletune.engine.projects.goals import FIRST_GOAL, goal_named
 from trickletune.engine.projects.labels import label_of
 from trickletune.engine.projects.packing import Packed, pack_project
+from trickletune.engine.projects.progress import State
 from trickletune.engine.projects.registry import all_projects, create_project, project_named, rename_project
 from trickletune.engine.projects.summaries import Comparison, compare_runs, summarise
 from trickletune.engine.projects.unpacking import unpack_project
