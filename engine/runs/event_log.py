@@ -7,6 +7,7 @@ such as half a line that a crash left or a kind that a later version added.
 import json
 import math
 import os
+import re
 from collections.abc import Callable
 from dataclasses import asdict
 from functools import cache
@@ -45,9 +46,13 @@ class EventLog:
         return EventReader(self.path).read()
 
     def of(self, kind: type[_Kind]) -> list[_Kind]:
-        """Return the events of one class, or of its subclasses."""
-        names = {name for name, stored in STORED_KINDS.items() if issubclass(stored, kind)}
-        events = (_to_event(record) for record in self.records() if record["kind"] in names)
+        """Return the events of one class, or of its subclasses.
+
+        Nearly all of a long log is updates, so only the lines that hold one of the kinds' names are parsed.
+        """
+        names = [re.escape(json.dumps(name)) for name, stored in STORED_KINDS.items() if issubclass(stored, kind)]
+        lines = filter(re.compile("|".join(names).encode()).search, EventReader(self.path).read_lines())
+        events = (_to_event(record) for line in lines if (record := _parse_line(line)))
         return [event for event in events if isinstance(event, kind)]
 
     def mentions(self, kind: type[Event]) -> bool:
@@ -86,7 +91,11 @@ class EventReader:
         return [event for record in self.read_records() if (event := _to_event(record))]
 
     def read_records(self) -> list[Record]:
-        """Return the new records. A line that is still being written waits for the next call."""
+        """Return the new records."""
+        return [record for line in self.read_lines() if (record := _parse_line(line))]
+
+    def read_lines(self) -> list[bytes]:
+        """Return the new lines. One that is still being written waits for the next call."""
         try:
             with self._path.open("rb") as file:
                 file.seek(self._offset)
@@ -95,7 +104,7 @@ class EventReader:
             return []
         self._offset += len(whole_lines) + len(newline)
         self._last_line = whole_lines.rpartition(b"\n")[2] + newline or self._last_line
-        return [record for line in whole_lines.splitlines() if (record := _parse_line(line))]
+        return whole_lines.splitlines()
 
 
 def _parse_line(line: bytes) -> Record | None:

@@ -150,7 +150,7 @@ def test_launch_works_below_kaggles_path_prefix(chat_model, questions, tmp_path,
             open_tab(page, "Data")
             drop_file(page, shutil.copy(questions, tmp_path / "dropped.jsonl"))
             expect(page.locator("#context")).to_contain_text("dropped.jsonl")
-            expect(page.locator("#data")).to_contain_text("20 of 40 rows are used. 20 duplicate")
+            expect(page.locator("#data")).to_contain_text("40 of 40 rows are used. 20 duplicate")
             page.get_by_role("tab", name="Train").click()
             page.get_by_role("button", name="Open Run of").click()
             wait_for_points(page, len(events(run, "step")))

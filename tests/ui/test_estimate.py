@@ -112,7 +112,7 @@ def test_the_space_runs_without_torch_and_touches_no_file(chat_model, tmp_path, 
         expect(page.locator("#estimate")).to_contain_text("All 3 of")
         pick(page, "Computer", "Mac M2, 16 GiB")
         type_in(page.get_by_role("textbox", name="Length"), "512")
-        expect(page.locator("#link textarea")).to_have_value(re.compile("seq_len=512.*Mac"))
+        expect(page.locator("#link textarea")).to_have_value(re.compile("computer=Mac.*seq_len=512"))
         expect(page.locator("#estimate")).to_contain_text("8.40 GiB allowed")
         reload(page, page.locator("#link textarea").input_value() + "&method=<b>&ram=nan")
         expect(page.locator("#estimate")).to_contain_text(re.compile(r"8\.40 GiB allowed.*All 3 of"))

@@ -206,6 +206,7 @@ def test_advanced_shows_the_automatic_values_and_only_real_changes_and_the_compu
 def test_a_project_is_renamed_copied_packed_and_deleted_and_resumes_under_another_home(
     chat_model, questions, tmp_path, monkeypatch, gate
 ):
+    questions = Path(shutil.copy(questions, tmp_path))  # other tests share the fixture's file, and this one deletes it
     name, answer = "<b>Кот</b> ${window.ran=1}", "#project-question"
     gate.close_after_update(3)
     with running_app() as (address, _), open_page(address) as page:

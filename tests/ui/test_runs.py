@@ -84,8 +84,10 @@ def test_train_more_for_as_long_as_was_chosen_then_compare_rename_reuse_and_dele
 def test_a_run_that_a_command_starts_joins_the_list_of_a_page_that_is_open(finished, chat_model, questions, gate):
     with running_app() as (address, _), open_page(address + first_project("train")) as page:
         expect(page.locator("#runs tbody tr")).to_have_count(1)
-        gate.close_after_update(2)
+        gate.close_after_update(1)
         with started("train", "--model", chat_model, "--data", questions, "--steps", 4) as training:
+            expect(page.locator("#runs tbody tr").first).to_contain_text("training at 1 of 4")
+            gate.close_after_update(2)  # its row moves on, although the tab shows the other run
             expect(page.locator("#runs tbody tr").first).to_contain_text("training at 2 of 4")
             expect(page.locator("#context .notice")).to_contain_text("50% done")
             gate.open()

@@ -179,7 +179,8 @@ def _listed(project: Project, visit: Visit) -> markup.Listed:
     with suppress(OSError):  # it is being deleted
         if runs:
             summary = summarise(runs[0])
-            latest = f"{summary.name}, {summary.progress}"
+            # This list is not redrawn after each update. The line above the tabs says how far training has come.
+            latest = f"{summary.name}, {summary.state if summary.state == 'training' else summary.progress}"
     cells = [project.damage or data_label(settings.all_sources), model_label(settings.model), latest]
     mark = "open" if project == visit.project else ""
     return markup.Listed(project.id, name, cells, _ACTIONS, address_of(project), mark)

@@ -8,7 +8,7 @@ import gradio as gr
 from trickletune.engine.errors import UserError
 from trickletune.engine.projects.deleting import run_deletion_consequences
 from trickletune.engine.projects.labels import label_of
-from trickletune.engine.projects.project import Project
+from trickletune.engine.projects.project import Project, project_of
 from trickletune.engine.projects.summaries import compare_runs, summarise
 from trickletune.engine.runs.folder import Run
 from trickletune.ui import markup
@@ -60,6 +60,13 @@ class RunList:
                     markup.Listed(str(folder), summary.name, cells, actions, mark="" if "open" in actions else "shown")
                 )
         return markup.heading("This project's runs") + markup.listing(_HEADINGS, rows) if rows else ""
+
+    def has_run_in_progress(self, visit: Visit) -> bool:
+        """Return whether a listed run is training, so that its row must be redrawn whichever run is shown."""
+        running = self._frame.follower.run_in_progress()
+        with suppress(UserError, OSError):  # the project has been deleted
+            return running is not None and project_of(running) == visit.project
+        return False
 
     def _act(self, visit: Visit, clicked: gr.EventData) -> Page:
         """Do what a button in the table asks for, or ask first."""

@@ -85,10 +85,11 @@ class TrainTab:
         if view is None:
             visit.is_planning = True
         view = None if visit.is_planning else view
+        is_live = bool(view and not view.ending) or self._list.has_run_in_progress(visit)
         page: Page = {
             self._next.section: gr.Column(visible=view is None),
             self._shown.section: gr.Column(visible=view is not None),
-            self._timer: gr.Timer(active=view is not None and not view.ending),
+            self._timer: gr.Timer(active=is_live),
             self._list.table: self._list.draw(visit, view.run if view else None),
             self._drawn: str(view.revision) if view else "",
         }
