@@ -14,7 +14,7 @@ from trickletune.engine.settings import RULES, Settings, Source
 from trickletune.engine.units import duration_text
 from trickletune.engine.weights.names import model_label
 
-_NOT_COMPARED = ("model", "data", "out", "prompt_column", "response_column", "computer")
+_NOT_COMPARED = ("model", "data", "out", "prompt_column", "response_column", "computer", "steps")
 """Settings that have a row of their own in a comparison, or that say nothing about how a run was trained."""
 _UNKNOWN = "unknown"
 
@@ -101,7 +101,10 @@ def compare_runs(first: Run, second: Run) -> Comparison:
 def _verdict(one: RunSummary, other: RunSummary) -> str:
     """Say which run did better, provided that both took the same test."""
     if not _took_the_same_test(one.run, other.run):
-        return "They were tested on different examples or tokens, so their figures do not say which is better."
+        verdict = "They were tested on different examples or tokens, so their figures do not say which is better."
+        if one.data == other.data and one.run.settings.holdout != other.run.settings.holdout:
+            verdict += " For the same test, give both the same share to hold out."
+        return verdict
     if one.logged.recall and other.logged.recall:
         scores = [-one.logged.recall.recalled, -other.logged.recall.recalled]
         figures = [f"it recalls {-score}" for score in scores]

@@ -33,7 +33,9 @@ def test_the_better_run_is_named_only_if_both_took_the_same_test():
     assert comparison.rows[0] == ("Result", "held-out loss 3.00 to 2.50", "held-out loss 3.00 to 1.25")
     assert (comparison.names, comparison.rows[6:]) == (("Small", "Large"), [("rank", "4", "32")])
     assert compare_runs(small, measured_run(project, "Twin", 2.501)).verdict.startswith("They did equally well")
-    assert "do not say which is better" in compare_runs(small, measured_run(project, "Easy", 0.1, (3,))).verdict
+    assert compare_runs(small, measured_run(project, "Easy", 0.1, (3,))).verdict.endswith("do not say which is better.")
+    brief = measured_run(project, "Brief", 0.1, (1,), holdout=0.05)
+    assert compare_runs(small, brief).verdict.endswith("give both the same share to hold out.")
     assert "Not both have" in compare_runs(small, measured_run(project, "Broken", float("nan"))).verdict
     with pytest.raises(UserError, match="same run"):
         compare_runs(small, small)

@@ -2,6 +2,7 @@
 
 import json
 import math
+from unittest import mock
 
 import pytest
 from trickletune.engine import events
@@ -41,6 +42,16 @@ def test_what_cannot_be_interpreted_is_skipped_by_readers_and_kept_by_a_rewrite(
     assert log.read() == [events.Note(message="Hello"), events.RunPaused()]
     log.remove(lambda event: isinstance(event, events.Ending))
     assert log.records() == [*strange, note]
+
+
+def test_finding_a_rare_event_does_not_parse_every_update(tmp_path):
+    log, saved = EventLog(tmp_path / "events"), events.Saved(step=3, seconds=1)
+    log.path.write_text('{"kind": "step", "step": 1}\n' * 1000)
+    for event in (events.Note(message="saved"), saved):
+        log.append(event)
+    with mock.patch("json.loads", wraps=json.loads) as parse:
+        assert log.of(events.Saved) == [saved]
+    assert parse.call_count == 2
 
 
 @pytest.mark.parametrize("path", sorted(STORED.rglob("events.jsonl")), ids=lambda path: path.parent.name)

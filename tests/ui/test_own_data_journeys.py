@@ -89,7 +89,5 @@ def test_a_folder_of_documents_by_elevator_with_a_pause_and_a_restart(chat_model
         click(page, "Use a sample instead")
         expect(page.locator("#data")).to_contain_text("80 of 80 rows are used")
         open_tab(page, "Train")
-        expect(page.locator("#plan")).to_contain_text(
-            "Ready to train: tiny-instruct-é-tuned on captain.jsonl (LoRA)."
-        )
+        expect(page.locator("#plan")).to_contain_text("Ready to train: tiny-instruct-é-tuned on captain.jsonl (LoRA).")
         assert project_named("Notes").settings.model == str(run / "model")

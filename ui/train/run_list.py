@@ -12,6 +12,7 @@ from trickletune.engine.projects.project import Project, project_of
 from trickletune.engine.projects.summaries import compare_runs, summarise
 from trickletune.engine.runs.folder import Run
 from trickletune.ui import markup
+from trickletune.ui.advanced.changes import LABELS
 from trickletune.ui.charts import chart
 from trickletune.ui.clickable import clickable
 from trickletune.ui.events import Page
@@ -97,9 +98,9 @@ class RunList:
     def _compare(self, first: Run, second: Run) -> Page:
         comparison = compare_runs(first, second)
         views = [view for run in (first, second) if (view := self._frame.follower.snapshot(run))]
+        rows = [(LABELS.get(what.replace("-", "_"), what), *values) for what, *values in comparison.rows]
         return {
-            self._comparison: markup.verdict("info", comparison.verdict)
-            + markup.table(("", *comparison.names), comparison.rows),
+            self._comparison: markup.verdict("info", comparison.verdict) + markup.table(("", *comparison.names), rows),
             self._chart: comparison_chart(dict(zip(comparison.names, views, strict=True))),
         }
 
