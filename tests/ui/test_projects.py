@@ -176,7 +176,7 @@ def test_advanced_shows_the_automatic_values_and_only_real_changes_and_the_compu
         expect(setting(page, "alpha")).to_have_attribute("placeholder", "automatic: 16")
         expect(page.locator("#setting-chat_format")).to_contain_text("Automatic: template.")
         expect(title).not_to_contain_text("changed")  # the rank is the goal's doing
-        updates = int(setting(page, "steps").get_attribute("placeholder").removeprefix("automatic: "))
+        updates = int(setting(page, "steps").get_attribute("placeholder").removeprefix("automatic: about "))
 
         type_in(setting(page, "rank"), "4")
         expect(title).to_contain_text("you have changed Rank")

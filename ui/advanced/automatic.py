@@ -25,7 +25,7 @@ def automatic_values(settings: Settings, plan: Plan, blocks: int) -> dict[str, s
         "holdout": used.holdout,
         "fact_repeats": used.fact_repeats or 1,
         "epochs": used.epochs or (plan.updates and "set by the updates"),
-        "steps": plan.updates,
+        "steps": used.steps or (plan.updates and f"about {plan.updates}"),  # chance decides how many are held out
         "batch": used.batch,
         "eval_every": "up to 20 tests",
         "alpha": used.alpha,

@@ -73,7 +73,7 @@ class Estimator(ABC):
                 min_width=430,
             )
             self.computer = ComputerChoice(form, local)
-            limit = form.add_control("memory_gib", "Memory limit", info="In GiB.", scale=0, min_width=132)
+            limit = form.add_control("memory_gib", "Memory limit", info="In GiB.", scale=0, min_width=150)
         self.computer.build_details()
         method.change(lambda name: gr.Radio(info=METHOD_TEXTS[name].advice), method, method, show_progress="hidden")
         # When the box loses focus, Gradio takes the whole label for a typed value, so the id is cut out of it again.
