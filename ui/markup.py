@@ -1,5 +1,6 @@
 """Builds the page's HTML. Every argument is plain text, which is escaped here and nowhere else."""
 
+import traceback
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from html import escape
@@ -32,9 +33,12 @@ def error_text(error: UserError | OSError) -> str:
     return explain_os_error(error) if isinstance(error, OSError) else str(error)
 
 
-def failure(error: UserError | OSError) -> str:
-    """Return an error's message in a verdict box."""
-    return verdict("bad", error_text(error))
+def failure(error: Exception) -> str:
+    """Return an error's message in a verdict box. For a fault of the app's own, print the traceback and say so."""
+    if isinstance(error, UserError | OSError):
+        return verdict("bad", error_text(error))
+    traceback.print_exception(error)
+    return verdict("bad", OWN_FAULT)
 
 
 def hint(line: str) -> str:

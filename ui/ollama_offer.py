@@ -39,7 +39,7 @@ class OllamaOffer:
         yield self._show(markup.verdict("info", "Asking Ollama to unload its model...") + markup.progress_bar(0, 0))
         try:
             unload_ollama()
-        except UserError as error:
+        except Exception as error:
             yield self._show(markup.failure(error), can_unload=True)
         else:
             yield self._show(markup.verdict("good", "Ollama has given its memory back."))

@@ -34,7 +34,7 @@ def address_of(app):
 def test_from_a_file_to_a_tuned_model(windows, model, data, gate):
     gate.close_after_update(3)
     with (
-        windows.started("--no-browser", "--port", free_port()) as app,
+        windows.started("--no-browser", "--port", free_port(), HF_HUB_OFFLINE="1") as app,
         open_page(wait_until(lambda: address_of(app), "the app to open")[1]) as page,
     ):
         expect(page.locator("#computer")).to_contain_text("Ready to train on")

@@ -1,6 +1,5 @@
 """Counts every row of the data, with the chosen model's own tokenizer if that can be fetched."""
 
-import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -72,17 +71,14 @@ def _count(settings: Settings, on_progress: Progress) -> Count:
             store = None
         else:
             planner, store, summary = count_tokens(settings, on_progress)
+        return _describe(settings, planner, store, summary)
     except Stopped:
         return Count("")
-    except (UserError, OSError) as error:
-        return Count(markup.failure(error))
     except TaskKilled:
         remedy = "Your files are unchanged. Close other programs, and open this tab again."
         return Count(markup.verdict("bad", "Counting ended unexpectedly, perhaps for lack of memory.", [remedy]))
-    except RuntimeError as fault:
-        traceback.print_exception(fault)
-        return Count(markup.verdict("bad", markup.OWN_FAULT))
-    return _describe(settings, planner, store, summary)
+    except Exception as error:
+        return Count(markup.failure(error))
 
 
 def _describe(settings: Settings, planner: Planner, store: TokenStore | None, summary: Summary) -> Count:

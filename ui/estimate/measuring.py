@@ -1,12 +1,10 @@
 """Runs a few real updates, and shows their memory and speed beside the estimate."""
 
 import contextlib
-import traceback
 from collections.abc import Iterator
 from typing import Any
 
 import gradio as gr
-from trickletune.engine.errors import UserError
 from trickletune.engine.tasks import TaskKilled, stream_task
 from trickletune.engine.workers.tasks import Measurement, measure
 from trickletune.ui import markup
@@ -50,13 +48,10 @@ class Measuring:
                     doing += markup.progress_bar(report.done, report.total)
                     yield doing, gr.Button(visible=False), gr.Button(visible=True)
             result = measured_html(report) if self._work is work else ""
-        except (UserError, OSError) as error:
-            result = markup.failure(error)
         except TaskKilled:  # as when the system ends the largest process
             result = measured_html(report)
-        except RuntimeError as fault:
-            traceback.print_exception(fault)
-            result = markup.verdict("bad", markup.OWN_FAULT)
+        except Exception as error:
+            result = markup.failure(error)
         yield result, gr.Button(visible=True), gr.Button(visible=False)
 
 

@@ -182,7 +182,7 @@ class ExportTab:
         yield markup.verdict("info", "Making the zip...") + markup.progress_bar(0, 0), ""
         try:
             yield "", self._download.address_of(self._require_exports(shown).zip_last())
-        except (UserError, OSError) as error:
+        except Exception as error:
             yield markup.failure(error), ""
 
     def _redraw(self, shown: _Shown) -> Page:

@@ -7,7 +7,6 @@ from typing import Any
 import gradio as gr
 from trickletune.engine.check.checking import run_checks
 from trickletune.engine.check.report import Check, CheckReport
-from trickletune.engine.errors import UserError
 from trickletune.ui import markup
 from trickletune.ui.events import repeat_property_updates
 
@@ -63,7 +62,7 @@ class ComputerCheck:
                 while not isinstance(found := next(checking), CheckReport) and self._work is work:
                     doing = markup.verdict("info", f"{found.doing}...") + markup.progress_bar(0, 0)
                     yield self._show(doing + _table(found.checks), is_working=True)
-        except (UserError, OSError) as error:
+        except Exception as error:
             yield self._show(markup.failure(error))
         else:
             yield self._show(_outcome(found), report=found.text) if isinstance(found, CheckReport) else self._show("")

@@ -71,8 +71,8 @@ class HardwareTab:
                     if retest or not find_target().rates:
                         tested_when_idle(find_target())
             yield self._report(find_target())
-        except (UserError, OSError) as error:
-            with suppress(UserError, OSError):  # the diagnoses may say why
+        except Exception as error:
+            with suppress(Exception):  # the diagnoses may say why
                 yield self._report(find_target())
             yield dict.fromkeys([self._verdict, self._summary], markup.failure(error))
 
@@ -108,7 +108,7 @@ class HardwareTab:
                 )
                 yield {self._diagnoses: waiting + markup.progress_bar(0, 0), self._enable: gr.Button(visible=False)}
                 install_cuda_build(computer.nvidia.driver or "", computer.nvidia.cards[0].capability or 0)
-        except (UserError, OSError) as error:
+        except Exception as error:
             yield {self._diagnoses: markup.failure(error), self._enable: gr.Button(visible=True)}
         else:
             yield from self._describe()

@@ -141,7 +141,7 @@ class ProjectsTab:
                 case "delete":
                     delete = partial(delete_project, project, self._frame.follower.delete)
                     yield question.ask_to_delete(project.name, partial(deletion_consequences, project), delete)
-        except (UserError, OSError) as error:
+        except Exception as error:
             yield question.tell(markup.failure(error))
 
     def _pack(self, project: Project) -> Iterator[Page]:
@@ -163,7 +163,7 @@ class ProjectsTab:
                 lambda done, total: tell(markup.waiting("Unpacking it", done, total)),
             )
             yield tell(markup.verdict("good", f"{unpacked.project.name} is in the list below.", unpacked.notes))
-        except (UserError, OSError) as error:
+        except Exception as error:
             yield tell(markup.failure(error))
         finally:
             discard_uploads([upload])

@@ -53,7 +53,7 @@ class MovedModel:
         yield markup.waiting("Checking that it is the same model")
         try:
             self._frame.follower.relocate_model(visit.require_run(), folder)
-        except (UserError, OSError) as error:
+        except Exception as error:
             yield markup.failure(error)
         else:
             yield markup.verdict("good", f"It is the same model. The run now finds it in {folder}")

@@ -162,7 +162,7 @@ def _answering(action: Callable[..., str | None]) -> Callable[..., str]:
     def handle(*values: Any) -> str:
         try:
             return action(*values) or ""
-        except (UserError, OSError) as error:
+        except Exception as error:
             return markup.failure(error)
 
     return handle
@@ -186,7 +186,7 @@ def _zip_adapter(visit: Visit) -> Iterator[tuple[str, str]]:
         name = plain_name(f"{visit.require_project().name[:30]} {label_of(run).name[:20]}")
         out = new_zip_path(f"{name}-adapter", visit.require_project())
         exported = export_run(Request(run=run.folder, format="adapter", out=out))
-    except (UserError, OSError) as error:
+    except Exception as error:
         yield markup.failure(error), ""
     else:
         yield markup.verdict("good", f"Downloading {out.name}", exported.notes), OnDemandDownload.address_of(out)
