@@ -33,12 +33,15 @@ def error_text(error: UserError | OSError) -> str:
     return explain_os_error(error) if isinstance(error, OSError) else str(error)
 
 
-def failure(error: Exception) -> str:
-    """Return an error's message in a verdict box. For a fault of the app's own, print the traceback and say so."""
+def failure(error: Exception, fault_details: Iterable[str] = ()) -> str:
+    """Return an error's message in a verdict box.
+
+    For a fault of the app's own, print the traceback and say so, with `fault_details` below.
+    """
     if isinstance(error, UserError | OSError):
         return verdict("bad", error_text(error))
     traceback.print_exception(error)
-    return verdict("bad", OWN_FAULT)
+    return verdict("bad", OWN_FAULT, fault_details)
 
 
 def hint(line: str) -> str:

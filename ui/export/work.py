@@ -2,10 +2,9 @@
 
 import atexit
 import threading
-import traceback
 from collections.abc import Callable
 
-from trickletune.engine.errors import Stopped, UserError
+from trickletune.engine.errors import Stopped
 from trickletune.engine.export.request import OnStatus, Status
 from trickletune.ui import markup
 
@@ -52,10 +51,7 @@ class BackgroundWork:
             self.html = work(self._show)
         except Stopped:
             self.html = markup.verdict("info", "Cancelled. Nothing half-written is left.")
-        except (UserError, OSError) as error:
-            self.html = markup.failure(error)
-        except Exception as fault:
-            traceback.print_exception(fault)
-            self.html = markup.verdict("bad", markup.OWN_FAULT, ["The run is safe."])
+        except Exception as error:
+            self.html = markup.failure(error, fault_details=["The run is safe."])
         finally:
             self._busy.release()

@@ -87,11 +87,8 @@ class Generations:
             generation.is_complete = True
         except Stopped:
             pass
-        except (UserError, OSError) as error:
-            generation.failure = markup.failure(error)
-        except Exception as fault:
-            traceback.print_exception(fault)
-            generation.failure = markup.verdict("bad", markup.OWN_FAULT, ["The run is safe."])
+        except Exception as error:
+            generation.failure = markup.failure(error, fault_details=["The run is safe."])
         finally:
             generation.is_over = True
             self._queue.remove(generation)
