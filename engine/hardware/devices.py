@@ -33,6 +33,8 @@ class DeviceTraits:
     """bitsandbytes has a kernel to dequantise. Without one, it goes by way of int32 and fp32 temporaries."""
     has_8bit_optimizer: bool = True
     """bitsandbytes' 8-bit AdamW runs on the device. If it does not, it has to run on the host."""
+    has_integer_products: bool = True
+    """torch can multiply matrices of 8-bit integers there."""
     has_strided_products: bool = True
     """A matrix product can write into some columns of a wider tensor. On MPS that fails under macOS 14 and 15."""
     buckets: Buckets = EXACT_LENGTHS
@@ -104,6 +106,7 @@ MPS = DeviceTraits(
     copies_through_ram=True,
     has_4bit_kernel=False,
     has_8bit_optimizer=False,
+    has_integer_products=False,
     has_strided_products=False,
     buckets=Buckets(enabled=True),
     budget_share=0.75,

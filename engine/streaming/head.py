@@ -29,8 +29,12 @@ from trickletune.engine.streaming.matmul import DequantisingMatmul
 from trickletune.engine.streaming.model_forward import ModelForward
 from trickletune.engine.streaming.padding import pad, unpad
 from trickletune.engine.streaming.window import Window
-from trickletune.engine.weights.matrices import MasterMatrix, Matrix
+from trickletune.engine.weights.int8 import Int8Matrix
+from trickletune.engine.weights.matrices import MasterMatrix, Matrix, StoredMatrix
 from trickletune.engine.weights.meta_model import Unsupported
+
+_Tile = Tensor | Int8Matrix
+"""A run of the head's rows, as something to multiply by."""
 
 
 @dataclass(frozen=True)
@@ -85,6 +89,8 @@ class TiledHead:
     pieces: Sequence[Matrix]
     units: range
     """The window's unit for each piece."""
+    stored: StoredMatrix
+    """The head in the model's files. In int8, the targets' own rows are read from there."""
     bias: Tensor | None
     transform: LogitTransform
     window: Window
@@ -140,24 +146,35 @@ class TiledHead:
         """Return the rows if they replace stored ones. In full fine-tuning, the pieces already are those rows."""
         return None if isinstance(self.pieces[0], MasterMatrix) else rows
 
-    def _tiles(self, replacing: TrainedRows | None) -> Iterator[tuple[slice, Tensor]]:
+    def _tiles(self, replacing: TrainedRows | None) -> Iterator[tuple[slice, _Tile]]:
         """Yield runs of token ids and their rows. A tile may be the mapped file, so drop it before taking the next."""
         first = 0
         for unit, piece in zip(self.units, self.pieces, strict=True):
             with self.window.hold(unit):
-                for within, tile in self.matmul.tiles(piece):
-                    ids = slice(first + within.start, first + within.stop)
-                    if replacing and (replaced := replacing.slots[ids] >= 0).any():
-                        values = replacing.values[replacing.slots[ids][replaced]]
-                        tile = tile.index_put((replaced,), values.to(tile.dtype))
-                    if self.more_columns is not None:
-                        tile = torch.cat([tile, self.more_columns[ids].to(tile.dtype)], dim=1)
-                    yield ids, tile
-                    del tile
+                if isinstance(piece, Int8Matrix):  # a head with trained rows or a LoRA is never in int8
+                    yield slice(first, first + len(piece)), piece
+                else:
+                    yield from self._tiles_of(piece, first, replacing)
             first += piece.shape[0]
 
-    def _tile_logits(self, states: Tensor, ids: slice | Tensor, tile: Tensor) -> Tensor:
-        raw = self.matmul.product(states, tile.T).float()
+    def _tiles_of(self, piece: Matrix, first: int, replacing: TrainedRows | None) -> Iterator[tuple[slice, Tensor]]:
+        for within, tile in self.matmul.tiles(piece):
+            ids = slice(first + within.start, first + within.stop)
+            if replacing and (replaced := replacing.slots[ids] >= 0).any():
+                values = replacing.values[replacing.slots[ids][replaced]]
+                tile = tile.index_put((replaced,), values.to(tile.dtype))
+            if self.more_columns is not None:
+                tile = torch.cat([tile, self.more_columns[ids].to(tile.dtype)], dim=1)
+            yield ids, tile
+            del tile
+
+    def _product(self, x: Tensor, tile: _Tile, transposed: bool) -> Tensor:
+        if isinstance(tile, Tensor):
+            return self.matmul.product(x, tile.T if transposed else tile)
+        return self.matmul.multiply(x, tile, transposed)
+
+    def _tile_logits(self, states: Tensor, ids: slice | Tensor, tile: _Tile) -> Tensor:
+        raw = self._product(states, tile, transposed=True).float()
         if self.bias is not None:
             raw += self.bias[ids]
         return self.transform.apply_(raw)
@@ -193,15 +210,25 @@ class TiledHead:
                     if differentiate:
                         if self.transform != LogitTransform():
                             exponentials.mul_(slope)
-                        weighted_rows[part].mul_(rescale).add_(self.matmul.product(exponentials.to(tile.dtype), tile))
-                        target_rows[part].addcmul_(tile[column[:, 0]], in_tile)
+                        weighted_rows[part].mul_(rescale).add_(
+                            self._product(exponentials.to(states.dtype), tile, transposed=False)
+                        )
+                        if isinstance(tile, Tensor):
+                            target_rows[part].addcmul_(tile[column[:, 0]], in_tile)
                 del tile
         total = others + (target_logit - highest).exp()
         derivative = None
         if differentiate:
+            if isinstance(self.pieces[0], Int8Matrix):
+                self._read_rows(targets, into=target_rows)
             weighted_rows.addcmul_(target_rows, others * self.transform.slope(target_logit), value=-1)
             derivative = weighted_rows.div_(total)
         return _Softmax(target_logit, highest, total.log() + highest, others / total, derivative)
+
+    def _read_rows(self, targets: Tensor, into: Tensor) -> None:
+        for ids, rows in zip(targets.split(LOSS_TOKENS), into.split(LOSS_TOKENS), strict=True):
+            distinct, places = ids.unique(return_inverse=True)
+            rows.copy_(self.stored.gather(distinct.tolist()).to(rows.device)[places])
 
     def add_rows_gradient(
         self, rows: TrainedRows, states: Tensor, targets: Tensor, softmax: _Softmax, weights: Tensor

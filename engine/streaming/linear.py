@@ -6,11 +6,12 @@ If the base weight is itself trained, its gradient is added in place.
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from trickletune.engine.streaming.context import ActiveContext, BlockContext
+from trickletune.engine.streaming.gating import Activation, find_gating
 from trickletune.engine.streaming.matmul import DequantisingMatmul
 from trickletune.engine.weights.matrices import MasterMatrix, Matrix
 
@@ -36,23 +37,26 @@ class StreamedLinear:
 
     def forward(self, x: Tensor, context: BlockContext) -> Tensor:
         """Map (..., tokens, inputs) to (..., tokens, outputs). Rows that the context does not need are zero."""
-        flat = x.reshape(-1, x.shape[-1])
         adapter = context.forward.adapter
         lora = adapter.lora(self.name) if adapter else None
         a, b, mask, scale = None, None, None, 0.0
         if adapter and lora:
             a, b, scale = lora.a, lora.b, lora.scale * context.forward.strength
             if context.forward.has_dropout:
-                mask = context.dropout_mask(self.name, flat.shape[1], adapter.dropout, x.device)
+                mask = context.dropout_mask(self.name, x.shape[-1], adapter.dropout, x.device)
                 scale /= 1 - adapter.dropout
 
         rows = context.needed_rows if self.after_attention else None
-        saves_input = lora is not None or isinstance(self.matrix, MasterMatrix)
-        factors = _saved_factors(x) if saves_input and rows is None else ()
-        if rows is not None:
-            flat, mask = flat[rows], None if mask is None else mask[rows]
+        gating = find_gating(x)
+        inputs = [_rows_of(each, rows) for each in ((x.detach(), gating.gate, gating.up) if gating else (x,))]
+        if rows is not None and mask is not None:
+            mask = mask[rows]
         skip = self.skip_on_recompute and context.recomputing
-        y: Tensor = _LoraLinear.apply(flat, self.bias, a, b, mask, scale, self, skip, factors)  # type: ignore[no-untyped-call]
+        call = _Call(self, mask, scale, skip, gating.activation if gating else None)
+        if torch.is_grad_enabled():
+            y: Tensor = _LoraLinear.apply(call, self.bias, a, b, *inputs)  # type: ignore[no-untyped-call]
+        else:
+            y, _ = _output(call, self.bias, a, b, inputs[0])
         if rows is not None:
             y = y.new_zeros(x.shape[-2], y.shape[1]).index_put_((rows,), y)
         return y.view(*x.shape[:-1], -1)
@@ -62,79 +66,93 @@ class StreamedLinear:
         return self.matrix.shape[1 if self.transposed else 0]
 
 
-def _saved_factors(x: Tensor) -> tuple[Tensor, ...]:
-    """Return the two tensors of which `x` is the product, if autograd holds them anyway, as it does in a gated MLP.
+def _rows_of(x: Tensor, rows: Tensor | None) -> Tensor:
+    flat = x.reshape(-1, x.shape[-1])
+    return flat if rows is None else flat[rows]
 
-    Saving those in place of `x` costs no memory. If this torch does not expose them, `x` itself is saved.
-    """
-    if type(x.grad_fn).__name__ != "MulBackward0":
-        return ()
-    pair = [getattr(x.grad_fn, name, None) for name in ("_saved_self", "_saved_other")]
-    factors = tuple(factor for factor in pair if factor is not None and factor.dtype == x.dtype)
-    return factors if len(factors) == 2 else ()
+
+class _Call(NamedTuple):
+    """What one call of a layer depends on, apart from the tensors that may need a gradient."""
+
+    layer: StreamedLinear
+    mask: Tensor | None
+    scale: float
+    skip: bool
+    """True if the output is not computed, although everything that the backward pass needs is saved."""
+    activation: Activation | None
+    """The gate's activation, if the input is a gated product."""
+
+
+def _output(
+    call: _Call, bias: Tensor | None, a: Tensor | None, b: Tensor | None, x: Tensor
+) -> tuple[Tensor, Tensor | None]:
+    """Return the layer's output, and the input's low-rank projection, (tokens, rank), if it has an adapter."""
+    layer, matmul = call.layer, call.layer.matmul
+    if call.skip:
+        matmul.watch_memory()
+        y = x.new_zeros(len(x), layer.outputs)
+    else:
+        y = matmul.multiply(x, layer.matrix, transposed=not layer.transposed)
+    if bias is not None:
+        y += bias
+    if a is None or b is None:
+        return y, None
+    low_rank = (x if call.mask is None else x * call.mask) @ a.to(x.dtype).T
+    matmul.count(len(x), a)
+    if not call.skip:
+        y.addmm_(low_rank, b.to(x.dtype).T, alpha=call.scale)
+        matmul.count(len(x), b)
+    return y, low_rank
 
 
 class _LoraLinear(torch.autograd.Function):
     """Computes y = x W^T + bias + scale * ((x * mask) A^T) B^T.
 
-    x is (tokens, inputs), A is (rank, inputs) and B is (outputs, rank). With `skip`, y is not computed, but everything
-    that the backward pass needs is still saved.
+    x is (tokens, inputs), A is (rank, inputs) and B is (outputs, rank). If x is a gated product, then the gate and the
+    up projection follow it, and they are saved and get a gradient in its place.
     """
 
     @staticmethod
     def forward(
-        ctx: Any,
-        x: Tensor,
-        bias: Tensor | None,
-        a: Tensor | None,
-        b: Tensor | None,
-        mask: Tensor | None,
-        scale: float,
-        layer: StreamedLinear,
-        skip: bool,
-        factors: tuple[Tensor, ...],
+        ctx: Any, call: _Call, bias: Tensor | None, a: Tensor | None, b: Tensor | None, x: Tensor, *gated: Tensor
     ) -> Tensor:
-        ctx.layer, ctx.scale, matmul = layer, scale, layer.matmul
-        if skip:
-            matmul.watch_memory()
-            y = x.new_zeros(len(x), layer.outputs)
-        else:
-            y = matmul.multiply(x, layer.matrix, transposed=not layer.transposed)
-        if bias is not None:
-            y += bias
-        low_rank = None
-        if a is not None and b is not None:
-            low_rank = (x if mask is None else x * mask) @ a.to(x.dtype).T  # (tokens, rank)
-            matmul.count(len(x), a)
-            if not skip:
-                y.addmm_(low_rank, b.to(x.dtype).T, alpha=scale)
-                matmul.count(len(x), b)
-        if low_rank is not None or isinstance(layer.matrix, MasterMatrix):
-            ctx.save_for_backward(low_rank, a, b, mask, *(factors or [x]))
+        y, low_rank = _output(call, bias, a, b, x)
+        ctx.call = call._replace(mask=None)  # a saved tensor is freed by the backward pass, and an attribute is not
+        needs_x = low_rank is not None or isinstance(call.layer.matrix, MasterMatrix)
+        ctx.save_for_backward(low_rank, a, b, call.mask, x if needs_x and not gated else None, *gated)
         return y
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        layer, matmul = ctx.layer, ctx.layer.matmul
+        layer, _, scale, _, activation = ctx.call
+        matmul, (low_rank, a, b, mask, x, *gated) = layer.matmul, ctx.saved_tensors
+        if gated:
+            gate, up = gated
+            activated = activation.apply(gate)
+            x = activated * up if low_rank is not None or isinstance(layer.matrix, MasterMatrix) else None
         grad_x = grad_a = grad_b = None
-        if ctx.needs_input_grad[0]:
-            grad_x = matmul.multiply(grad, layer.matrix, transposed=layer.transposed)
         grad_bias = grad.sum(0) if ctx.needs_input_grad[1] else None
-        low_rank, a, b, mask, x, *second_factor = ctx.saved_tensors or [None] * 5
-        if second_factor:
-            x = (x * second_factor[0]).flatten(0, -2)
         if isinstance(layer.matrix, MasterMatrix):
             left, right = (x, grad) if layer.transposed else (grad, x)
             matmul.accumulate(layer.matrix.gradient, left, right)
+            del left, right
         if low_rank is not None:
-            grad_low_rank = (grad @ b.to(grad.dtype)).mul_(ctx.scale)
-            grad_b = (grad.T @ low_rank).to(b.dtype).mul_(ctx.scale)
+            grad_low_rank = (grad @ b.to(grad.dtype)).mul_(scale)
+            grad_b = (grad.T @ low_rank).to(b.dtype).mul_(scale)
             grad_a = (grad_low_rank.T @ (x if mask is None else x * mask)).to(a.dtype)
-            matmul.count(len(x), b, b, a)
-            if grad_x is not None:
-                matmul.count(len(x), a)
+            matmul.count(len(grad), b, b, a)
+        del x  # so that its gradient can take a recomputed product's memory
+        if any(ctx.needs_input_grad[4:]):
+            grad_x = matmul.multiply(grad, layer.matrix, transposed=layer.transposed)
+            if low_rank is not None:
+                matmul.count(len(grad), a)
                 if mask is None:
                     grad_x.addmm_(grad_low_rank, a.to(grad.dtype))
                 else:
                     grad_x += (grad_low_rank @ a.to(grad.dtype)).mul_(mask)
-        return grad_x, grad_bias, grad_a, grad_b, None, None, None, None, None
+        if not gated:
+            return None, grad_bias, grad_a, grad_b, grad_x
+        assert grad_x is not None
+        grad_up = activated.mul_(grad_x)
+        grad_gate = activation.backward(grad_x.mul_(up), gate, grad_input=grad_x)
+        return None, grad_bias, grad_a, grad_b, None, grad_gate, grad_up

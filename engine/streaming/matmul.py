@@ -4,15 +4,20 @@ A stored matrix is rarely in the number format of the arithmetic. Converting it 
 converting into a fresh tensor is about nine times slower than into a reused one.
 """
 
+import math
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Protocol
 
 import torch
 from torch import Tensor
+from trickletune.engine.hardware.integer_kernels import integer_kernel
 from trickletune.engine.hardware.kernels import by_onednn
 from trickletune.engine.hardware.probes import TORCH_DTYPES
 from trickletune.engine.planning.layout import Layout
 from trickletune.engine.streaming.devices import Device
+from trickletune.engine.streaming.integer_matmul import IntegerMatmul
+from trickletune.engine.weights.int8 import Int8Matrix
 from trickletune.engine.weights.matrices import Fetch, Matrix, tile_rows
 
 
@@ -78,6 +83,13 @@ class DequantisingMatmul:
         self.flop = 0
         """The floating-point operations done so far in the linear layers, their adapters and the head."""
 
+    @cached_property
+    def integers(self) -> IntegerMatmul:
+        """What multiplies by a matrix in int8, which is never dequantised."""
+        kernel = integer_kernel(str(self._device.torch))
+        assert kernel, "a model is given an int8 copy only on a device that can use it"
+        return IntegerMatmul(self._fetch, kernel)
+
     def watch_memory(self) -> None:
         """Let the device look at its memory, in work that does not pass through `tiles` often enough."""
         self._device.watch_memory()
@@ -109,6 +121,10 @@ class DequantisingMatmul:
 
     def multiply(self, x: Tensor, matrix: Matrix, transposed: bool) -> Tensor:
         """Return x @ matrix.T if `transposed`, and otherwise x @ matrix."""
+        if isinstance(matrix, Int8Matrix):
+            self.watch_memory()
+            self.flop += 2 * len(x) * math.prod(matrix.shape)
+            return self.integers.multiply(x, matrix, transposed)
         result = None
         for rows, tile in self.tiles(matrix):
             if len(tile) == matrix.shape[0]:

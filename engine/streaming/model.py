@@ -22,6 +22,8 @@ from trickletune.engine.streaming.context import ActiveContext, ForwardContext
 from trickletune.engine.streaming.devices import Device
 from trickletune.engine.streaming.embeddings import Lora, RowLookup, TrainedRows, placeholder
 from trickletune.engine.streaming.experts import Expert, StreamedExperts
+from trickletune.engine.streaming.fused_norm import fuse_norms, unfuse_norms
+from trickletune.engine.streaming.fused_rotary import fuse_rotary
 from trickletune.engine.streaming.head import TiledHead, find_transform
 from trickletune.engine.streaming.linear import StreamedLinear
 from trickletune.engine.streaming.loaders import packed_bytes
@@ -31,6 +33,7 @@ from trickletune.engine.streaming.model_forward import ModelForward
 from trickletune.engine.streaming.recurrent import BySegment, recurrent_layers
 from trickletune.engine.streaming.window import Window, spread
 from trickletune.engine.weights.checkpoint import Span
+from trickletune.engine.weights.int8_copy import Int8Copy
 from trickletune.engine.weights.matrices import Matrix, tile_rows
 from trickletune.engine.weights.meta_model import MatrixLocation, MetaModel, Unsupported, experts_in, linears_in
 from trickletune.engine.weights.source import ModelSource
@@ -70,6 +73,8 @@ class StreamedModel:
             layer.register_forward_hook(self._add_outer_lora)
         self._master_rows: dict[nn.Module, TrainedRows | None] = {}
         small = self._load_small_tensors({linear for block in linears for linear in block.values()})
+        if device.traits.has_strided_products:  # elsewhere, writing into half of each head is not to be trusted either
+            fuse_rotary(self.blocks)
         two_tokens = torch.arange(2, device=device.torch)
         probe = self.forward.block_inputs(two_tokens, two_tokens)
         analyses = [
@@ -79,12 +84,15 @@ class StreamedModel:
 
         self.adapter = Adapter(meta_model, trainable, device.torch) if isinstance(trainable, AdapterSpec) else None
         self.master = MasterWeights(meta_model, small, device.torch)
+        self.int8: Int8Copy | None = None
+        """The copy from which frozen matrices are streamed, or None if their products are in floating point."""
         self._block_units = list(map(self._stream_linears, linears, analyses))
         self._expert_units: list[_Unit] = []
         self._experts_of_block = list(map(self._stream_experts, self.blocks, analyses))
         self.head = TiledHead(
             pieces=[],
             units=range(0),
+            stored=meta_model.matrix(meta_model.locate(meta_model.head))[0],
             bias=_bias(meta_model.head),
             transform=find_transform(self.forward, meta_model.model.config, torch.ones_like(probe.hidden[:, :1])),
             window=self.window,
@@ -101,7 +109,10 @@ class StreamedModel:
         self._point_at_weights()
         self.device.release_freed()
         self.trained_blocks = range(len(self.blocks)) if spec.everything else spec.blocks
-        if self.trained_blocks:
+        unfuse_norms(self.blocks)
+        if not self.trained_blocks:
+            fuse_norms(self.blocks)
+        else:
             modules = [self.blocks[index] for index in self.trained_blocks]
             if spec.everything:
                 modules = [self.meta_model.model.get_decoder(), self.meta_model.head]
@@ -115,6 +126,13 @@ class StreamedModel:
         self.first_trained = 0 if self.trains_embeddings else min(trained, default=len(self.blocks))
         """The block at which the backward pass ends."""
         self.arrange(self.layout)
+
+    def use_int8(self, copy: Int8Copy | None) -> None:
+        """Multiply by this copy of the frozen matrices from the next pass on, or with None by the stored ones."""
+        if copy != self.int8:
+            self.int8 = copy
+            self._point_at_weights()
+            self.arrange(self.layout)
 
     def arrange(self, layout: Layout) -> None:
         """Spend memory as this layout says from the next pass on. The number format and the tile size cannot change."""
@@ -160,6 +178,10 @@ class StreamedModel:
             return []
         units = enumerate(self._block_units)
         return [index for index, unit in units if any(adapter.lora(linear.name) for linear, _ in unit)]
+
+    def _adapts_head(self) -> bool:
+        head, context = self.meta_model.head, self.context()
+        return bool(self._trained_rows(head, context) or self._outer_lora(head, context))
 
     def _trained_rows(self, table: nn.Module, context: ForwardContext) -> TrainedRows | None:
         """Return the rows that replace stored ones in an embedding table or the head."""
@@ -257,10 +279,13 @@ class StreamedModel:
         return range(first, len(self._expert_units))
 
     def _point_at_weights(self) -> None:
-        """Have each layer use its master weight if it has one and its stored one otherwise, and tell the windows."""
+        """Have each layer use its master weight, or else its int8 copy, or else its stored one; tell the windows."""
 
-        def current(location: MatrixLocation) -> Matrix:
-            return self.master.matrix(location) or self.meta_model.matrix(location)[0]
+        def current(location: MatrixLocation, is_head: bool = False) -> Matrix:
+            stored, _ = self.meta_model.matrix(location)
+            is_changed = is_head and self._adapts_head()
+            copied = self.int8.matrix(location, stored, is_head) if self.int8 and not is_changed else None
+            return self.master.matrix(location) or copied or stored
 
         def spans(unit: _Unit) -> list[Span]:
             return [span for linear, _ in unit for span in linear.matrix.spans]
@@ -269,7 +294,7 @@ class StreamedModel:
             for linear, location in unit:
                 linear.matrix = current(location)
         self._master_rows = {table: self.master.rows(table) for table in (*self._embeddings, self.meta_model.head)}
-        head = current(self.meta_model.locate(self.meta_model.head))
+        head = current(self.meta_model.locate(self.meta_model.head), is_head=True)
         vocabulary, hidden = head.shape
         step = tile_rows(head, self.layout.head_tile_rows(hidden) * hidden)
         pieces = [head.rows(first, first + step) for first in range(0, vocabulary, step)]

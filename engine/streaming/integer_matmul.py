@@ -1,0 +1,84 @@
+"""Products with an `Int8Matrix`: the activations are rotated and quantised, with a scale for each token.
+
+A token's result therefore depends on no other token, and packing examples differently changes nothing here.
+"""
+
+import weakref
+from collections import defaultdict
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from trickletune.engine.hardware.integer_kernels import IntegerKernel
+from trickletune.engine.weights.int8 import Int8Matrix, Operand, rotate, round_rows_, scales_of
+from trickletune.engine.weights.int8_format import ROTATION_WIDTH
+from trickletune.engine.weights.matrices import Fetch
+
+_ROUNDING_VARIANCE = 1 / 12  # of rounding to a whole number
+
+
+class _Quantised(NamedTuple):
+    values: Tensor
+    """(tokens, padded inner) int8"""
+    scales: Tensor
+    """(tokens, 1) fp32"""
+
+
+class IntegerMatmul:
+    """Multiplies by the int8 matrices that the window holds."""
+
+    def __init__(self, fetch: Fetch, kernel: IntegerKernel) -> None:
+        self._fetch, self._kernel = fetch, kernel
+        self._latest: tuple[object, _Quantised] | None = None
+        self.noise: defaultdict[Int8Matrix, list[float]] | None = None
+        """If it is set, each product adds the variance that rounding gave its result, relative to the result."""
+
+    def multiply(self, x: Tensor, matrix: Int8Matrix, transposed: bool) -> Tensor:
+        """Return x @ matrix.T if `transposed`, and otherwise x @ matrix, in the number format of x."""
+        width = matrix.shape[0 if transposed else 1]
+        if not len(x):
+            return x.new_empty(0, width)
+        result = None
+        for rows, tile in matrix.tiles(self._fetch):
+            if transposed:  # each tile gives some of the result's columns
+                part, scales = self._product(self._quantise_once(x), matrix, tile.transposed, rows.stop - rows.start)
+            else:  # each tile gives a term of the whole result
+                part, scales = self._product(self._quantise(x[:, rows]), matrix, tile.straight, width)
+            if result is None and part.shape[1] == width and part.is_contiguous():
+                result = part.mul_(scales)
+            elif transposed:
+                result = x.new_empty(len(x), width) if result is None else result
+                torch.mul(part, scales, out=result[:, rows])
+            else:
+                result = part * scales if result is None else result.addcmul_(part, scales)
+            del part
+        assert result is not None
+        return result.to(x.dtype)
+
+    def _product(self, x: _Quantised, matrix: Int8Matrix, weight: Operand, width: int) -> tuple[Tensor, Tensor]:
+        """Return the product without its padding, and the tokens' scales, which are still to be applied to it."""
+        part = self._kernel.product(x.values, weight.values, weight.scales)[:, :width]
+        if self.noise is not None:
+            self.noise[matrix].append(_relative_noise(x.values, weight, part))
+        return part, x.scales
+
+    def _quantise(self, x: Tensor) -> _Quantised:
+        rotated = rotate(x).float()
+        scales = scales_of(rotated, self._kernel.largest)
+        return _Quantised(round_rows_(rotated, scales), scales)
+
+    def _quantise_once(self, x: Tensor) -> _Quantised:
+        """Quantise x, unless the last product did. The queries, keys and values share an input, as do gate and up."""
+        identity = weakref.ref(x.untyped_storage()), x.storage_offset(), x.shape, x.stride(), x.dtype, x._version
+        if self._latest is None or self._latest[0] != identity:
+            self._latest = None  # freed first
+            self._latest = identity, self._quantise(x)
+        return self._latest[1]
+
+
+def _relative_noise(x: Tensor, weight: Operand, product: Tensor) -> float:
+    """Return the variance that rounding both sides adds to a product, as a share of its square, for the mean token."""
+    from_x = sum(rows.mul(weight.scales).square_().sum() for rows in weight.values.split(ROTATION_WIDTH))
+    from_weight = x.float().square_().sum(1) * weight.scales.square().sum()
+    squares = torch.linalg.vector_norm(product, dim=1).square_()
+    return float((_ROUNDING_VARIANCE * (from_x + from_weight) / squares)[squares > 0].sum()) / len(x)

@@ -1,0 +1,77 @@
+"""Converts a model's frozen matrices, once, into the working copy that a run in int8 streams."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from trickletune.engine.cache import build_once
+from trickletune.engine.files import require_space
+from trickletune.engine.tasks import Progress, no_progress
+from trickletune.engine.weights.checkpoint import Span, read_header
+from trickletune.engine.weights.int8 import Int8Matrix, quantise_tile
+from trickletune.engine.weights.int8_format import rows_per_tile, stored_bytes
+from trickletune.engine.weights.matrices import Matrix
+from trickletune.engine.weights.meta_model import MatrixLocation, MetaModel, experts_in, linears_in
+from trickletune.engine.weights.source import ModelSource
+from trickletune.engine.weights.writer import TensorWriter
+
+_FILE = "int8.safetensors"
+
+
+@dataclass(frozen=True)
+class Int8Copy:
+    """The converted matrices of a model's blocks and of its head. Everything else stays in the model's own files."""
+
+    spans: Mapping[str, Span]
+    exact: frozenset[str] = frozenset()
+    """The layers, by `layer_name`, that use the model's own weights although the copy has them."""
+
+    def matrix(self, location: MatrixLocation, stored: Matrix, is_head: bool) -> Int8Matrix | None:
+        """Return the copy of a stored matrix, or None if its layer computes in floating point."""
+        name = layer_name(location)
+        if name not in self.spans or name in self.exact:
+            return None
+        return Int8Matrix(stored.shape, self.spans[name], rows_per_tile(stored.shape[1], is_head))
+
+
+def layer_name(location: MatrixLocation) -> str:
+    """Return a name for a matrix. Experts that share a tensor are told apart by their first row."""
+    name = location.name.removesuffix(".weight")
+    return name if location.first_row is None else f"{name}.{location.first_row}"
+
+
+def cached_int8(source: ModelSource, folder: Path, on_progress: Progress = no_progress) -> Int8Copy:
+    """Return the copy that belongs in this folder of the cache, converting the model if it is not there yet."""
+    return Int8Copy(read_header(build_once(folder, lambda into: convert(source, into, on_progress)) / _FILE))
+
+
+def convert(source: ModelSource, folder: Path, on_progress: Progress = no_progress) -> None:
+    """Write the copy into an empty folder, holding one tile in memory at a time."""
+    meta_model = MetaModel(source)
+    head = meta_model.locate(meta_model.head)
+    # A router stays exact, since a small error there would choose another expert.
+    locations = [meta_model.locate(linear) for name, linear in linears_in(meta_model.blocks, "") if "router" not in name]
+    for experts in experts_in(meta_model.blocks):
+        locations += [location for three in meta_model.locate_experts(experts) for location in three]
+    matrices = {location: meta_model.matrix(location)[0] for location in (*locations, head)}
+    steps = {location: rows_per_tile(matrix.shape[1], location == head) for location, matrix in matrices.items()}
+    sizes = {location: stored_bytes(each.shape[0], each.shape[1], steps[location]) for location, each in matrices.items()}
+    total, done = sum(sizes.values()), 0
+    require_space(folder, total, "The int8 copy of the model")
+
+    def tiles(matrix: Matrix, step: int) -> Iterator[Tensor]:
+        nonlocal done
+        rows = range(matrix.shape[0])
+        for first in rows[::step]:
+            on_progress(done, total)
+            yield (raw := quantise_tile(matrix, rows[first : first + step]))
+            done += len(raw)
+            del raw
+
+    with (folder / _FILE).open("wb") as file:
+        writer = TensorWriter(file, len(matrices))
+        for location, matrix in matrices.items():
+            writer.add_pieces(layer_name(location), torch.uint8, (sizes[location],), tiles(matrix, steps[location]))
+        writer.finish()
