@@ -8,7 +8,10 @@ from pathlib import Path
 from typing import Any
 
 RANK, ALPHA, WARMUP, WEIGHT_DECAY = 16, 32, 0.05, 0.01
+LINEARS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 UNLEARNED = -100
+FORMATS = ("fp32", "bf16", "bf16 with autocast")
+"""How a peer may compute. PEFT keeps an adapter in fp32, so only autocast brings its products into bf16 too."""
 
 Example = dict[str, list[int]]
 """An example's `input_ids` and `labels`."""
@@ -28,6 +31,15 @@ class Job:
     held_out: list[Example] = field(default_factory=list)
     lr: float = 2e-4
     options: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def weights_dtype(self) -> str:
+        """torch's name for the type of a peer's frozen weights."""
+        return "float32" if self.options["format"] == "fp32" else "bfloat16"
+
+    @property
+    def uses_autocast(self) -> bool:
+        return bool(self.options["format"] == "bf16 with autocast")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,4 +1,7 @@
-"""TRL's SFTTrainer with PEFT; or, with the option `soup`, soup-cli's streaming trainer. Both get our token ids."""
+"""TRL's SFTTrainer with PEFT; or, with the option `soup`, soup-cli's streaming trainer. Both get our token ids.
+
+The option `format` is one of `job.FORMATS`.
+"""
 
 import time
 from typing import Any
@@ -7,9 +10,8 @@ import torch
 from datasets import Dataset
 from transformers import TrainerCallback
 
-from benchmarks.contenders.job import ALPHA, RANK, UNLEARNED, WARMUP, WEIGHT_DECAY, Job, Outcome, peak_gib, serve
+from benchmarks.contenders.job import ALPHA, LINEARS, RANK, UNLEARNED, WARMUP, WEIGHT_DECAY, Job, Outcome, peak_gib, serve
 
-_LINEARS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 
 
 class Stopwatch(TrainerCallback):  # type: ignore[misc]
@@ -28,7 +30,6 @@ def trl_trainer(job: Job, data: Any, micro_batch: int) -> Any:
     from peft import LoraConfig
     from trl import SFTConfig, SFTTrainer
 
-    on_cpu = job.device == "cpu"
     config = SFTConfig(
         output_dir="out",
         per_device_train_batch_size=micro_batch,
@@ -41,13 +42,13 @@ def trl_trainer(job: Job, data: Any, micro_batch: int) -> Any:
         warmup_steps=WARMUP,
         weight_decay=WEIGHT_DECAY,
         max_length=None,
-        use_cpu=on_cpu,
-        bf16=not on_cpu,
-        model_init_kwargs={"dtype": torch.float32 if on_cpu else torch.bfloat16},
+        use_cpu=job.device == "cpu",
+        bf16=job.uses_autocast,
+        model_init_kwargs={"dtype": getattr(torch, job.weights_dtype)},
         save_strategy="no",
         report_to="none",
     )
-    lora = LoraConfig(r=RANK, lora_alpha=ALPHA, target_modules=_LINEARS, task_type="CAUSAL_LM")
+    lora = LoraConfig(r=RANK, lora_alpha=ALPHA, target_modules=LINEARS, task_type="CAUSAL_LM")
     return SFTTrainer(job.model, config, train_dataset=data, peft_config=lora)
 
 
@@ -68,7 +69,7 @@ def soup_trainer(job: Job, data: Any, micro_batch: int) -> Any:
             "gradient_accumulation_steps": job.batch // micro_batch,
             "quantization": "none",
             "stream_layers": True,
-            "lora": {"r": RANK, "alpha": ALPHA, "dropout": 0.0, "target_modules": _LINEARS},
+            "lora": {"r": RANK, "alpha": ALPHA, "dropout": 0.0, "target_modules": LINEARS},
         },
     )
     wrapper = SFTTrainerWrapper(config, device=job.device.partition(":")[0])

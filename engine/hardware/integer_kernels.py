@@ -15,7 +15,7 @@ from trickletune.engine.hardware.devices import traits_of
 from trickletune.engine.hardware.kernels import median_seconds, one_thread
 
 _CUBLAS_TOKEN_STEP = 32  # cuBLAS refuses 16 tokens or fewer
-_PROBE_TOKENS, _PROBE_WIDTH = 128, 512
+_PROBE_TOKENS, _PROBE_WIDTH = 64, 384
 _MOST_SLOWDOWN = 4  # against fp32; a kernel that is slower than this is only a loop that stands in for one
 
 

@@ -62,9 +62,11 @@ def _blocks_that_skip_recomputation(work: Workload, layout: Layout, target: Targ
     largest = sorted(sizes, reverse=True)[: layout.no_recompute]
     # The last block copies out its supervised rows. `_block_at_work` counts those of the current micro-batch.
     last, other_tokens = shape.blocks[-1], tokens - work.micro_batch_tokens(layout)
+    # A block's output is the next one's input, which a fused norm saves as it is.
+    outputs = 0 if _has_fused_norms(work) else layout.no_recompute
     return {
         "graphs of blocks that skip recomputation": tokens * sum(largest),
-        "outputs of those blocks": tokens * layout.no_recompute * shape.hidden * itemsize,
+        "outputs of those blocks": tokens * outputs * shape.hidden * itemsize,
         "last block's supervised rows": other_tokens * (shape.hidden + last.q_width + last.intermediate) * itemsize,
     }
 
@@ -86,8 +88,8 @@ def _block_at_work(work: Workload, block: Block, layout: Layout, target: Target,
     candidates = {
         # The MLP's gradients appear before its saved tensors are freed.
         "MLP gradients": (5 + extra_tensors) * mlp_tensor,
-        # By the time that backward reaches attention, the MLP's three saved tensors have been freed.
-        "attention temporaries": attention_temporaries(work, block, target) - 3 * mlp_tensor,
+        # By the time that backward reaches attention, the MLP's two saved tensors have been freed.
+        "attention temporaries": attention_temporaries(work, block, target) - 2 * mlp_tensor,
     }
     if block.experts:  # at worst, every token chooses the same expert
         candidates["one expert's tensors"] = tokens * ((7 + extra_tensors) * block.expert_width + 2 * hidden) * itemsize
@@ -116,33 +118,39 @@ def _embedding(work: Workload, layout: Layout) -> Terms:
     return {"per-layer embedding temporaries": 6 * values * FP32_BYTES}
 
 
+def _has_fused_norms(work: Workload) -> bool:
+    return work.shape.family.rms_norms and not work.trains_base_weights
+
+
 def saved_per_token(work: Workload, block: Block, dtype: str, target: Target) -> int:
     """Return the bytes that autograd holds for one token in one block, from its forward until its backward pass."""
     return total(saved_terms(work, block, dtype, target))
 
 
 def saved_terms(work: Workload, block: Block, dtype: str, target: Target) -> Terms:
-    """Return the terms of `saved_per_token`. Norms and statistics are in fp32, whatever the number format."""
+    """Return the terms of `saved_per_token`. Statistics, and norms that are not fused, are always in fp32."""
     shape, family, itemsize = work.shape, work.shape.family, DTYPE_BYTES[dtype]
     norm_inputs = block.norms * shape.hidden
     statistics = 2 * block.norms + block.heads  # each norm's variance, and each head's log-sum-exp
     if family.qk_norm and not block.recurrent_state:
         norm_inputs += block.q_width + block.kv_width
         statistics += 2 * block.heads
+    normed_inputs = 0 if _has_fused_norms(work) and family.pre_norms else 2 * shape.hidden
     terms = {
-        "norm inputs": norm_inputs * FP32_BYTES,
+        "norm inputs": norm_inputs * (itemsize if _has_fused_norms(work) else FP32_BYTES),
         "statistics": statistics * FP32_BYTES,
-        "linear layers' inputs": (2 * shape.hidden + block.q_width) * itemsize,
+        "linear layers' inputs": (normed_inputs + block.q_width) * itemsize,
         "attention": _attention_saved_width(work, block, target) * itemsize,
         "LoRA's low-rank activations": len(block.linears()) * work.rank * itemsize,
     }
-    if family.gated_mlp:  # the gate, its activation and the up projection; their product is recomputed
-        terms["MLP"] = 3 * block.intermediate * itemsize
+    if family.gated_mlp:  # the gate and the up projection; the activation and the product are recomputed
+        terms["MLP"] = 2 * block.intermediate * itemsize
     else:  # the four steps of GPT-2's GELU, and the down projection's input
         terms["MLP"] = 5 * block.intermediate * itemsize
     if work.trains_base_weights:  # the gradient of a norm's weight needs the normalised values too
         terms["norm outputs"] = norm_inputs * FP32_BYTES
     if block.experts:
+        terms["experts' input"] = shape.hidden * itemsize
         terms["routing"] = (block.experts + 6 * block.active_experts) * FP32_BYTES
     if shape.per_layer_width:
         terms["per-layer input's gate"] = (shape.hidden + 2 * shape.per_layer_width // shape.layers) * itemsize

@@ -28,6 +28,10 @@ class Family:
 
     block_norms: int = 2
     """The number of norms in a block that are as wide as the hidden states."""
+    rms_norms: bool = True
+    """Those are RMS norms, which the engine fuses unless base weights are trained."""
+    pre_norms: bool = True
+    """A norm comes just before attention and the MLP, so their first linear layers need not save their input."""
     qk_norm: bool = False
     """Queries and keys are normalised before attention."""
     gated_mlp: bool = True
@@ -64,7 +68,7 @@ FAMILIES = {
     "qwen3_5_text": _QWEN3_5,
     "qwen3_5_moe": replace(_QWEN3_5, may_have_experts=True),
     "qwen3_5_moe_text": replace(_QWEN3_5, may_have_experts=True),
-    "olmo2": Family(qk_norm=True, ends_with_linear=False),
+    "olmo2": Family(pre_norms=False, qk_norm=True, ends_with_linear=False),
     "phi3": Family(fused_qkv=True, fused_gate_up=True),
     "gemma2": Family(block_norms=4, overflows_fp16=True, ends_with_linear=False),
     "gemma3": _GEMMA3,
@@ -73,7 +77,7 @@ FAMILIES = {
     "gemma4_text": _GEMMA4,
     "gemma4_unified": _GEMMA3,
     "gemma4_unified_text": _GEMMA3,
-    "gpt2": Family(gated_mlp=False, fused_qkv=True),
+    "gpt2": Family(rms_norms=False, gated_mlp=False, fused_qkv=True),
 }
 """The tested families, by the `model_type` in config.json."""
 WRAPPERS = {
@@ -84,7 +88,7 @@ WRAPPERS = {
 }
 """The tested classes that put a vision tower before a text model, each with the family that it takes by default."""
 _UNTRAINABLE_FAMILIES = {"gpt_oss": Family()}  # the catalogue lists these, so their parameters must be counted
-_UNKNOWN_FAMILY = _GEMMA3  # the safe guess: its block needs the most memory, and it avoids fp16
+_UNKNOWN_FAMILY = replace(_GEMMA3, rms_norms=False)  # the safe guess: it needs the most memory, and avoids fp16
 
 
 def family_of(model_type: str) -> Family:

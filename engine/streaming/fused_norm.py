@@ -7,7 +7,7 @@ is replaced only if it then agrees with the formula here. The gain is a constant
 
 import inspect
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -54,6 +54,23 @@ class _RmsNorm(torch.autograd.Function):
         along_x = (scratch @ ctx.gain).unsqueeze_(-1).mul_(reciprocal.square())
         grad_x = torch.mul(wide_grad, ctx.gain, out=scratch).addcmul_(wide_x, along_x, value=-1 / x.shape[-1])
         return grad_x.mul_(reciprocal).to(x.dtype), None
+
+
+class Normalised(NamedTuple):
+    """The factors of a norm's output, which is input * reciprocal * gain. Autograd holds them all already."""
+
+    input: Tensor
+    reciprocal: Tensor
+    gain: Tensor
+
+
+def find_norm(y: Tensor) -> Normalised | None:
+    """Return the factors of a fused norm's output, which a linear layer can save in its place at no cost."""
+    node: Any = y.grad_fn
+    if type(node).__name__ != f"{_RmsNorm.__name__}Backward":
+        return None
+    x, reciprocal = node.saved_tensors
+    return Normalised(x.detach(), reciprocal, node.gain)
 
 
 @torch.no_grad()

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 from trickletune.engine.hardware.integer_kernels import IntegerKernel
-from trickletune.engine.weights.int8 import Int8Matrix, Operand, rotate, round_rows_, scales_of
+from trickletune.engine.weights.int8 import Int8Matrix, Operand, rotate, round_to_int8_, scales_of
 from trickletune.engine.weights.int8_format import ROTATION_WIDTH
 from trickletune.engine.weights.matrices import Fetch
 
@@ -65,7 +65,7 @@ class IntegerMatmul:
     def _quantise(self, x: Tensor) -> _Quantised:
         rotated = rotate(x).float()
         scales = scales_of(rotated, self._kernel.largest)
-        return _Quantised(round_rows_(rotated, scales), scales)
+        return _Quantised(round_to_int8_(rotated, scales), scales)
 
     def _quantise_once(self, x: Tensor) -> _Quantised:
         """Quantise x, unless the last product did. The queries, keys and values share an input, as do gate and up."""

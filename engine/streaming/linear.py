@@ -5,12 +5,14 @@ arXiv:2106.09685) is fused into the same autograd function, so only the input an
 If the base weight is itself trained, its gradient is added in place.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from trickletune.engine.streaming.context import ActiveContext, BlockContext
+from trickletune.engine.streaming.fused_norm import Normalised, find_norm
 from trickletune.engine.streaming.gating import Activation, find_gating
 from trickletune.engine.streaming.matmul import DequantisingMatmul
 from trickletune.engine.weights.matrices import MasterMatrix, Matrix
@@ -52,7 +54,9 @@ class StreamedLinear:
         if rows is not None and mask is not None:
             mask = mask[rows]
         skip = self.skip_on_recompute and context.recomputing
-        call = _Call(self, mask, scale, skip, gating.activation if gating else None)
+        if norm := find_norm(x):
+            norm = norm._replace(input=_rows_of(norm.input, rows), reciprocal=_rows_of(norm.reciprocal, rows))
+        call = _Call(self, mask, scale, skip, gating.activation if gating else None, norm)
         if torch.is_grad_enabled():
             y: Tensor = _LoraLinear.apply(call, self.bias, a, b, *inputs)  # type: ignore[no-untyped-call]
         else:
@@ -81,6 +85,8 @@ class _Call(NamedTuple):
     """True if the output is not computed, although everything that the backward pass needs is saved."""
     activation: Activation | None
     """The gate's activation, if the input is a gated product."""
+    norm: Normalised | None
+    """The input's factors, if it is a fused norm's output. Norms are fused only while no base weight is trained."""
 
 
 def _output(
@@ -117,15 +123,17 @@ class _LoraLinear(torch.autograd.Function):
         ctx: Any, call: _Call, bias: Tensor | None, a: Tensor | None, b: Tensor | None, x: Tensor, *gated: Tensor
     ) -> Tensor:
         y, low_rank = _output(call, bias, a, b, x)
-        ctx.call = call._replace(mask=None)  # a saved tensor is freed by the backward pass, and an attribute is not
-        needs_x = low_rank is not None or isinstance(call.layer.matrix, MasterMatrix)
-        ctx.save_for_backward(low_rank, a, b, call.mask, x if needs_x and not gated else None, *gated)
+        ctx.call = call._replace(mask=None, norm=None)  # the backward pass frees saved tensors, but not attributes
+        saved_input: Sequence[Tensor | None] = call.norm or (x, None, None)
+        if gated or (low_rank is None and not isinstance(call.layer.matrix, MasterMatrix)):
+            saved_input = None, None, None
+        ctx.save_for_backward(low_rank, a, b, call.mask, *saved_input, *gated)
         return y
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        layer, _, scale, _, activation = ctx.call
-        matmul, (low_rank, a, b, mask, x, *gated) = layer.matmul, ctx.saved_tensors
+        layer, scale, activation = ctx.call.layer, ctx.call.scale, ctx.call.activation
+        matmul, (low_rank, a, b, mask, x, reciprocal, gain, *gated) = layer.matmul, ctx.saved_tensors
         if gated:
             gate, up = gated
             activated = activation.apply(gate)
@@ -139,7 +147,11 @@ class _LoraLinear(torch.autograd.Function):
         if low_rank is not None:
             grad_low_rank = (grad @ b.to(grad.dtype)).mul_(scale)
             grad_b = (grad.T @ low_rank).to(b.dtype).mul_(scale)
-            grad_a = (grad_low_rank.T @ (x if mask is None else x * mask)).to(a.dtype)
+            # A norm's other factors go on the thin sides of this product, so that its output is never made again.
+            by_token = grad_low_rank if gain is None else (grad_low_rank * reciprocal).to(x.dtype)
+            grad_a = (by_token.T @ (x if mask is None else x * mask)).to(a.dtype)
+            if gain is not None:
+                grad_a.mul_(gain)
             matmul.count(len(grad), b, b, a)
         del x  # so that its gradient can take a recomputed product's memory
         if any(ctx.needs_input_grad[4:]):

@@ -42,14 +42,23 @@ def rotate(x: Tensor) -> Tensor:
     return (x.reshape(-1, ROTATION_WIDTH) @ _hadamard(x.dtype, x.device)).view(rows, padded(columns))
 
 
-def scales_of(x: Tensor, largest: int) -> Tensor:
-    """Return the scale, (rows, 1), that brings each row's largest magnitude to `largest`."""
-    magnitude = torch.maximum(x.amax(1, keepdim=True), x.amin(1, keepdim=True).neg_())
+def _rotate_rows(x: Tensor) -> Tensor:
+    """Return H @ x as a new tensor. The rows are first padded to whole blocks."""
+    rows, columns = x.shape
+    if rows % ROTATION_WIDTH:
+        x = torch.nn.functional.pad(x, (0, 0, 0, padded(rows) - rows))
+    blocks = x.view(-1, ROTATION_WIDTH, columns)
+    return torch.bmm(_hadamard(x.dtype, x.device).expand(len(blocks), -1, -1), blocks).view(-1, columns)
+
+
+def scales_of(x: Tensor, largest: int, dim: int = 1) -> Tensor:
+    """Return the scale that brings the largest magnitude of each row, or with `dim` 0 of each column, to `largest`."""
+    magnitude = torch.maximum(x.amax(dim, keepdim=True), x.amin(dim, keepdim=True).neg_())
     return magnitude.div_(largest).clamp_min_(_SMALLEST_SCALE)
 
 
-def round_rows_(x: Tensor, scales: Tensor) -> Tensor:
-    """Return the fp32 rows in units of their scales, as int8. This overwrites `x`."""
+def round_to_int8_(x: Tensor, scales: Tensor) -> Tensor:
+    """Return the fp32 values in units of their scales, as int8. This overwrites `x`."""
     return x.mul_(scales.reciprocal()).round_().to(torch.int8)
 
 
@@ -137,16 +146,17 @@ def quantise_tile(matrix: Matrix, tile: range) -> Tensor:
         for first in range(0, rows, step):
             yield first, _read_rows(matrix, tile[first : first + step])
 
-    column_scales = torch.zeros(columns, 1)
+    column_scales = torch.zeros(1, columns)
     for first, piece in pieces():
         rotated = rotate(piece)
         row_scales = scales_of(rotated, _LARGEST_WEIGHT)
-        transposed.values[:, first : first + len(piece)] = round_rows_(rotated, row_scales).T
+        transposed.values[:, first : first + len(piece)] = round_to_int8_(rotated, row_scales).T
         transposed.scales[first : first + len(piece)] = row_scales[:, 0]
-        column_scales = torch.maximum(column_scales, scales_of(rotate(piece.T), _LARGEST_WEIGHT))
-    straight.scales[:columns] = column_scales[:, 0]
+        column_scales = torch.maximum(column_scales, scales_of(_rotate_rows(piece), _LARGEST_WEIGHT, dim=0))
+    straight.scales[:columns] = column_scales[0]
     for first, piece in pieces():
-        straight.values[first : first + padded(len(piece)), :columns] = round_rows_(rotate(piece.T), column_scales).T
+        rotated = _rotate_rows(piece)
+        straight.values[first : first + len(rotated), :columns] = round_to_int8_(rotated, column_scales)
     return raw
 
 
