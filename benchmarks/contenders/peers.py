@@ -10,8 +10,18 @@ import torch
 from datasets import Dataset
 from transformers import TrainerCallback
 
-from benchmarks.contenders.job import ALPHA, LINEARS, RANK, UNLEARNED, WARMUP, WEIGHT_DECAY, Job, Outcome, peak_gib, serve
-
+from benchmarks.contenders.job import (
+    ALPHA,
+    LINEARS,
+    RANK,
+    UNLEARNED,
+    WARMUP,
+    WEIGHT_DECAY,
+    Job,
+    Outcome,
+    peak_gib,
+    serve,
+)
 
 
 class Stopwatch(TrainerCallback):  # type: ignore[misc]

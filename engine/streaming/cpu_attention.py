@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
+from trickletune.engine.hardware.allocation import empty
 
 GroupLengths = Sequence[tuple[int, Sequence[int]]]
 """For each group of examples, the length of its shared prefix, and the length of the rest of each example."""
@@ -92,11 +93,13 @@ class _MergedAttention(torch.autograd.Function):
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, groups: GroupLengths, scale: float) -> Tensor:
         kernel = getattr(torch.ops.aten, _OPERATOR)
         _, heads, tokens, _ = q.shape
-        result = q.new_empty(1, tokens, heads, v.shape[-1])
+        result = empty(q, (1, tokens, heads, v.shape[-1]))
         out, lse = result.transpose(1, 2), torch.empty(1, tokens, heads).transpose(1, 2)  # lse is the log-sum-exp
         for call in _kernel_calls(groups, _FORWARD_CHUNK):
             rows, seen, is_prefix = call
-            part, part_lse = kernel(q[:, :, rows], k[:, :, seen], v[:, :, seen], 0.0, scale=scale, **call.causality(q.dtype))
+            part, part_lse = kernel(
+                q[:, :, rows], k[:, :, seen], v[:, :, seen], 0.0, scale=scale, **call.causality(q.dtype)
+            )
             if not is_prefix:
                 out[:, :, rows], lse[:, :, rows] = part, part_lse
             else:

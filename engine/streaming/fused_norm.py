@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from trickletune.engine.hardware.allocation import empty
 
 _FAR_ABOVE_EPSILON = 2.0**20
 
@@ -33,7 +34,7 @@ class FusedRmsNorm:
         wide = x.float()
         mean_square = torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square_().div_(x.shape[-1])
         reciprocal = mean_square.add_(self.epsilon).rsqrt_()
-        return (wide * reciprocal).mul_(self.gain).to(x.dtype), reciprocal
+        return torch.mul(wide, reciprocal, out=empty(wide)).mul_(self.gain).to(x.dtype), reciprocal
 
 
 class _RmsNorm(torch.autograd.Function):

@@ -13,13 +13,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from trickletune.engine.hardware.allocation import empty
 
 _NAME = "apply_rotary_pos_emb"
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor, backward: bool) -> Tensor:
     """Return the rotation of x, (1, heads, tokens, head_dim), or with `backward` its transpose."""
-    out = x * cos
+    out = torch.mul(x, cos, out=empty(x.transpose(1, 2)).transpose(1, 2))  # by token, as the projection's output is
     (x_low, x_high), (out_low, out_high), (sin_low, sin_high) = (each.chunk(2, -1) for each in (x, out, sin))
     if backward:
         out_low.addcmul_(x_high, sin_high)
@@ -42,7 +43,9 @@ class _Rotary(torch.autograd.Function):
         return _rotate(grad, cos, sin, backward=True), None, None
 
 
-def _apply(original: Callable[..., Any], q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *more: Any, **named: Any) -> Any:
+def _apply(
+    original: Callable[..., Any], q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *more: Any, **named: Any
+) -> Any:
     """Rotate the queries and the keys. Any unusual call, such as for part of each head, goes to the original."""
     if more or named or cos.shape[-1] != q.shape[-1] or cos.dtype != q.dtype:
         return original(q, k, cos, sin, *more, **named)

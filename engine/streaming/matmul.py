@@ -11,6 +11,7 @@ from typing import Protocol
 
 import torch
 from torch import Tensor
+from trickletune.engine.hardware.allocation import empty
 from trickletune.engine.hardware.integer_kernels import integer_kernel
 from trickletune.engine.hardware.kernels import by_onednn
 from trickletune.engine.hardware.probes import TORCH_DTYPES
@@ -38,7 +39,7 @@ class Blas:
     """torch's own product, on any device."""
 
     def product(self, x: Tensor, weight: Tensor) -> Tensor:
-        return x @ weight
+        return torch.mm(x, weight, out=empty(x, (len(x), weight.shape[1])))
 
     def write(self, out: Tensor, x: Tensor, weight: Tensor) -> None:
         torch.mm(x, weight, out=out)
@@ -130,7 +131,7 @@ class DequantisingMatmul:
             if len(tile) == matrix.shape[0]:
                 return self.product(x, tile.T if transposed else tile)
             if result is None:
-                result = x.new_empty(len(x), matrix.shape[0 if transposed else 1])
+                result = empty(x, (len(x), matrix.shape[0 if transposed else 1]))
             self.count(len(x), tile)
             if transposed:  # each tile gives some of the result's columns
                 self._kernel.write(result[:, rows], x, tile.T)

@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from trickletune.engine.hardware.allocation import empty
 from trickletune.engine.weights.checkpoint import Span
 from trickletune.engine.weights.int8_format import ROTATION_WIDTH, padded, stored_bytes
 from trickletune.engine.weights.mapping import read_span
@@ -36,10 +37,12 @@ def _hadamard(dtype: torch.dtype, device: torch.device) -> Tensor:
 
 def rotate(x: Tensor) -> Tensor:
     """Return x @ H as a new tensor, for x of (rows, columns). The columns are first padded to whole blocks."""
-    rows, columns = x.shape
+    columns = x.shape[1]
     if columns % ROTATION_WIDTH:
         x = torch.nn.functional.pad(x, (0, padded(columns) - columns))
-    return (x.reshape(-1, ROTATION_WIDTH) @ _hadamard(x.dtype, x.device)).view(rows, padded(columns))
+    rotated = empty(x)
+    torch.mm(x.reshape(-1, ROTATION_WIDTH), _hadamard(x.dtype, x.device), out=rotated.view(-1, ROTATION_WIDTH))
+    return rotated
 
 
 def _rotate_rows(x: Tensor) -> Tensor:

@@ -52,12 +52,16 @@ def convert(source: ModelSource, folder: Path, on_progress: Progress = no_progre
     meta_model = MetaModel(source)
     head = meta_model.locate(meta_model.head)
     # A router stays exact, since a small error there would choose another expert.
-    locations = [meta_model.locate(linear) for name, linear in linears_in(meta_model.blocks, "") if "router" not in name]
+    locations = [
+        meta_model.locate(linear) for name, linear in linears_in(meta_model.blocks, "") if "router" not in name
+    ]
     for experts in experts_in(meta_model.blocks):
         locations += [location for three in meta_model.locate_experts(experts) for location in three]
     matrices = {location: meta_model.matrix(location)[0] for location in (*locations, head)}
     steps = {location: rows_per_tile(matrix.shape[1], location == head) for location, matrix in matrices.items()}
-    sizes = {location: stored_bytes(each.shape[0], each.shape[1], steps[location]) for location, each in matrices.items()}
+    sizes = {
+        location: stored_bytes(each.shape[0], each.shape[1], steps[location]) for location, each in matrices.items()
+    }
     total, done = sum(sizes.values()), 0
     require_space(folder, total, "The int8 copy of the model")
 
