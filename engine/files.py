@@ -183,3 +183,8 @@ def version_of(path: Path) -> Version:
     """Return a file's times of change and its size."""
     status = path.stat()
     return status.st_mtime_ns, status.st_ctime_ns, status.st_size
+
+
+def versions_of(paths: Iterable[Path]) -> list[tuple[str, Version]]:
+    """Return each file's path and version, as the key of a cache that is stale once any of the files is edited."""
+    return [(str(path), version_of(path)) for path in paths]

@@ -22,7 +22,7 @@ from trickletune.engine.cache import build_once, cache_folder, cache_lock
 from trickletune.engine.data.formats.opening import KINDS, SUFFIXES
 from trickletune.engine.data.formats.records import MAX_FILE_BYTES
 from trickletune.engine.errors import UserError, shown_path
-from trickletune.engine.files import delete_folder, require_space
+from trickletune.engine.files import delete_folder, require_space, versions_of
 from trickletune.engine.units import MIB, size_text
 
 ARCHIVE_SUFFIXES = (".gz", ".zip")
@@ -41,11 +41,10 @@ def unpacked(path: Path) -> Path:
     """Return the file inside a .gz, or a folder with the content of a .zip or a .tar.gz."""
     if not path.is_file():
         raise UserError(f"There is no file at {shown_path(path)}. Check the path, or add the file again.")
-    status = path.stat()
-    if not status.st_size:
+    [(name, (modified, changed, size))] = versions_of([path.absolute()])
+    if not size:
         raise UserError(f"{path.name} is empty. Choose a file with examples in it.")
-    version = [os.fspath(path.absolute()), status.st_size, status.st_mtime_ns, status.st_ctime_ns, SUFFIXES]
-    folder = build_once(cache_folder(_CACHE, version), partial(_unpack, path))
+    folder = build_once(cache_folder(_CACHE, [name, size, modified, changed, SUFFIXES]), partial(_unpack, path))
     os.utime(folder)  # marks it as the most recently used
     return folder / _legal_name(path.stem) if _holds_one_file(path) else folder
 

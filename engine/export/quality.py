@@ -17,7 +17,7 @@ from typing import NamedTuple
 from trickletune.engine.app_files import read_cache_file
 from trickletune.engine.cache import cache_folder
 from trickletune.engine.export.request import ADAPTER_IN_GGUF, Findings
-from trickletune.engine.files import version_of
+from trickletune.engine.files import versions_of
 from trickletune.engine.runs.result import Result
 from trickletune.engine.units import size_text
 
@@ -58,8 +58,7 @@ class Measurements:
 def measurements_file(result: Result) -> Path:
     """Return where the app's cache keeps a result's measurements, so that none is made twice."""
     files = sorted(path for path in result.tuned_weights.rglob("*") if path.is_file())
-    versions = [(str(path), version_of(path)) for path in files]
-    return cache_folder("export-losses", versions) / "losses.json"
+    return cache_folder("export-losses", versions_of(files)) / "losses.json"
 
 
 def stored_measurements(result: Result) -> Measurements | None:

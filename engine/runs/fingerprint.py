@@ -13,7 +13,7 @@ from trickletune.engine.app_files import read_app_file
 from trickletune.engine.cache import cache_folder
 from trickletune.engine.data.earlier import run_that_made
 from trickletune.engine.errors import UserError
-from trickletune.engine.files import version_of, write_json
+from trickletune.engine.files import versions_of, write_json
 from trickletune.engine.paths import stored_path
 from trickletune.engine.runs.folder import Run
 from trickletune.engine.runs.lineage import note_if_derived
@@ -126,7 +126,7 @@ def require_unchanged(run: Run, folder: Path, on_progress: Progress = no_progres
 
 def _match_marker(folder: Path, checksums: dict[str, str]) -> Path:
     """Return a file in the app's cache, which exists if the model's files as they are now have had these checksums."""
-    versions = [(str(path), version_of(path)) for path in files_of(folder)]
+    versions = versions_of(files_of(folder))
     return cache_folder("checked", [versions, sorted(checksums.items())]) / "matched.txt"
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from trickletune.engine.cache import build_once, cache_folder
-from trickletune.engine.files import file_digests, version_of
+from trickletune.engine.files import file_digests, versions_of
 from trickletune.engine.tasks import Progress, no_progress
 from trickletune.engine.weights.checkpoint import Span
 from trickletune.engine.weights.gguf.config import gguf_config
@@ -46,7 +46,7 @@ class GgufSource:
     def small_files(self) -> Path:
         """A folder in the app's cache with the header's config, tokenizer and template, as transformers keeps them."""
         self.config()  # which refuses a file that is no language model
-        files = [(str(path), version_of(path)) for path in self._named_files().values()]
+        files = versions_of(self._named_files().values())
         # Ollama prompts some models by their name, so copies that share all their files can still differ.
         settings = self.ollama and [self.name, self.ollama.parameters, self.ollama.description]
         folder = cache_folder("gguf", [SMALL_FILES_VERSION, files, settings])
