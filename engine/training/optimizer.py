@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from bitsandbytes.optim import AdamW8bit
-from torch import nn
+from torch import Tensor, nn
 from trickletune.engine.planning.layout import Layout
 from trickletune.engine.settings import Settings
 from trickletune.engine.weights.checkpoint import read_header
@@ -47,24 +47,29 @@ class Optimizer:
             {"params": [by_name[name] for name in named if name not in undecayed]},
             {"params": [by_name[name] for name in named if name in undecayed], "weight_decay": 0.0},
         ]
+        # The state is made now, so that the first update's peak is like any other's.
         if layout.optimizer == "adamw8bit":
             self._adam = AdamW8bit(groups, weight_decay=settings.weight_decay)
+            self.step(0.0)  # which changes nothing
+            for state in self._adam.state.values():
+                state["step"] = 0
         else:  # fused, because the default on a GPU makes a temporary as large as all of them
             self._adam = torch.optim.AdamW(groups, weight_decay=settings.weight_decay, fused=True)
-        # A step that changes nothing makes the state now, so that the first update's peak is like any other's.
-        self.step(0.0)
-        for state in self._adam.state.values():
-            state["step"] *= 0
+            for parameter in self._stepped:
+                moments = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
+                self._adam.state[parameter] = {"step": torch.zeros((), device=parameter.device), **moments}
 
     def step(self, rate: float, loss_scale: float = 1.0) -> float:
         """Apply and clear the gradients, and return their norm. If it is not finite, only clear them."""
-        gradients = [parameter.grad for parameter in self._parameters if parameter.grad is not None]
+        gradients = _gradients(self._parameters)
         norm = float(torch.nn.utils.get_total_norm(gradients)) / loss_scale
         if math.isfinite(norm):
             factor = (min(1.0, self._clip / (norm + 1e-6)) if self._clip else 1.0) / loss_scale
-            for stepped, gradient in zip(self._stepped, gradients, strict=True):
-                assert stepped.grad is not None
-                stepped.grad.copy_(gradient.mul_(factor))
+            if factor != 1:
+                torch._foreach_mul_(gradients, factor)
+            if self._on_host:
+                for on_host, gradient in zip(_gradients(self._stepped), gradients, strict=True):
+                    on_host.copy_(gradient)
             for group in self._adam.param_groups:
                 group["lr"] = rate
             self._adam.step()
@@ -75,9 +80,7 @@ class Optimizer:
         return norm
 
     def clear(self) -> None:
-        for parameter in self._parameters:
-            assert parameter.grad is not None
-            parameter.grad.zero_()
+        torch._foreach_zero_(_gradients(self._parameters))
 
     def save(self, path: Path) -> None:
         """Write the state a tensor at a time, so that saving needs no memory of its own."""
@@ -97,6 +100,12 @@ class Optimizer:
             value = read_span(span).to(parameters[name].device)
             # bitsandbytes counts its steps in a plain integer, and torch in a tensor.
             self._adam.state[parameters[name]][part] = int(value) if span.dtype == "I64" else value
+
+
+def _gradients(parameters: Collection[nn.Parameter]) -> list[Tensor]:
+    gradients = [gradient for parameter in parameters if (gradient := parameter.grad) is not None]
+    assert len(gradients) == len(parameters)
+    return gradients
 
 
 @dataclass

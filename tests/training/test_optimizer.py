@@ -44,3 +44,21 @@ def test_a_gradient_that_is_not_finite_is_dropped():
 def test_schedules(schedule, expected):
     settings = Settings(model="m", lr=1, warmup=0.3, schedule=schedule)
     assert [learning_rate(settings, step, 6) for step in range(1, 7)] == pytest.approx(expected, abs=1e-6)
+
+
+@pytest.mark.parametrize("size", [1e-3, 10])  # unclipped, and clipped
+def test_steps_are_bit_for_bit_those_of_torchs_own_clipping_and_adamw(size):
+    torch.manual_seed(0)
+    settings = Settings(model="m", clip=1, weight_decay=0.1)
+    ours = {name: torch.nn.Parameter(torch.randn(shape)) for name, shape in (("a", (4, 33)), ("b", (17, 4)))}
+    theirs = [torch.nn.Parameter(parameter.detach().clone()) for parameter in ours.values()]
+    optimizer, adam = Optimizer(ours, settings, Layout()), torch.optim.AdamW(theirs, 0.01, weight_decay=0.1, fused=True)
+    for _ in range(3):
+        for own, other in zip(ours.values(), theirs, strict=True):
+            other.grad = own.grad.add_(torch.randn_like(own) * size).clone()
+        norm = float(torch.nn.utils.get_total_norm([other.grad for other in theirs]))
+        for other in theirs:
+            other.grad *= min(1.0, 1 / (norm + 1e-6))
+        adam.step()
+        assert optimizer.step(0.01) == norm
+    torch.testing.assert_close(list(ours.values()), theirs, rtol=0, atol=0)
