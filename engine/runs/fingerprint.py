@@ -10,7 +10,7 @@ from pathlib import Path, PurePath
 
 from pydantic import BaseModel
 from trickletune.engine.app_files import read_app_file
-from trickletune.engine.cache import cache_folder
+from trickletune.engine.cache import recall, remember
 from trickletune.engine.data.earlier import run_that_made
 from trickletune.engine.errors import UserError
 from trickletune.engine.files import versions_of, write_json
@@ -22,6 +22,8 @@ from trickletune.engine.weights.finding import fetch_model, local_path, recorded
 from trickletune.engine.weights.names import ollama_name
 from trickletune.engine.weights.ollama_store import PREFIX, find_in_ollama
 from trickletune.engine.weights.source import files_of, open_source
+
+_CACHE = "checked"
 
 
 class _Fingerprint(BaseModel):
@@ -99,7 +101,8 @@ def model_folder(run: Run, on_progress: Progress = no_progress) -> Path:
 
 def check_model(run: Run, folder: Path, on_progress: Progress) -> dict[str, str]:
     """Return the checksum of each of the model's files, and refuse the model if they differ from the recorded ones."""
-    checksums = open_source(folder).fingerprint(on_progress)
+    key, checksums = _checksums_key(folder), open_source(folder).fingerprint(on_progress)
+    remember(_CACHE, key, checksums)
     if changed := _changed_files(_recorded(run), checksums):
         place, remedy = str(folder), "Put the original files back, or start a new run."
         if name := ollama_name(str(folder)):
@@ -117,23 +120,13 @@ def check_model(run: Run, folder: Path, on_progress: Progress) -> dict[str, str]
 
 def require_unchanged(run: Run, folder: Path, on_progress: Progress = no_progress) -> None:
     """Refuse a model that has changed, without reading it again if its files are untouched since they last matched."""
-    if (recorded := _recorded(run)) is None:
-        return
-    if not (marker := _match_marker(folder, recorded.files)).exists():
+    if (recorded := _recorded(run)) and recall(_CACHE, _checksums_key(folder)) != recorded.files:
         check_model(run, folder, on_progress)
-        _leave(marker)
 
 
-def _match_marker(folder: Path, checksums: dict[str, str]) -> Path:
-    """Return a file in the app's cache, which exists if the model's files as they are now have had these checksums."""
-    versions = versions_of(files_of(folder))
-    return cache_folder("checked", [versions, sorted(checksums.items())]) / "matched.txt"
-
-
-def _leave(marker: Path) -> None:
-    with suppress(OSError):  # it only saves time later
-        marker.parent.mkdir(parents=True, exist_ok=True)
-        marker.write_text("A model's files matched a run's checksums.\n", encoding="utf-8")
+def _checksums_key(folder: Path) -> object:
+    """Return the key under which the checksums of the model's files, as they are now, are remembered."""
+    return versions_of(files_of(folder))
 
 
 def _require_the_adapters_weights(run: Run, checksums: dict[str, str]) -> None:
@@ -162,12 +155,16 @@ def _changed_files(recorded: _Fingerprint | None, checksums: dict[str, str]) -> 
 
 
 def pin_model(run: Run, folder: Path, on_progress: Progress) -> None:
-    """Record the model's checksums the first time, and insist on them afterwards."""
-    checksums = check_model(run, folder, on_progress)
-    if _recorded(run) is None:
+    """Record the model's checksums the first time, and insist on them afterwards.
+
+    A new run takes the remembered checksums of files that are untouched since they were read. A resumed one reads them.
+    """
+    if _recorded(run):
+        checksums = check_model(run, folder, on_progress)
+    else:
+        checksums = recall(_CACHE, _checksums_key(folder)) or check_model(run, folder, on_progress)
         _require_the_adapters_weights(run, checksums)
     write_json(run.fingerprint_file, _Fingerprint(folder=str(folder), files=checksums).model_dump())
-    _leave(_match_marker(folder, checksums))
 
 
 def relocate_model(run: Run, model: str, on_progress: Progress = no_progress) -> None:

@@ -23,6 +23,8 @@ _CACHES = {
     "nf4": "4-bit copies of models",
     "gguf": "Tokenizers and configs of GGUF models",
     "checked": "Records of checked models",
+    "self-checks": "Records of passed self-checks",
+    "imports": "Indexes of transformers' models",
     "export-losses": "Measured losses of exports",
     "tokens": "Prepared examples",
     "datasets": "Downloaded data sets",
