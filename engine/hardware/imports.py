@@ -1,7 +1,11 @@
-"""Importing torch, transformers and PEFT with less work for Python's garbage collector.
+"""Imports torch and transformers in half of the usual time, for a process that the engine has to itself.
 
-They create a great many objects that live as long as the process. By default the collector walks through all of them
-several times during the import, and again at each full collection and at exit.
+- The libraries create a great many objects that live as long as the process. By default the garbage collector walks
+  through all of them several times during the import, and again at each full collection and at exit.
+- Nothing is compiled or sharded here, so torch's Dynamo, FSDP and DTensor are left out.
+- transformers' index of its models comes from a cache.
+
+These changes last as long as the process, so a user's own script or notebook must never make them.
 """
 
 import gc
@@ -9,10 +13,14 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import ModuleType
 
+from trickletune.engine.hardware.import_hooks import after_import
 from trickletune.engine.hardware.process import prepare_for_torch, set_mps_watermark
+from trickletune.engine.hardware.transformers_index import cache_index
+from trickletune.engine.hardware.without_dynamo import stub_dynamo
 
-_WITHOUT_FULL_COLLECTIONS = (5000, 10, 10**6)  # young garbage is still collected, so this costs no memory
+_YOUNG_COLLECTIONS_ONLY = (5000, 10**6, 10**6)  # young garbage is still collected, so this costs no memory
 
 
 def hide_gpus_from(device: str) -> None:
@@ -37,10 +45,21 @@ def importing_torch(device: str = "cpu", budget: int | None = None) -> Iterator[
         yield
         return
     hide_gpus_from(device)
+    after_import("torch", stub_dynamo)
+    after_import("transformers.utils.import_utils", _lighten_transformers)
     thresholds = gc.get_threshold()
-    gc.set_threshold(*_WITHOUT_FULL_COLLECTIONS)
+    gc.set_threshold(*_YOUNG_COLLECTIONS_ONLY)
     try:
         yield
     finally:
         gc.freeze()
         gc.set_threshold(*thresholds)
+
+
+def _lighten_transformers(import_utils: ModuleType) -> None:
+    """Cache transformers' index, and have it work as on a build of torch without `torch.distributed`.
+
+    The engine's own data parallelism asks torch directly, and so still finds it.
+    """
+    cache_index(import_utils)
+    vars(import_utils)["is_torch_distributed_available"] = lambda: False

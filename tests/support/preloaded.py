@@ -3,12 +3,14 @@
 import gc
 from importlib import import_module
 
-from trickletune.engine.hardware.process import prepare_for_torch
+from trickletune.engine.hardware.imports import importing_torch
 
 import_module("trickletune.engine.cli")
-prepare_for_torch()
-import_module("trickletune.engine.streaming.opening")
-import_module("trickletune.engine.training.loop")
-import_module("transformers.models.llama.modeling_llama")
-import_module("transformers.models.auto.tokenization_auto")
+with importing_torch("auto"):
+    import_module("trickletune.engine.streaming.opening")
+    import_module("trickletune.engine.training.loop")
+    import_module("transformers.models.llama.modeling_llama")
+    import_module("transformers.models.auto.tokenization_auto")
+    import_module("peft")
+    import_module("torch._dynamo.eval_frame")  # as the self-check does, which every test's empty app folder needs
 gc.freeze()  # a collection in a fork would otherwise copy every page that holds an object

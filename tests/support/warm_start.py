@@ -44,7 +44,8 @@ class WarmProcess:
         context.set_forkserver_preload([_PRELOADED])
         details = (arguments, dict(os.environ), cwd or Path.cwd(), stdout, stderr)
         self._process = context.Process(target=_run_command, args=details)
-        with mock.patch.dict(os.environ, PYTHONPATH=str(_ROOT)):  # the first start launches the fork server
+        # The first start launches the fork server, which must leave nothing in that one test's app folder.
+        with mock.patch.dict(os.environ, PYTHONPATH=str(_ROOT), TRICKLETUNE_HOME=os.devnull):
             self._process.start()
         self.args, self.pid = arguments, self._process.pid
         self.kill, self.terminate = self._process.kill, self._process.terminate
