@@ -1,26 +1,24 @@
-"""The LoRA adapter. PEFT creates and names a new one's parameters; the engine only computes with them."""
+"""The LoRA adapter, whose parameters have the names and the initial values that PEFT would give them.
+
+PEFT reads and writes an adapter's config. It is imported only then, so that a new run's first update does not wait.
+"""
 
 import copy
+import math
 import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from peft import LoraConfig, get_peft_model
-from peft.tuners.lora import LoraLayer
-from peft.utils.other import TrainableTokensWrapper
 from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 from trickletune.engine.planning.adapters import KEY_PREFIX, ROWS_KEY, WEIGHTS_FILE, is_attention, lora_keys, mismatch
 from trickletune.engine.streaming.embeddings import Lora, TrainedRows
-from trickletune.engine.streaming.saved_adapter import Placement
 from trickletune.engine.weights.checkpoint import read_header
 from trickletune.engine.weights.mapping import read_span
 from trickletune.engine.weights.meta_model import MetaModel, Unsupported, experts_in, linears_in
-
-_NAME = "default"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,37 +50,42 @@ class Adapter:
         self._carried: dict[str, Tensor] = {}
         torch.manual_seed(spec.seed)
         self._config = self._continue(meta_model, spec.saved) if spec.saved else self._create(meta_model, spec)
-        self._config.lora_dropout = spec.dropout
+        """PEFT's config of a continued adapter, or the arguments for a new one's."""
+        if meta_model.tied and (shared := self.rows.get(meta_model.model.get_input_embeddings())):
+            self.rows.setdefault(meta_model.head, shared)
 
-    def _create(self, meta_model: MetaModel, spec: AdapterSpec) -> Any:
-        """Have PEFT make a new adapter's parameters, and return its config."""
-        linears = dict(linears_in(meta_model.blocks, meta_model.blocks_name))
-        config = _new_config(meta_model, spec, list(linears))
-        config.fan_in_fan_out = any(isinstance(linear, Conv1D) for linear in linears.values())
-        peft_model = get_peft_model(meta_model.model, config).eval()
-        for name, layer in meta_model.model.named_modules():
-            if isinstance(layer, LoraLayer):
-                a, b = (part[_NAME].to(self._device, torch.float32).weight for part in (layer.lora_A, layer.lora_B))
-                self.parameters |= zip(lora_keys(name), (a.requires_grad_(), b.requires_grad_()), strict=True)
-                self._loras[name] = Lora(a, b, layer.scaling[_NAME])
-        for name, wrapper in meta_model.model.named_modules():
-            if isinstance(wrapper, TrainableTokensWrapper):
-                self._take_rows(meta_model, name, wrapper)
-        return peft_model.peft_config[_NAME]
-
-    def _take_rows(self, meta_model: MetaModel, name: str, wrapper: Any) -> None:
-        """Start a table's trainable rows from their stored values, which PEFT took from the placeholder."""
-        layer = wrapper.token_adapter
-        table, values, ids = layer.base_layer, layer.trainable_tokens_delta[_NAME], layer.token_indices[_NAME]
-        wrapper.forward = table.__call__  # PEFT's own would copy the whole table
-        if not layer.tied_adapter:
-            stored, _ = meta_model.matrix(meta_model.locate(table))
-            rows = nn.Parameter(stored.gather(ids).to(self._device, torch.float32))
-            values = layer.trainable_tokens_delta[_NAME] = self.parameters[KEY_PREFIX + name + ROWS_KEY] = rows
-        self.rows[table] = TrainedRows(values, ids, len(table.weight))
+    def _create(self, meta_model: MetaModel, spec: AdapterSpec) -> dict[str, Any]:
+        """Make a new adapter's parameters, and return the arguments for its config."""
+        linears = _adapted_linears(meta_model, spec)
+        scale = spec.alpha / (math.sqrt(spec.rank) if spec.rslora else spec.rank)
+        for name, linear in linears.items():
+            location = meta_model.locate(linear)
+            outputs, inputs = location.shape[::-1] if location.transposed else location.shape
+            a, b = (nn.Parameter(each.to(self._device)) for each in _initial_values(inputs, outputs, spec.rank))
+            self.parameters |= zip(lora_keys(name), (a, b), strict=True)
+            self._loras[name] = Lora(a, b, scale)
+        tables = [meta_model.model.get_input_embeddings(), *([] if meta_model.tied else [meta_model.head])]
+        for table, name in meta_model.names.items():  # in the model's order, in which the gradients' norms are summed
+            if spec.tokens and table in tables:
+                stored, _ = meta_model.matrix(meta_model.locate(table))
+                rows = nn.Parameter(stored.gather(list(spec.tokens)).to(self._device, torch.float32))
+                self.parameters[KEY_PREFIX + name + ROWS_KEY] = rows
+                self.rows[table] = TrainedRows(rows, spec.tokens, stored.shape[0])
+        token_rows = {meta_model.names[table]: list(spec.tokens) for table in tables}
+        return {
+            "task_type": "CAUSAL_LM",
+            "r": spec.rank,
+            "lora_alpha": int(spec.alpha) if spec.alpha == int(spec.alpha) else spec.alpha,
+            "use_rslora": spec.rslora,
+            "target_modules": _target_modules(meta_model, linears),
+            "fan_in_fan_out": any(isinstance(linear, Conv1D) for linear in linears.values()),
+            "trainable_token_indices": token_rows if spec.tokens else None,
+        }
 
     def _continue(self, meta_model: MetaModel, folder: Path) -> Any:
         """Take a saved adapter's parameters under its own keys, and return its config. It is saved as it came."""
+        from trickletune.engine.streaming.saved_adapter import Placement
+
         placement = Placement(folder, meta_model)
         placement.require_the_models_tables()
         for layer in placement.layers:
@@ -95,8 +98,6 @@ class Adapter:
         for key, table, ids in placement.rows:
             vocabulary, hidden = meta_model.locate(table).shape
             self.rows[table] = TrainedRows(self._add_parameter(key, (len(ids), hidden)), ids, vocabulary)
-        if meta_model.tied and (shared := self.rows.get(meta_model.model.get_input_embeddings())):
-            self.rows.setdefault(meta_model.head, shared)
         self.load(folder)
         placement.config.init_lora_weights = True  # loading it needs none of the data that some others do
         return placement.config
@@ -120,34 +121,47 @@ class Adapter:
 
     def save(self, folder: Path, base_model: str) -> None:
         """Write the adapter as PEFT does, naming the model that it belongs to."""
-        config = copy.copy(self._config)
-        config.base_model_name_or_path, config.inference_mode = base_model, True
+        from peft import LoraConfig
+
+        config = LoraConfig(**self._config) if isinstance(self._config, dict) else copy.copy(self._config)
+        config.base_model_name_or_path, config.inference_mode, config.lora_dropout = base_model, True, self.dropout
         config.save_pretrained(str(folder))
         tensors = {key: parameter.detach().cpu() for key, parameter in self.parameters.items()}
         save_file(tensors | self._carried, folder / WEIGHTS_FILE, {"format": "pt"})
 
 
-def _new_config(meta_model: MetaModel, spec: AdapterSpec, linears: list[str]) -> Any:
-    """Return PEFT's config for a new adapter on some of these linear layers."""
-    inner = {name: name.removeprefix(f"{meta_model.blocks_name}.").partition(".")[2] for name in linears}
+def _initial_values(inputs: int, outputs: int, rank: int) -> tuple[Tensor, Tensor]:
+    """Return a layer's A, (rank, inputs), and its B, (outputs, rank), with PEFT's values for the generator's state.
+
+    PEFT builds both as linear layers, which draws random values for each. It then draws A again, and zeroes B.
+    """
+    a, b = nn.Linear(inputs, rank, bias=False), nn.Linear(rank, outputs, bias=False)
+    a.reset_parameters()
+    return a.weight.detach(), b.weight.detach().zero_()
+
+
+def _inside_block(meta_model: MetaModel, name: str) -> str:
+    return name.removeprefix(f"{meta_model.blocks_name}.").partition(".")[2]
+
+
+def _adapted_linears(meta_model: MetaModel, spec: AdapterSpec) -> dict[str, nn.Module]:
+    """Return the linear layers that a new adapter changes, by name and in the model's order."""
     # To PEFT, the names of an MLP's layers would mean the fused experts too.
     everywhere = spec.targets == "all" and not any(experts_in(meta_model.blocks))
-    wanted = {name: path for name, path in inner.items() if everywhere or is_attention(path)}
+    linears = linears_in(meta_model.blocks, meta_model.blocks_name)
+    wanted = {name: linear for name, linear in linears if everywhere or is_attention(_inside_block(meta_model, name))}
     if not wanted:
         raise Unsupported(meta_model.model_type, "it has no linear layers of the chosen kind")
-    # Plain names, such as q_proj, are what other tools expect. A pattern is for when they would match too much.
-    leaves = {name.rpartition(".")[2] for name in wanted}
-    exact = {name for name in meta_model.names.values() if name.rpartition(".")[2] in leaves} == wanted.keys()
-    pattern = rf"{re.escape(meta_model.blocks_name)}\.\d+\.({'|'.join(map(re.escape, sorted(set(wanted.values()))))})"
-    tables = [meta_model.model.get_input_embeddings()]
-    if not meta_model.tied:
-        tables.append(meta_model.head)
-    token_rows = {meta_model.names[table]: list(spec.tokens) for table in tables}
-    return LoraConfig(
-        trainable_token_indices=token_rows if spec.tokens else None,
-        task_type="CAUSAL_LM",
-        r=spec.rank,
-        lora_alpha=int(spec.alpha) if spec.alpha == int(spec.alpha) else spec.alpha,
-        use_rslora=spec.rslora,
-        target_modules=sorted(leaves) if exact else pattern,
-    )
+    return wanted
+
+
+def _target_modules(meta_model: MetaModel, linears: dict[str, nn.Module]) -> list[str] | str:
+    """Return the `target_modules` with which PEFT finds exactly these layers.
+
+    Plain names, such as q_proj, are what other tools expect. A pattern is for when they would match too much.
+    """
+    leaves = {name.rpartition(".")[2] for name in linears}
+    if {name for name in meta_model.names.values() if name.rpartition(".")[2] in leaves} == linears.keys():
+        return sorted(leaves)
+    paths = sorted({_inside_block(meta_model, name) for name in linears})
+    return rf"{re.escape(meta_model.blocks_name)}\.\d+\.({'|'.join(map(re.escape, paths))})"

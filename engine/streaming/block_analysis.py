@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
+from trickletune.engine.hardware.kernels import one_thread
 from trickletune.engine.streaming.attention import Segments
 from trickletune.engine.streaming.model_forward import BlockCall, stubbed
 from trickletune.engine.weights.meta_model import experts_in
@@ -34,6 +35,7 @@ class _AttentionCounter:
         return key, value
 
 
+@one_thread()
 def analyse_block(block: nn.Module, linears: Collection[nn.Module], hidden: Tensor, call: BlockCall) -> BlockAnalysis:
     """Trace the block on a few tokens. Then make its last layer return NaN, and see whether a gradient notices."""
     widths = {linear: _outputs(linear) for linear in linears} | dict.fromkeys(experts_in(block), hidden.shape[-1])

@@ -4,12 +4,14 @@ import math
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from accelerate import init_empty_weights
 from torch import nn
+from torch.overrides import TorchFunctionMode
 from transformers import (
     CONFIG_MAPPING,
     MODEL_FOR_CAUSAL_LM_MAPPING,
@@ -64,13 +66,25 @@ def auto_class(config: Any) -> Any:
     return AutoModelForCausalLM if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING else AutoModelForImageTextToText
 
 
+class _WithoutRandomValues(TorchFunctionMode):
+    """Skips filling meta tensors with random values. They hold none, and torch emulates that slowly, in Python."""
+
+    FILLS = ("normal_", "kaiming_uniform_")  # by name, because transformers swaps the functions of `torch.nn.init`
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
+        kwargs = kwargs or {}
+        if getattr(func, "__name__", None) in self.FILLS and (tensor := args[0] if args else kwargs["tensor"]).is_meta:
+            return tensor
+        return func(*args, **kwargs)
+
+
 def build_empty(config: Any, dtype: torch.dtype, attention: str) -> Any:
     """Build the model with its parameters on the meta device. Buffers, such as rotary frequencies, are real."""
     chosen: str | dict[str, str] = attention
     if "text_config" in config.sub_configs:  # some vision towers know only transformers' own kinds of attention
         by_part = {name: "eager" for name in config.sub_configs if getattr(config, name, None)}
         chosen = by_part | {"": attention, "text_config": attention}
-    with init_empty_weights(include_buffers=False):
+    with init_empty_weights(include_buffers=False), _WithoutRandomValues():
         model = auto_class(config).from_config(config, dtype=dtype, attn_implementation=chosen, trust_remote_code=False)
     return model.eval().requires_grad_(False)
 
@@ -125,9 +139,6 @@ class MetaModel:
         self.names: dict[nn.Module, str] = {module: name for name, module in self.model.named_modules()}
         self.head: nn.Module = self.model.get_output_embeddings()
         self._own_names = self.model.state_dict()
-        self._renamings = [
-            each for each in get_model_conversion_mapping(self.model) if isinstance(each, WeightRenaming)
-        ]
         self.files = self.source.tensors()
         """The stored tensors, by the keys that the files give them."""
         self.keys = self._match(self.files)
@@ -139,6 +150,11 @@ class MetaModel:
         """Each name of a tied pair, and its partner. Either one may be the stored one."""
         self.spans = self._with_tied(self.stored)
         """Like `stored`, but with both names of a tied pair."""
+
+    @cached_property
+    def _renamings(self) -> list[WeightRenaming]:
+        """transformers' renamings for this model. Few checkpoints need any, and asking builds every family's."""
+        return [each for each in get_model_conversion_mapping(self.model) if isinstance(each, WeightRenaming)]
 
     def _with_tied(self, spans: dict[str, Span]) -> dict[str, Span]:
         return {partner: spans[name] for name, partner in self.tied.items() if name in spans} | spans
