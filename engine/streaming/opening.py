@@ -18,6 +18,7 @@ from trickletune.engine.planning.stages import training_stages
 from trickletune.engine.spec import RunSpec
 from trickletune.engine.streaming.adapter import AdapterSpec
 from trickletune.engine.streaming.autotuner import Autotuner
+from trickletune.engine.streaming.check_record import CheckRecord, PassedCheck
 from trickletune.engine.streaming.devices import Device, open_device
 from trickletune.engine.streaming.master_weights import MasterSpec
 from trickletune.engine.streaming.model import StreamedModel, Trainable, measure_weights
@@ -41,6 +42,16 @@ class Opened(NamedTuple):
     """The measured size of this process before any weights were loaded."""
 
 
+class _Checked(NamedTuple):
+    """The self-check's result, and how it bears on the size of this process."""
+
+    error: float = 0.0
+    kernel_bytes: int = 0
+    """What the check has left in oneDNN's kernel cache, which the memory model counts by itself."""
+    least_bytes: int = 0
+    """The size that the process would have if a check that was on record had been run."""
+
+
 def open_model(planner: Planner, model_source: Path | ModelSource, observer: Observer, frozen: bool = False) -> Opened:
     """Run the self-check, convert the weights if the method needs that, and open the model with its checkpoint.
 
@@ -50,7 +61,7 @@ def open_model(planner: Planner, model_source: Path | ModelSource, observer: Obs
     source, target, first_plan = open_source(model_source), planner.target, planner.require_fit()
     first, generating = planner.resolve(first_plan), frozen or bool(planner.reply_tokens)
     device = _open_device(planner)
-    matmul, kernel_bytes = _choose_matmul(planner, first_plan), 0
+    matmul, checked = _choose_matmul(planner, first_plan), _Checked()
     if not generating:
         phase(observer, "check", "Checking the engine against transformers")
         variant = Variant(
@@ -61,21 +72,16 @@ def open_model(planner: Planner, model_source: Path | ModelSource, observer: Obs
             dtype=first_plan.layout.dtype,
             matmul=matmul,
         )
-        error = self_check(source, device, variant)
+        checked = _check_once(source, device, variant)
         check_stored_types(source, device, variant.dtype)
-        if variant.dtype != "fp32":
-            before = _bytes_in_use()
-            check_16_bits(source, device, variant)
-            if target.traits.is_cpu:  # the check fills oneDNN's kernel cache, which the memory model counts by itself
-                kernel_bytes = min(max(0, _bytes_in_use() - before), KERNEL_CACHE_BYTES)
-        observer.emit(SelfCheckPassed(error=error))
+        observer.emit(SelfCheckPassed(error=checked.error))
     if first.method.quantises_base:
         converting = phase(observer, "convert", "Shrinking the model to 4 bits (once for each model)")
         source = cached_nf4(source, first.settings.quantize_head, converting)
 
     phase(observer, "load", "Opening the model")
     measured = measure_weights(source, first.trained_weights if generating else None)
-    library_bytes = _bytes_in_use() - kernel_bytes + _STILL_TO_LOAD
+    library_bytes = max(_bytes_in_use() - checked.kernel_bytes, checked.least_bytes) + _STILL_TO_LOAD
     planner = replace(
         planner,
         settings=replace(planner.settings, matmul=matmul),
@@ -90,6 +96,24 @@ def open_model(planner: Planner, model_source: Path | ModelSource, observer: Obs
         observer.emit(LayoutTuned(message=message, resident=model.resident_blocks, layout=asdict(model.layout)))
 
     return Opened(model, plan, spec, Autotuner(model, planner.fitter(), planner.budget, announce), library_bytes)
+
+
+def _check_once(source: ModelSource, device: Device, variant: Variant) -> _Checked:
+    """Run the self-check, unless it is on record that it passes.
+
+    A run is planned with the same size of the libraries either way, so that the record does not change its passes.
+    """
+    record, at_start, kernel_bytes = CheckRecord(source, device, variant), _bytes_in_use(), 0
+    if earlier := record.read():
+        return _Checked(earlier.error, least_bytes=at_start + earlier.loaded_bytes)
+    error = self_check(source, device, variant)
+    if variant.dtype != "fp32":
+        before = _bytes_in_use()
+        check_16_bits(source, device, variant)
+        if device.traits.is_cpu:
+            kernel_bytes = min(max(0, _bytes_in_use() - before), KERNEL_CACHE_BYTES)
+    record.write(PassedCheck(error, loaded_bytes=max(0, _bytes_in_use() - kernel_bytes - at_start)))
+    return _Checked(error, kernel_bytes)
 
 
 def _bytes_in_use() -> int:

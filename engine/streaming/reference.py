@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from bitsandbytes.functional import QuantState, dequantize_4bit
-from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from transformers.pytorch_utils import Conv1D
 from trickletune.engine.data.packing import Sample
@@ -73,6 +72,13 @@ def dequantised_model(original: Path, quantised: Path, scratch: Path) -> Any:
     )
 
 
+def with_adapter(model: Any, adapter: Path) -> Any:
+    """Return the stock model with a saved adapter, as PEFT loads one for training."""
+    from peft import PeftModel  # a run whose check is on record starts without PEFT
+
+    return PeftModel.from_pretrained(model, adapter, is_trainable=True, torch_device="cpu")
+
+
 def stock_backward(model: Any, samples: Sequence[Sample]) -> float:
     """Compute the gradient of the mean loss over the samples' supervised tokens, and return that loss."""
     model.eval()
@@ -93,5 +99,5 @@ def saved_gradients(model: Any, folder: Path) -> dict[str, torch.Tensor]:
     """
     for weight in model.parameters():
         weight.data = torch.zeros_like(weight) if weight.grad is None else weight.grad
-    model.save_pretrained(folder, **{"save_embedding_layers": False} if isinstance(model, PeftModel) else {})
+    model.save_pretrained(folder, **{"save_embedding_layers": False} if hasattr(model, "peft_config") else {})
     return load_file(next(folder.glob("*.safetensors")))

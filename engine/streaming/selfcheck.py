@@ -5,6 +5,8 @@ sizes and random weights, stored in the run's weight format. The engine must mat
 
 In fp32 every gradient tensor must match closely, which exposes any fault of logic. A run in 16 bits is then checked in
 its own number format too. Rounding allows only a loose bound there, which is enough to expose a broken kernel.
+
+These functions always do the work. `check_record.py` is what lets a run skip them.
 """
 
 import math
@@ -16,7 +18,6 @@ from typing import Any, NamedTuple
 import gguf
 import numpy as np
 import torch
-from peft import PeftModel
 from torch import Tensor
 from transformers.utils import logging
 from trickletune.engine.data.packing import Sample
@@ -30,7 +31,13 @@ from trickletune.engine.streaming.devices import Device
 from trickletune.engine.streaming.master_weights import MasterSpec
 from trickletune.engine.streaming.miniature import VOCABULARY, miniature
 from trickletune.engine.streaming.model import StreamedModel, Trainable
-from trickletune.engine.streaming.reference import dequantised_model, random_model, saved_gradients, stock_backward
+from trickletune.engine.streaming.reference import (
+    dequantised_model,
+    random_model,
+    saved_gradients,
+    stock_backward,
+    with_adapter,
+)
 from trickletune.engine.weights.gguf.dequantising import dequantise_into
 from trickletune.engine.weights.gguf.tensors import QUANTISED_TYPES, GgufSpan
 from trickletune.engine.weights.mapping import read_span
@@ -162,7 +169,7 @@ def _compare(config: Any, scratch: Path, device: Device, variant: Variant) -> _E
             for parameter in model.parameters.values():
                 parameter.normal_(std=0.05)  # B starts at zero, which would leave A without a gradient
         model.adapter.save(scratch / "adapter", str(folder))
-        stock = PeftModel.from_pretrained(stock, scratch / "adapter", is_trainable=True, torch_device="cpu")
+        stock = with_adapter(stock, scratch / "adapter")
 
     loss_error = abs(_engine_backward(model, samples) / stock_backward(stock, samples) - 1)
     expected = saved_gradients(stock, scratch / "gradients")

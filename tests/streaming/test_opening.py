@@ -1,9 +1,11 @@
 """Opening a model measures the process, and the plan is made again with that size."""
 
 import platform
+import shutil
 
 import pytest
 from trickletune.engine.observer import Unobserved
+from trickletune.engine.places import home
 from trickletune.engine.planning.estimate import exact_planner
 from trickletune.engine.settings import Settings
 from trickletune.engine.streaming.opening import open_model
@@ -23,6 +25,7 @@ def test_memory_that_the_self_check_freed_does_not_count_as_libraries(chat_model
     settings = Settings(model=str(chat_model), data=str(questions), device="cpu", dtype="fp32")
     planner, *_ = exact_planner(settings)
     usual = open_model(planner, chat_model, Unobserved()).library_bytes
+    shutil.rmtree(home() / "self-checks")
     monkeypatch.setattr("trickletune.engine.streaming.opening.self_check", littering_check)
     littered = open_model(planner, chat_model, Unobserved()).library_bytes
     assert pins
