@@ -12,12 +12,12 @@ from trickletune.engine.weights.rounding import RoundingNoise
 
 
 def placeholder(shape: Sequence[int], device: torch.device | None = None) -> nn.Parameter:
-    """Return one NaN expanded to a shape. PEFT sees a CPU weight of the right size, and any real use of it shows."""
+    """Return one NaN expanded to a shape. The layer keeps a weight of the right size, and any real use of it shows."""
     return nn.Parameter(torch.full((), torch.nan, device=device).expand(shape), requires_grad=False)
 
 
 class Lora(NamedTuple):
-    """PEFT's parameters for one layer. The inputs of an embedding table are its rows."""
+    """LoRA's parameters for one layer. The inputs of an embedding table are its rows."""
 
     a: Tensor  # (rank, inputs)
     b: Tensor  # (outputs, rank)

@@ -17,7 +17,7 @@ from trickletune.engine.weights.matrices import MasterMatrix, Matrix
 
 @dataclass
 class StreamedLinear:
-    """Replaces the `forward` of a linear layer, or of PEFT's wrapper around one."""
+    """Replaces the `forward` of a linear layer."""
 
     name: str
     matrix: Matrix

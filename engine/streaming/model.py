@@ -237,7 +237,7 @@ class StreamedModel:
                 after_attention=module in analysis.after_attention,
                 skip_on_recompute=module is analysis.skip_on_recompute,
             )
-            self.meta_model.model.get_submodule(name).forward = linear  # this finds PEFT's wrapper, if there is one
+            module.forward = linear
             unit.append((linear, location))
         return unit
 
