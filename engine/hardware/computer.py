@@ -136,6 +136,10 @@ def _cpu_brand() -> str:
     return found[1] if found else ""
 
 
+def cpu_has_avx2() -> bool:
+    return bool(__cpu_features__.get("AVX2"))
+
+
 def cpu_has_bf16() -> bool:
     """Return whether the processor has x86's bf16 instructions: AVX-512 BF16, or AMX.
 

@@ -48,6 +48,8 @@ class Layout:
     """The most tokens in a micro-batch. An example that is longer still goes whole."""
     pass_tokens: int = 8192
     """The most tokens in a pass. A larger update takes several passes, and accumulates their gradients."""
+    rows: int = 64
+    """In generation, the most replies that grow at once. Each has a row of the KV cache, and the others wait."""
     offload: Offload = "device"
     """Where the input of each recomputed block waits for the backward pass."""
     tile_weights: int = 2**22
@@ -58,6 +60,8 @@ class Layout:
     """On a CPU, the heap keeps the memory of freed tensors, which saves the page faults of getting it again."""
     matmul: str = "blas"
     """The library for a CPU's fp32 products: blas or onednn."""
+    packed: bool = False
+    """In generation on a CPU, resident weights are packed for FBGEMM's fp32 products once a few passes have run."""
     share_prefixes: bool = True
     """Examples in a micro-batch that start with the same tokens compute them once."""
     optimizer: str = "adamw"

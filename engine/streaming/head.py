@@ -15,8 +15,6 @@ its gradient, and B's takes a second trip.
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
-from itertools import starmap
 from typing import Any, NamedTuple
 
 import torch
@@ -123,12 +121,16 @@ class TiledHead:
     @torch.no_grad()
     def logits(self, states: Tensor, contexts: Sequence[ForwardContext]) -> Tensor:
         """Return (tokens, vocabulary) logits, for the few positions that generation needs. Each has its own context."""
-        head, loras = self, list(map(self.lora, contexts))
+        parts = []
+        with self.window.prefetching(self.units):
+            for unit, piece in zip(self.units, self.pieces, strict=True):
+                with self.window.hold(unit):
+                    parts.append(self.matmul.multiply(states, piece, transposed=True).float())
+        logits, loras = torch.cat(parts, dim=1), list(map(self.lora, contexts))
         if lora := next(filter(None, loras), None):  # a model has one adapter, at each context's own strength
             scales = torch.tensor([[each.scale if each else 0.0] for each in loras], device=states.device)
-            head, states = replace(self, more_columns=lora.b), _widened(states, lora.a, scales)
-        with self.window.prefetching(self.units):
-            logits = torch.cat(list(starmap(partial(self._tile_logits, states), head._tiles(None))), dim=1)
+            logits.addmm_(states.float() @ lora.a.T * scales, lora.b.T)
+        self.transform.apply_(logits if self.bias is None else logits.add_(self.bias))
         rows_by_token = [self._replacing(self.trained_rows(context)) for context in contexts]
         for rows in filter(None, set(rows_by_token)):
             applies = torch.tensor([each is rows for each in rows_by_token], device=states.device)[:, None]

@@ -13,6 +13,7 @@ from trickletune.engine.hardware.kernels import by_onednn
 from trickletune.engine.hardware.probes import TORCH_DTYPES
 from trickletune.engine.planning.layout import Layout
 from trickletune.engine.streaming.devices import Device
+from trickletune.engine.streaming.packed import PackedMatrix
 from trickletune.engine.weights.matrices import Fetch, Matrix, tile_rows
 
 
@@ -109,6 +110,10 @@ class DequantisingMatmul:
 
     def multiply(self, x: Tensor, matrix: Matrix, transposed: bool) -> Tensor:
         """Return x @ matrix.T if `transposed`, and otherwise x @ matrix."""
+        if isinstance(matrix, PackedMatrix) and transposed and len(x):
+            self.watch_memory()
+            self.flop += 2 * len(x) * matrix.shape[0] * matrix.shape[1]
+            return matrix.multiply(x)
         result = None
         for rows, tile in self.tiles(matrix):
             if len(tile) == matrix.shape[0]:

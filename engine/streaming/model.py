@@ -4,7 +4,7 @@ The model's own class is built on the meta device. Its small tensors are loaded,
 embedding table and group of experts is replaced by one that gets its weights from the window.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -61,7 +61,7 @@ class StreamedModel:
         self.matmul = DequantisingMatmul(self._fetch, layout, device)
         self.is_recurrent = any(recurrent_layers(self.blocks))
         for layer in recurrent_layers(self.blocks):
-            layer.forward = BySegment(layer, self.config)
+            layer.forward = BySegment(layer)
 
         linears = [dict(linears_in(block, meta_model.names[block])) for block in self.blocks]
         self._embeddings: list[nn.Module] = []
@@ -128,6 +128,18 @@ class StreamedModel:
         self.window.arrange(blocks | head, layout.prefetch, layout.direct)
         if experts:
             self._expert_window.arrange(experts, layout.prefetch, layout.direct)
+
+    def replace_resident_matrices(self, convert: Callable[[list[Matrix]], list[Matrix]]) -> None:
+        """Give the resident linear layers, and a resident head, other matrices of the same values, between passes."""
+        linears = [linear for index in self.resident_blocks for linear, _ in self._block_units[index]]
+        linears = [linear for linear in linears if not linear.transposed]
+        self.window.arrange((), self.layout.prefetch, direct=False)  # so that no weight is in memory twice
+        for linear, matrix in zip(linears, convert([linear.matrix for linear in linears]), strict=True):
+            linear.matrix = matrix
+        if self.layout.head_resident:
+            self.head = replace(self.head, pieces=convert(list(self.head.pieces)))
+        self._assign_units()
+        self.arrange(self.layout)
 
     def context(self, dropout_key: str | None = None) -> ForwardContext:
         """Return the context for the model as it is being trained, with its adapter if it has one."""
@@ -262,9 +274,6 @@ class StreamedModel:
         def current(location: MatrixLocation) -> Matrix:
             return self.master.matrix(location) or self.meta_model.matrix(location)[0]
 
-        def spans(unit: _Unit) -> list[Span]:
-            return [span for linear, _ in unit for span in linear.matrix.spans]
-
         for unit in (*self._block_units, *self._expert_units):
             for linear, location in unit:
                 linear.matrix = current(location)
@@ -274,7 +283,13 @@ class StreamedModel:
         step = tile_rows(head, self.layout.head_tile_rows(hidden) * hidden)
         pieces = [head.rows(first, first + step) for first in range(0, vocabulary, step)]
         self.head = replace(self.head, pieces=pieces, units=range(len(self.blocks), len(self.blocks) + len(pieces)))
-        self.window.assign([*map(spans, self._block_units), *(piece.spans for piece in pieces)])
+        self._assign_units()
+
+    def _assign_units(self) -> None:
+        def spans(unit: _Unit) -> list[Span]:
+            return [span for linear, _ in unit for span in linear.matrix.spans]
+
+        self.window.assign([*map(spans, self._block_units), *(piece.spans for piece in self.head.pieces)])
         self._expert_window.assign(list(map(spans, self._expert_units)))
 
 
