@@ -40,6 +40,7 @@ from trickletune.engine.flags import (
     settings_from_flags,
     with_reading_flags,
 )
+from trickletune.engine.generation.options import Sampling
 from trickletune.engine.hardware.computer import describe_computer
 from trickletune.engine.hardware.data_sheets import described_target
 from trickletune.engine.hardware.diagnoses import diagnose
@@ -138,6 +139,10 @@ def _parser() -> argparse.ArgumentParser:
     chat.add_argument("--prompt", required=True)
     chat.add_argument("--base", action="store_true", help="reply as the model did before training")
     chat.add_argument("--max-new-tokens", type=int, default=256, metavar="N")
+    sampling = chat.add_argument_group("sampling", "Without these, each token is the most likely one.")
+    sampling.add_argument("--temperature", type=float, metavar="T", help="higher is more varied; 0 is greedy")
+    sampling.add_argument("--top-p", type=float, metavar="P", help="draw from the likeliest tokens that add up to P")
+    sampling.add_argument("--seed", dest="sampling_seed", type=int, metavar="N", help="makes sampling repeatable")
     exporting.add_argument("run", type=Path, help="the run's folder")
     exporting.add_argument("--format", choices=FORMATS)
     exporting.add_argument("--out", type=Path, metavar="DIR", help="a new folder, or an adapter's .zip")
@@ -284,15 +289,16 @@ def _work(run: Run) -> int:
 
 
 def _chat(arguments: argparse.Namespace) -> None:
-    """Print the tuned model's most likely reply."""
+    """Print the tuned model's reply: the most likely one, or a sample."""
     if arguments.max_new_tokens < 1:
         raise UserError("--max-new-tokens must be 1 or more.")
+    sampling = Sampling(temperature=arguments.temperature, top_p=arguments.top_p, seed=arguments.sampling_seed)
     run = Run(arguments.run)
     for repair in check_before_use(run, result=not arguments.base and arguments.step is None):
         print(repair, file=sys.stderr)
     result = None if arguments.base else result_of(run, arguments.step)
     answerer = open_answerer(run, result, **settings_from_flags(arguments))
-    [reply] = answerer.answer([[{"role": "user", "content": arguments.prompt}]], arguments.max_new_tokens)
+    [reply] = answerer.answer([[{"role": "user", "content": arguments.prompt}]], arguments.max_new_tokens, sampling)
     if result:
         print(f"The reply is from {result.description}.", file=sys.stderr)
     print(reply)

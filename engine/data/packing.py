@@ -126,9 +126,13 @@ def _unsupervised_start(sample: Sample) -> NDArray[np.int64]:
 
 def _common_prefix_length(one: Sample, other: Sample) -> int:
     """Return the number of tokens that two samples could share."""
-    first, second = _unsupervised_start(one), _unsupervised_start(other)
+    return common_prefix_length(_unsupervised_start(one), _unsupervised_start(other))
+
+
+def common_prefix_length(first: NDArray[np.int64] | list[int], second: NDArray[np.int64] | list[int]) -> int:
+    """Return how many first tokens two sequences have in common."""
     length = min(len(first), len(second))
-    return int(np.append(first[:length] != second[:length], True).argmax())
+    return int(np.append(np.not_equal(first[:length], second[:length]), True).argmax())
 
 
 def _best_prefix_groups(samples: Sequence[Sample], common: list[int], branchings: int) -> list[PrefixGroup]:

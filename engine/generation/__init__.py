@@ -1,1 +1,1 @@
-"""Text generation through the streaming engine: the key-value cache and batched decoding."""
+"""Text generation through the streaming engine: the KV cache, continuous batching and sampling."""

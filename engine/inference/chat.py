@@ -5,15 +5,16 @@ Using this module imports torch, so only the `chat` command and tasks may do so.
 
 import gc
 import time
+from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 from trickletune.engine.data.examples import Message
 from trickletune.engine.data.store import TokenStore
 from trickletune.engine.errors import UserError
+from trickletune.engine.generation.options import GREEDY, Sampling
 from trickletune.engine.hardware.imports import importing_torch
 from trickletune.engine.hardware.ownership import exclusive_device
 from trickletune.engine.hardware.target import find_target
@@ -35,6 +36,12 @@ class Prompt(NamedTuple):
     ids: list[int]
     base: bool
     """True if the base model should reply, and False if the tuned model should."""
+
+
+class _Request(NamedTuple):
+    prompt: Prompt
+    max_new_tokens: int
+    sampling: Sampling
 
 
 class PartialReplies(NamedTuple):
@@ -75,31 +82,32 @@ class RunChat:
             prompts.append((ids, encoder.decode(ids).removeprefix(before).removesuffix(after)))
         return prompts
 
-    def stream(self, prompts: Sequence[Prompt], max_new_tokens: int) -> Iterator[PartialReplies]:
-        """Reply to all the prompts, yielding the texts so far after each token."""
+    def stream(
+        self, prompts: Sequence[Prompt], max_new_tokens: int, sampling: Sampling = GREEDY
+    ) -> Iterator[PartialReplies]:
+        """Reply to any number of prompts, yielding the texts so far after each pass over the weights."""
         shape, longest = load_shape(str(self._folder)), max(len(prompt.ids) for prompt in prompts)
         if longest >= shape.context:
             raise UserError(f"The prompt has {longest:,} tokens, and the model reads {shape.context:,}. Shorten it.")
         if (last_token := max(max(prompt.ids) for prompt in prompts)) >= shape.vocab:
             token = self._format.encoder.decode([last_token])
             raise UserError(f"The prompt has the token {token!r}, for which the model has no embedding. Reword it.")
-        max_new_tokens = min(max_new_tokens, shape.context - longest)
-        settings = replace(self._settings, seq_len=max(8, longest), batch=len(prompts), dropout=0)
-        target, rounds = find_target(settings.device), self._rounds(prompts)
+        limits = [min(max_new_tokens, shape.context - len(prompt.ids)) for prompt in prompts]
+        requests = list(map(_Request, prompts, limits, sampling.for_each([prompt.ids for prompt in prompts])))
+        target, rounds = find_target(self._settings.device), self._rounds(prompts)
         texts = [""] * len(prompts)
         with exclusive_device(target.device):
             for number, (checkpoint, indices) in enumerate(rounds):
-                members = [prompts[index] for index in indices]
-                lengths = np.array([len(prompt.ids) for prompt in members])
-                planner = Planner(settings, shape, target, lengths, reply_tokens=max_new_tokens, checkpoint=checkpoint)
-                passes_left, last_pass_at = (len(rounds) - number) * max_new_tokens, None
-                for replies in self._generate(planner, members):
-                    for index, text in zip(indices, replies, strict=True):
+                planner = Planner(self._settings, shape, target, checkpoint=checkpoint)
+                planner = planner.for_prompts([prompts[index].ids for index in indices], max(limits))
+                later_passes, last_pass_at = (len(rounds) - number - 1) * max(limits), None
+                for changed, passes_left in self._generate(planner, {index: requests[index] for index in indices}):
+                    for index, text in changed.items():
                         texts[index] = text
-                    # The first pass reads the whole prompt, so it says nothing of the pace.
+                    # The first pass reads whole prompts, so it says nothing of the pace.
                     pace = 0.0 if last_pass_at is None else time.monotonic() - last_pass_at
-                    passes_left, last_pass_at = passes_left - 1, time.monotonic()
-                    yield PartialReplies(list(texts), pace * passes_left)
+                    last_pass_at = time.monotonic()
+                    yield PartialReplies(list(texts), pace * (passes_left + later_passes))
 
     def _rounds(self, prompts: Sequence[Prompt]) -> list[tuple[Path | None, list[int]]]:
         """Return the weights to open in turn, and the indices of the prompts that each answers.
@@ -114,22 +122,30 @@ class RunChat:
             (checkpoint, indices) for checkpoint, indices in ((self._tuned_weights, tuned), (None, base)) if indices
         ]
 
-    def _generate(self, planner: Planner, prompts: Sequence[Prompt]) -> Iterator[list[str]]:
-        """Open the planner's model, yield the replies after each token, and then free its memory."""
-        from trickletune.engine.generation.greedy import Reply, generate
-        from trickletune.engine.streaming.backbone import Backbone
+    def _generate(self, planner: Planner, requests: dict[int, _Request]) -> Iterator[tuple[dict[int, str], float]]:
+        """Open the planner's model, generate, and then free its memory.
+
+        After each pass, yield the texts that have grown, by their request's key, and how many passes may remain.
+        """
+        from trickletune.engine.generation.decoding import Reply
+        from trickletune.engine.generation.planned import generate_as_planned
         from trickletune.engine.streaming.context import NO_ADAPTER
         from trickletune.engine.streaming.opening import open_model
 
-        model = open_model(planner, self._folder, Unobserved()).model
-        replies = [Reply(prompt.ids, NO_ADAPTER if prompt.base else model.context()) for prompt in prompts]
-        for _ in generate(Backbone(model), replies, self._format.stop_ids, planner.reply_tokens):
-            texts = [self._format.encoder.until_stop(reply.ids) for reply in replies]
-            for index, (_, has_stopped) in enumerate(texts):
-                replies[index].stopped |= has_stopped
-            yield [text for text, _ in texts]
-        device = model.device
-        del model, replies
+        opened = open_model(planner, self._folder, Unobserved())
+        device, rows = opened.model.device, opened.model.layout.rows
+        keys = {
+            Reply(prompt.ids, NO_ADAPTER if prompt.base else opened.model.context(), limit, sampling): key
+            for key, (prompt, limit, sampling) in requests.items()
+        }
+        for advance in generate_as_planned(opened, planner, list(keys), self._format.stop_ids):
+            texts = {}
+            for reply in advance.replies:
+                texts[keys[reply]], has_stopped = self._format.encoder.until_stop(reply.ids)
+                reply.stopped |= has_stopped
+            tokens_left = [reply.tokens_left for reply in keys]
+            yield texts, max(*tokens_left, sum(tokens_left) / rows)
+        del opened, keys, advance, reply  # the replies' contexts hold the adapter
         gc.collect()
         device.release_freed()
 
@@ -141,11 +157,13 @@ class LocalAnswerer:
     chat: RunChat
     base: bool
 
-    def answer(self, conversations: Sequence[list[Message]], max_new_tokens: int) -> list[str]:
+    def answer(
+        self, conversations: Sequence[list[Message]], max_new_tokens: int, sampling: Sampling = GREEDY
+    ) -> list[str]:
         if not conversations:
             return []
         prompts = [Prompt(self.chat.prompter.ids(messages), self.base) for messages in conversations]
-        *_, finished = self.chat.stream(prompts, max_new_tokens)
+        [finished] = deque(self.chat.stream(prompts, max_new_tokens, sampling), maxlen=1)
         return finished.texts
 
 

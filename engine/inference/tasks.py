@@ -1,9 +1,11 @@
-"""The Try tab's work, as tasks. Each imports torch only in its own process."""
+"""The replies of the Try tab and of the Python API, as tasks. Each imports torch only in its own process."""
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from trickletune.engine.data.examples import Message
+from trickletune.engine.generation.options import Sampling
 from trickletune.engine.runs.folder import Run
 from trickletune.engine.tasks import Publish
 
@@ -18,6 +20,16 @@ class Comparison:
     """For each question: the question, the base model's reply and the tuned model's reply."""
     seconds_left: float
     """The most time that the rest can take, or 0 while the pace is unknown."""
+
+
+def answer(
+    run: Path, tuned_weights: Path | None, prompt: str, max_new_tokens: int, sampling: Sampling, changes: dict[str, Any]
+) -> str:
+    """Return the reply of the run's model with these weights or, given none, of its base model."""
+    from trickletune.engine.inference.chat import LocalAnswerer, RunChat
+
+    answerer = LocalAnswerer(RunChat(Run(run), tuned_weights, **changes), base=tuned_weights is None)
+    return answerer.answer([[{"role": "user", "content": prompt}]], max_new_tokens, sampling)[0]
 
 
 def converse(

@@ -21,7 +21,7 @@ from trickletune.engine.settings import Settings
 _HOST_SHARE = 0.8  # of the free RAM, which a run on a GPU may use besides its budget
 _PASS_SIZES_TRIED = 7
 
-_Adjustable = Literal["resident", "no_recompute", "pass_tokens", "micro_tokens"]
+_Adjustable = Literal["resident", "no_recompute", "pass_tokens", "micro_tokens", "rows"]
 
 
 def soft_limit(budget: int, target: Target) -> int:
@@ -85,7 +85,7 @@ class Fitter:
 
         A start that barely fits leaves no room for the heap to reuse memory, and page faults cost more than the file.
         """
-        can_offload = self.target.traits.is_cpu and "train" in self.work.phases and start.offload == "device"
+        can_offload = self.target.traits.is_cpu and start.offload == "device"
         return [start, replace(start, offload="disk")] if can_offload else [start]
 
     def _with_earlier_pass_size(self, start: Layout, budget: int, soft_budget: int) -> Layout | None:
@@ -145,8 +145,7 @@ class Fitter:
         has_long_prefix = work.typical is not None and work.typical.shared_prefix * 4 > work.typical.length
         if has_long_prefix or work.shape.has_experts:
             micro_tokens *= 4
-        reuse = traits.is_cpu and "train" in work.phases
-        shortest = replace(start, pass_tokens=work.longest, micro_tokens=micro_tokens, reuse=reuse)
+        shortest = replace(start, pass_tokens=work.longest, micro_tokens=micro_tokens, reuse=traits.is_cpu)
         if traits.is_cpu and not exceeds_page_cache(work, start, self.target):
             shortest = replace(shortest, prefetch=0)  # mapping cached pages is too quick to be worth a second slot
 

@@ -8,6 +8,7 @@ them all. `activations.py` counts the activations, and docs/memory-model.md work
 from trickletune.engine.hardware.rates import Phase
 from trickletune.engine.hardware.target import Target
 from trickletune.engine.planning.activations import Terms, activation_terms, attention_temporaries, total
+from trickletune.engine.planning.generation_memory import cache_terms, generation_activation_terms, packed_weight_terms
 from trickletune.engine.planning.layout import BUCKET_BYTES, STAGING_BYTES, Layout
 from trickletune.engine.planning.shapes import DTYPE_BYTES, FP32_BYTES, Block
 from trickletune.engine.planning.workload import Workload
@@ -105,6 +106,8 @@ def weight_terms(work: Workload, layout: Layout, target: Target) -> Terms:
     }
     if layout.head_resident:
         terms["resident head"] = work.sizes.head
+    if layout.packed:
+        terms |= packed_weight_terms(work, layout)
     if work.trains_whole_head:
         terms["working copy of the final norm and projections"] = shape.outer_weights * itemsize
     if work.trains_base_weights and layout.dtype == "bf16":
@@ -169,21 +172,10 @@ def block_input_bytes(work: Workload, layout: Layout) -> int:
     return recomputed * work.pass_tokens(layout) * work.shape.hidden * DTYPE_BYTES[layout.dtype]
 
 
-def cache_terms(work: Workload, layout: Layout) -> Terms:
-    """Count what generation remembers of the tokens so far, once every reply has reached its limit."""
-    shape = work.shape
-    tokens = work.update_tokens + work.examples * work.reply_tokens
-    bytes_per_width = 2 * tokens * DTYPE_BYTES[layout.dtype]  # for keys and for values
-    states = work.examples * shape.sum_over_blocks(lambda block: block.recurrent_state)
-    return {
-        "KV cache": shape.sum_over_blocks(lambda block: block.kv_width) * bytes_per_width,
-        "copy of one block's cache as it grows": shape.max_over_blocks(lambda block: block.kv_width) * bytes_per_width,
-        "linear attention's old and new states": 2 * states * FP32_BYTES,
-    }
-
-
 def _largest_temporaries(work: Workload, layout: Layout, target: Target, phase: Phase) -> Terms:
     """Return the temporaries of a pass, of saving or of an optimizer step: whichever is largest, as they take turns."""
+    if phase == "generate":
+        return generation_activation_terms(work, layout, target)
     if phase == "evaluate":
         return activation_terms(work, layout, target, keeps_graphs=False)
     alternatives = [activation_terms(work, layout, target)]

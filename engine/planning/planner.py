@@ -5,6 +5,7 @@ plan lists changes that would make it fit. The user's settings are never changed
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -22,6 +23,7 @@ from trickletune.engine.methods import LORA, QLORA
 from trickletune.engine.planning.adapters import describe_adapter
 from trickletune.engine.planning.defaults import ExampleCounts, with_defaults
 from trickletune.engine.planning.fitting import Fitter, soft_limit
+from trickletune.engine.planning.generation import GenerationFitter, mean_shared_prefix
 from trickletune.engine.planning.layout import Layout
 from trickletune.engine.planning.length_limit import automatic_limit, cut_text
 from trickletune.engine.planning.memory import device_parts, host_bytes, phase_peaks, scratch_bytes
@@ -42,6 +44,7 @@ _EVALUATION_TIME_FACTOR = 1.1
 _START_UP_S = 15
 _UNIFORM_LENGTH_TOLERANCE = 0.02  # lengths count as uniform if no more than this share of the examples are shorter
 _MAX_PREFIX_SHARE = 0.95  # of the mean length
+_SHORTEST_LENGTH_LIMIT = 8  # that the settings accept
 _CHAT_LENGTH_LIMITS = (2048, 1024, 512, 256)
 _TEXT_LENGTH_LIMITS = (512, 256)
 
@@ -59,7 +62,7 @@ class Plan:
     phases: dict[Phase, float]
     """The peak GiB of each phase, with the main one first. A plan fits only if each is within the budget."""
     tokens_per_s: float | None
-    """The speed of training, or None until the device's rates are known."""
+    """The speed of training, or of the replies' tokens in generation. It is None until the device's rates are known."""
     seconds: tuple[float, float] | None
     """The time of the whole run at best and at worst, or None without the rates or the data."""
     speed_source: str | None
@@ -150,6 +153,17 @@ class Planner:
             counts=counts,
         )
 
+    def for_prompts(self, prompts: Sequence[list[int]], reply_tokens: int) -> Self:
+        """Return a planner for generating up to so many tokens after each of these prompts."""
+        lengths = np.array([len(prompt) for prompt in prompts])
+        return replace(
+            self,
+            settings=replace(self.settings, seq_len=max(_SHORTEST_LENGTH_LIMIT, int(lengths.max())), dropout=0),
+            lengths=lengths,
+            reply_tokens=reply_tokens,
+            shared_prefix=mean_shared_prefix(prompts),
+        )
+
     @property
     def budget(self) -> int:
         return self.target.budget(self.settings.memory_gib)
@@ -180,7 +194,7 @@ class Planner:
     def fitter(self) -> Fitter:
         """Return the layout search for this run, which holds the completed settings and the workload."""
         settings, work = self._complete(replace(self.settings, seq_len=self.length_limit()))
-        return Fitter(settings, work, self.target, self.earlier_pass_size)
+        return (GenerationFitter if self.reply_tokens else Fitter)(settings, work, self.target, self.earlier_pass_size)
 
     def plan(self) -> Plan:
         """Return the fastest plan within the budget or, if none fits, the leanest one with its remedies."""
@@ -195,9 +209,13 @@ class Planner:
         if target.rates and fits:
             assert work.typical and settings.batch
             correction = target.rates.correction_for(kind_of_work(work.phases[0], settings.method))
-            update_s = correction * update_seconds(work, layout, target, target.rates) * target.processes_per_device
-            tokens_per_s = min(settings.batch, work.examples) * work.typical.length / update_s
-            seconds = self._run_seconds(settings, update_s)
+            if isinstance(fitter, GenerationFitter):
+                job_s, (low, high) = correction * fitter.seconds_at(layout, target.rates), _TIME_RANGES["speed test"]
+                tokens_per_s, seconds = work.examples * work.reply_tokens / job_s, (low * job_s, high * job_s)
+            else:
+                update_s = correction * update_seconds(work, layout, target, target.rates) * target.processes_per_device
+                tokens_per_s = min(settings.batch, work.examples) * work.typical.length / update_s
+                seconds = self._run_seconds(settings, update_s)
 
         remedies = []
         if fits:

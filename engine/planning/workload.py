@@ -96,18 +96,30 @@ class Workload:
         """The most weights that saving a checkpoint copies at once: one base tensor, or the whole adapter."""
         return self.largest_trained or self.trained_parameters
 
+    @property
+    def longest_sequence(self) -> int:
+        """The most tokens in an example, or in a prompt with its reply."""
+        return max(self.longest, min(self.longest + self.reply_tokens, self.shape.context))
+
+    def rows(self, layout: Layout) -> int:
+        """Return the number of rows in generation's KV cache."""
+        return min(layout.rows, self.examples)
+
     def pass_tokens(self, layout: Layout) -> int:
         """Return the number of tokens in the largest pass, with any padding."""
         return self.buckets.most_tokens(self._real_pass_tokens(layout), layout.micro_tokens)
 
     def micro_batch_tokens(self, layout: Layout) -> int:
-        """Return the number of tokens in the largest micro-batch, with any padding."""
-        return self.buckets.tokens(max(self.longest, min(layout.micro_tokens, self._real_pass_tokens(layout))))
+        """Return the number of tokens in the largest micro-batch, with any padding. Only a prompt is ever split."""
+        tokens = min(layout.micro_tokens, self._real_pass_tokens(layout))
+        return self.buckets.tokens(tokens if self.reply_tokens else max(self.longest, tokens))
 
     def _real_pass_tokens(self, layout: Layout) -> int:
-        """Return the examples' tokens in the largest pass. An example is never split, and prompts share one pass."""
-        limit = self.update_tokens if self.reply_tokens else min(layout.pass_tokens, self.update_tokens)
-        return max(self.longest, limit)
+        """Return the examples' tokens in the largest pass, which takes each of them whole."""
+        if self.reply_tokens:  # some sequences that are read from their start, and a token of every other row
+            rows, sequence = self.rows(layout), self.longest_sequence
+            return min(max(layout.pass_tokens, sequence) + rows, rows * sequence)
+        return max(self.longest, min(layout.pass_tokens, self.update_tokens))
 
 
 def stored_bytes(shape: ModelShape, quantised: bool, quantised_head: bool) -> Sizes:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -19,11 +19,29 @@ from transformers import AttentionInterface
 from trickletune.engine.hardware.buckets import EXACT_LENGTHS, Buckets
 from trickletune.engine.planning.layout import ATTENTION_CHUNK
 from trickletune.engine.streaming import cpu_attention
-from trickletune.engine.streaming.context import AttentionCache
 from trickletune.engine.streaming.padding import pad, unpad
 
 AttentionKernel = Literal["cpu_flash", "sdpa", "eager"]
 """The CPU's flash kernel, whose partial results can be merged; torch's own choice of kernel; or plain matmuls."""
+
+
+class AttentionCache(Protocol):
+    """Does a micro-batch's attention in generation, where each example continues a sequence that it remembers."""
+
+    def attend(
+        self,
+        layer: nn.Module,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float,
+        window: int | None,
+        softcap: float | None,
+    ) -> Tensor:
+        """Store the new keys and values, and attend to all so far. The shapes are those of `segment_attention`."""
+
+    def recurrent_state(self, layer: nn.Module, example: int) -> Any:
+        """Return transformers' own cache for a layer of linear attention, just before it takes that example."""
 
 
 @dataclass(frozen=True)
@@ -32,8 +50,7 @@ class Segments:
 
     groups: cpu_attention.GroupLengths
     kernel: AttentionKernel
-    caches: Sequence[AttentionCache] | None = None
-    """For generation, a cache for each group, which is then a single sequence."""
+    cache: AttentionCache | None = None
     buckets: Buckets = EXACT_LENGTHS
 
     @cached_property
@@ -64,11 +81,14 @@ def segment_attention(
     """Return causal attention within each example, as (1, tokens, heads, head_dim), and no attention weights."""
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     q, k, v = (unpad(tensor, segments.tokens, dim=2) for tensor in (query, key, value))
-    return pad(_attend_by_example(module, q, k, v, segments, scale, sliding_window, softcap), query.shape[2], 1), None
+    if segments.cache:
+        out = segments.cache.attend(module, q, k, v, scale, sliding_window, softcap)
+    else:
+        out = _attend_by_example(q, k, v, segments, scale, sliding_window, softcap)
+    return pad(out, query.shape[2], dim=1), None
 
 
 def _attend_by_example(
-    module: nn.Module,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -78,7 +98,7 @@ def _attend_by_example(
     softcap: float | None,
 ) -> Tensor:
     longest = max(shared + max(lengths) for shared, lengths in segments.groups)
-    plain = not softcap and not segments.caches and longest <= (sliding_window or longest)
+    plain = not softcap and longest <= (sliding_window or longest)
     if segments.kernel == "cpu_flash" and plain and cpu_attention.is_available():
         return cpu_attention.attend(query, key, value, segments.groups, scale)
 
@@ -86,10 +106,8 @@ def _attend_by_example(
         """Attend to the keys and values, which alternate: a shared prefix's first, if any, and then the example's."""
         k, v = _joined(keys_and_values[::2]), _joined(keys_and_values[1::2])
         queries, keys = q.shape[2], k.shape[2]
-        if queries == keys:
-            has_kernel = segments.kernel != "eager"
-        else:  # only a GPU has a kernel for this, and elsewhere torch would build a dense mask
-            has_kernel = segments.kernel == "sdpa" and not segments.caches
+        # Only a GPU has a kernel for fewer queries than keys. Elsewhere torch would build a dense mask.
+        has_kernel = segments.kernel != "eager" if queries == keys else segments.kernel == "sdpa"
         if not has_kernel or softcap or keys > (sliding_window or keys):
             return _chunked_attention(q, k, v, scale, sliding_window, softcap, segments.buckets)
         repeats = q.shape[1] // k.shape[1]
@@ -101,13 +119,11 @@ def _attend_by_example(
     sizes = [size for shared, lengths in segments.groups for size in (shared, *lengths) if size]
     pieces = zip(*(tensor.split(sizes, dim=2) for tensor in (query, key, value)), strict=True)
     outputs = []
-    for index, (shared, lengths) in enumerate(segments.groups):
+    for shared, lengths in segments.groups:
         if shared:
             q, *prefix = next(pieces)
             outputs.append(attend(q, *prefix))
         for q, k, v in islice(pieces, len(lengths)):
-            if segments.caches:
-                k, v = segments.caches[index].extend(module, k, v)
             # Each example's copy of the prefix is made again in the backward pass, and is not kept.
             outputs.append(recomputed(attend, q, *prefix, k, v) if shared else attend(q, k, v))
     return torch.cat([out.transpose(1, 2) for out in outputs], dim=1)

@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 from trickletune.engine.data.packing import PrefixGroup, Sample, group_by_prefix, pack
@@ -77,36 +76,6 @@ class Backbone:
         )
         after_blocks = _Blocks.apply(torch.empty(0, requires_grad=True), this_pass)  # type: ignore[no-untyped-call]
         return HiddenStates(_FinalNorm.apply(after_blocks, this_pass), targets, samples)  # type: ignore[no-untyped-call]
-
-    @torch.no_grad()
-    def last_hidden_states(self, tokens: Sequence[Sequence[int]], contexts: Sequence[ForwardContext]) -> Tensor:
-        """Feed each sequence its new tokens, and return the head's input at its last one, as (sequences, hidden).
-
-        Each context has its sequence's cache, which is extended. All the sequences share one trip through the weights.
-        """
-        model = self.model
-        samples = [Sample(np.array(ids), np.zeros(len(ids), dtype=bool), key) for key, ids in enumerate(tokens)]
-        caches = [context.cache for context in contexts if context.cache]
-        assert len(caches) == len(samples), "generation needs a cache for each sequence"
-
-        def variant(sample: Sample) -> object:
-            """Return what must be equal within a micro-batch."""
-            context, length = contexts[sample.key], caches[sample.key].tokens + len(sample)
-            return context.adapter, context.strength, model.uses_long_rope(length)
-
-        model.master.refresh()
-        packed = pack(samples, model.layout.micro_tokens, variant)
-        batches = []
-        for members in packed:
-            groups = [PrefixGroup([sample]) for sample in members]
-            batches.append(embed(model, groups, contexts[members[0].key], [caches[sample.key] for sample in members]))
-        Pass(model, batches, self.on_block).forward()
-        last = {}
-        for members, batch in zip(packed, batches, strict=True):
-            for sample, states in zip(members, batch.hidden.split(list(map(len, members)), 1), strict=True):
-                last[sample.key] = states[:, -1:]
-                caches[sample.key].tokens += len(sample)
-        return model.forward.final_norm(torch.cat([last[key] for key in sorted(last)], 1))[0]
 
 
 class _Blocks(torch.autograd.Function):

@@ -26,12 +26,15 @@ class BlockAnalysis:
 class _AttentionCounter:
     """Poses as a key-value cache in order to count the attention layers that have run."""
 
-    tokens, calls = 0, 0
-    recurrent_state: Any = None
+    calls = 0
 
-    def extend(self, layer: nn.Module, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+    def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, *options: Any, **_: Any) -> Tensor:
+        """Return something of the output's shape that depends on all three inputs, as attention does."""
         self.calls += 1
-        return key, value
+        return (query.mean(-1, keepdim=True) + key.mean() + value.mean(1, keepdim=True)).transpose(1, 2)
+
+    def recurrent_state(self, layer: nn.Module, example: int) -> None:
+        return None
 
 
 def analyse_block(block: nn.Module, linears: Collection[nn.Module], hidden: Tensor, call: BlockCall) -> BlockAnalysis:
@@ -49,7 +52,7 @@ def analyse_block(block: nn.Module, linears: Collection[nn.Module], hidden: Tens
 
             return forward
 
-        start, segments = hidden.detach().requires_grad_(), Segments([(0, [hidden.shape[1]])], "eager", [counter])
+        start, segments = hidden.detach().requires_grad_(), Segments([(0, [hidden.shape[1]])], "eager", counter)
         with torch.enable_grad(), stubbed({layer: stub(layer, width) for layer, width in widths.items()}):
             output, _ = call.run(block, start, segments)
         return calls, torch.autograd.grad(output, start, torch.ones_like(output))[0]

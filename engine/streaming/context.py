@@ -1,4 +1,4 @@
-"""What a forward pass depends on besides its tokens: the adapter, dropout and the key-value cache.
+"""What a forward pass depends on besides its tokens: the adapter and dropout.
 
 A caller passes one `ForwardContext`. transformers' blocks give their linear layers nothing but a tensor, so while a
 block runs, the engine puts the context where those layers can find it, in the model's `ActiveContext`.
@@ -7,26 +7,13 @@ block runs, the engine puts the context where those layers can find it, in the m
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Protocol
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from trickletune.engine.hardware.buckets import EXACT_LENGTHS, Buckets
 from trickletune.engine.streaming.adapter import Adapter
 from trickletune.engine.streaming.padding import pad
 from trickletune.engine.weights.rounding import seeded_generator
-
-
-class AttentionCache(Protocol):
-    """What one sequence has seen so far, for generation."""
-
-    tokens: int
-    """How many tokens it holds, which is also the position of the next one."""
-    recurrent_state: Any
-    """transformers' own cache, for layers of linear attention. It is None until the first such layer has run."""
-
-    def extend(self, layer: nn.Module, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        """Append a layer's new keys and values, (1, kv_heads, tokens, head_dim), and return all that it has."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,8 +26,6 @@ class ForwardContext:
     """Multiplies LoRA's low-rank update, as PEFT's `rescale_adapter_scale` does. Trained token rows are not scaled."""
     dropout_key: str | None = None
     """Seeds the adapter's dropout masks, and differs from update to update. None turns dropout off."""
-    cache: AttentionCache | None = None
-    """For generation, the cache of the one sequence that this context belongs to."""
 
     @property
     def has_dropout(self) -> bool:

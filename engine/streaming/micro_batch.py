@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from trickletune.engine.data.packing import PrefixGroup, Sample
 from trickletune.engine.streaming.attention import Segments
-from trickletune.engine.streaming.context import AttentionCache, BlockContext, ForwardContext
+from trickletune.engine.streaming.context import BlockContext, ForwardContext
 from trickletune.engine.streaming.model import StreamedModel
 from trickletune.engine.streaming.model_forward import BlockInputs, GraphCut
 
@@ -36,25 +36,17 @@ class MicroBatch:
     hidden: Tensor
     """(1, tokens, hidden): the hidden states on the way forward, and their gradient on the way back."""
     positions: Tensor
-    """The positions whose next token the loss mask covers."""
+    """The positions whose next token the loss mask covers or, in generation, is to be chosen."""
     targets: Tensor
-    """The next token at each of those positions."""
+    """The next token at each of those positions. In generation it is empty."""
     needed_rows: Tensor | None
     """The rows that the last block must compute: those positions, and others to fill a bucket. None means all."""
     graphs: list[BlockGraph] = field(default_factory=list)
     """The graphs of the blocks that skip recomputation, in the order of the forward pass."""
 
 
-def embed(
-    model: StreamedModel,
-    groups: Sequence[PrefixGroup],
-    context: ForwardContext,
-    caches: Sequence[AttentionCache] | None = None,
-) -> MicroBatch:
-    """Pack the groups into one micro-batch, and run the model's forward up to its first block.
-
-    For generation, each group is one sequence's new tokens, and has its cache in `caches`.
-    """
+def embed(model: StreamedModel, groups: Sequence[PrefixGroup], context: ForwardContext) -> MicroBatch:
+    """Pack the groups into one micro-batch, and run the model's forward up to its first block."""
 
     def packed(column: Callable[[Sample], NDArray[Any]]) -> NDArray[Any]:
         return np.concatenate([group.lay_out(column) for group in groups])
@@ -63,10 +55,9 @@ def embed(
         return torch.from_numpy(values).to(model.device.torch)
 
     buckets, tokens = model.device.traits.buckets, sum(map(len, groups))
-    padding = 0 if caches else buckets.tokens(tokens) - tokens  # generation has few lengths: the prompts', and then 1
+    padding = buckets.tokens(tokens) - tokens
     samples = [sample for group in groups for sample in group.samples]
-    starts = {sample: cache.tokens for sample, cache in zip(samples, caches or (), strict=False)}
-    position_ids = packed(lambda sample: np.arange(len(sample)) + starts.get(sample, 0))
+    position_ids = packed(lambda sample: np.arange(len(sample)))
     # The padding repeats the last token at its position, since a later one could switch on LongRoPE.
     columns = [np.pad(column, (0, padding), "edge") for column in (packed(lambda sample: sample.ids), position_ids)]
     block_context = BlockContext(context, tuple((sample.key, len(sample)) for sample in samples), buckets=buckets)
@@ -80,11 +71,11 @@ def embed(
     needed_rows = np.argsort(~is_supervised, kind="stable")[: buckets.tokens(len(positions))]
     lengths = [(group.shared, group.lengths) for group in groups]
     return MicroBatch(
-        segments=Segments(lengths, model.device.attention, caches, buckets),
+        segments=Segments(lengths, model.device.attention, buckets=buckets),
         inputs=inputs,
         context=block_context,
         hidden=hidden,
         positions=on_device(positions),
         targets=on_device(packed(lambda sample: np.roll(sample.ids, -1))[positions]),
-        needed_rows=None if caches else on_device(needed_rows),
+        needed_rows=on_device(needed_rows),
     )

@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import DynamicCache
 from trickletune.engine.streaming.attention import Segments, recomputed
 from trickletune.engine.streaming.model_forward import stubbed
 from trickletune.engine.streaming.padding import pad, unpad
@@ -24,8 +23,8 @@ def recurrent_layers(module: nn.Module) -> Iterator[nn.Module]:
 class BySegment:
     """Replaces the `forward` of a linear attention layer."""
 
-    def __init__(self, layer: nn.Module, config: Any) -> None:
-        self._layer, self._stock_forward, self._config = layer, layer.forward, config
+    def __init__(self, layer: nn.Module) -> None:
+        self._layer, self._stock_forward = layer, layer.forward
 
     def __call__(self, hidden_states: Tensor, *, segments: Segments, **_: Any) -> Tensor:
         in_projections = [child for name, child in self._layer.named_children() if name.startswith("in_proj")]
@@ -34,7 +33,7 @@ class BySegment:
         def mix(cache: Any, *example: Tensor) -> Tensor:
             """Run the stock layer on one example's hidden states, with stubs that return their projections."""
             length = example[0].shape[1]
-            padded = length if segments.caches else segments.buckets.attention(length)  # padding would enter a cache
+            padded = length if segments.cache else segments.buckets.attention(length)  # padding would enter a cache
             hidden, *projected = (pad(tensor, padded, dim=1) for tensor in example)
             stubs = {layer: partial(_constant, value) for layer, value in zip(in_projections, projected, strict=True)}
             with stubbed({**stubs, out_projection: lambda mixed: mixed}):
@@ -46,12 +45,7 @@ class BySegment:
         pieces = (unpad(tensor, segments.tokens, dim=1).split(lengths, 1) for tensor in tensors)
         outputs = []
         for index, example in enumerate(zip(*pieces, strict=True)):
-            state = None
-            if segments.caches and not torch.is_grad_enabled():
-                cache = segments.caches[index]
-                if cache.recurrent_state is None:
-                    cache.recurrent_state = DynamicCache(config=self._config)
-                state = cache.recurrent_state
+            state = segments.cache.recurrent_state(self._layer, index) if segments.cache else None
             outputs.append(recomputed(partial(mix, state), *example))
         result: Tensor = out_projection(pad(torch.cat(outputs, 1), hidden_states.shape[1], dim=1))
         return result

@@ -4,11 +4,15 @@ Those models add a bias of up to about 170 to some channels of every key, and la
 of a query's scores by thousands, which the softmax ignores, unless the scores were rounded to 16 bits first.
 """
 
+from types import SimpleNamespace
+
 import torch
 from torch.nn.functional import scaled_dot_product_attention
-from trickletune.engine.generation.kv_cache import KeyValueCache
+from trickletune.engine.generation.cached_attention import CachedAttention
+from trickletune.engine.generation.kv_cache import Feed, KeyValueCache
 from trickletune.engine.hardware.probes import TORCH_DTYPES
 from trickletune.engine.streaming.attention import Segments, segment_attention
+from trickletune.engine.streaming.context import NO_ADAPTER
 
 TOKENS = 40
 
@@ -42,10 +46,13 @@ def attention_error(device, dtype):
 
 @torch.no_grad()
 def chat_error(device, dtype):
-    """Return the relative error of attention for the last few tokens, when the others are in a cache."""
-    inputs, cache, layer = _inputs(dtype), KeyValueCache(), torch.nn.Identity()
-    for tokens in (slice(0, TOKENS - 4), slice(TOKENS - 4, TOKENS)):
-        segments = Segments([(0, [tokens.stop - tokens.start])], device.attention, [cache], device.traits.buckets)
-        new = [tensor[:, :, tokens].to(device.torch) for tensor in inputs]
+    """Return the worst relative error of attention through a cache: for a prompt, its continuation and one token."""
+    inputs, layer, errors = _inputs(dtype), torch.nn.Identity(), []
+    cache = KeyValueCache(SimpleNamespace(device=device, config=None), 1, TOKENS)
+    for start, end in ((0, TOKENS - 4), (TOKENS - 4, TOKENS - 1), (TOKENS - 1, TOKENS)):
+        feed = Feed(row=0, start=start, ids=[0] * (end - start), length=end, context=NO_ADAPTER)
+        segments = Segments([(0, [end - start])], device.attention, CachedAttention(cache, [feed], device))
+        new = [tensor[:, :, start:end].to(device.torch) for tensor in inputs]
         output, _ = segment_attention(layer, *new, None, segments=segments)
-    return _error(output, _exact(*(tensor.double() for tensor in inputs))[:, tokens])
+        errors.append(_error(output, _exact(*(tensor.double() for tensor in inputs))[:, start:end]))
+    return max(errors)

@@ -1,6 +1,7 @@
 """Tiny random models of each family, and stock transformers + PEFT as the reference for them."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,8 +9,8 @@ import torch
 from peft import PeftModel
 from transformers import AutoConfig, AutoModelForCausalLM
 from trickletune.engine.data.packing import Sample
-from trickletune.engine.generation import greedy
-from trickletune.engine.generation.kv_cache import KeyValueCache
+from trickletune.engine.generation import forward
+from trickletune.engine.generation.kv_cache import Feed, KeyValueCache
 from trickletune.engine.objectives.sft import Sft
 from trickletune.engine.planning.layout import Layout
 from trickletune.engine.settings import Settings
@@ -176,12 +177,18 @@ def evaluate(model, batch):
 
 
 def cached(model, **changes):
-    """A context for generating one sequence."""
-    return replace(model.context(), cache=KeyValueCache(), **changes)
+    """A sequence for `next_logits` to continue."""
+    return SimpleNamespace(context=replace(model.context(), **changes), cache=None, tokens=0)
 
 
-def next_logits(model, tokens, contexts=None):
-    return greedy.next_logits(Backbone(model), tokens, contexts or [cached(model) for _ in tokens])
+def next_logits(model, tokens, sequences=None):
+    """Feed each sequence its tokens. Sequences that are continued must come together, in the same order each time."""
+    sequences = sequences or [cached(model) for _ in tokens]
+    cache, feeds = sequences[0].cache or KeyValueCache(model, len(sequences), 128), []
+    for row, (ids, sequence) in enumerate(zip(tokens, sequences, strict=True)):
+        start, sequence.tokens, sequence.cache = sequence.tokens, sequence.tokens + len(ids), cache
+        feeds.append(Feed(row=row, start=start, ids=ids, length=sequence.tokens, context=sequence.context))
+    return forward.next_logits(Backbone(model), cache, feeds)
 
 
 def accumulate(model, batch, dropout_key="", on_block=lambda index, backward: None):

@@ -1,4 +1,3 @@
-import contextlib
 import itertools
 import math
 
@@ -8,12 +7,9 @@ from safetensors.torch import load_file
 from trickletune.engine.data.order import Order
 from trickletune.engine.data.store import TokenStore
 from trickletune.engine.errors import Stopped, UserError
-from trickletune.engine.generation.greedy import Reply, generate
-from trickletune.engine.streaming.backbone import Backbone
-from trickletune.engine.streaming.context import NO_ADAPTER
 from trickletune.engine.training.optimizer import learning_rate
 
-from tests.support.models import samples, stock_base, stock_loss, stock_with_adapter, streamed, worst_error
+from tests.support.models import stock_base, stock_loss, stock_with_adapter, streamed, worst_error
 from tests.support.observer import Recorder, trainer
 
 
@@ -77,26 +73,6 @@ def test_a_stop_or_a_failure_keeps_the_adapter_of_the_last_whole_update(tiny, tm
         trainer(streamed(tiny("llama")), tmp_path, Recorder(2, cause), save_every=2)[0].train()
     files = [tmp_path / folder / "adapter_model.safetensors" for folder in ("adapter", "checkpoints/step-00000002")]
     assert files[0].read_bytes() == files[1].read_bytes()
-
-
-@pytest.mark.parametrize("family", ["llama", "mistral", "phi3", "gpt2"])
-def test_generation_is_the_stock_models_greedy_reply(tiny, tmp_path, family):
-    folder = tiny(family, tie_word_embeddings=False)  # a random model with a tied head only repeats its last token
-    model, ids = streamed(folder), samples()[1].ids.tolist()
-    stock = stock_with_adapter(model, stock_base(folder), tmp_path)
-    tuned = model.context()
-    replies = [Reply(ids, tuned), Reply(ids[:4], tuned), Reply(ids, NO_ADAPTER), Reply(ids[2:], tuned)]
-    passes = list(generate(Backbone(model), replies, set(), 14))  # crosses the sliding window, and longrope's switch
-    assert len(passes) == 14
-    for reply in replies:
-        with stock.disable_adapter() if reply.context is NO_ADAPTER else contextlib.nullcontext():
-            seen = [torch.tensor([reply.prompt + reply.ids[:n]]) for n in range(14)]
-            assert reply.ids == [int(stock(input_ids=x, use_cache=False).logits[0, -1].argmax()) for x in seen]
-    assert replies[0].ids != replies[2].ids
-
-    short, stop = Reply(ids, tuned), replies[0].ids[5]
-    list(generate(Backbone(model), [short], {stop}, 14))
-    assert (short.ids, short.stopped) == (replies[0].ids[: replies[0].ids.index(stop)], True)
 
 
 def test_a_stop_is_heard_by_a_rank_with_no_examples_of_its_own(tiny, tmp_path, monkeypatch):
