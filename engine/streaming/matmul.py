@@ -5,6 +5,7 @@ converting into a fresh tensor is about nine times slower than into a reused one
 """
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Protocol
 
 import torch
@@ -15,6 +16,8 @@ from trickletune.engine.planning.layout import Layout
 from trickletune.engine.streaming.devices import Device
 from trickletune.engine.streaming.packed import PackedMatrix
 from trickletune.engine.weights.matrices import Fetch, Matrix, tile_rows
+
+_FEW_TOKENS = 32
 
 
 class MatmulKernel(Protocol):
@@ -50,6 +53,28 @@ class BlasIntoWholeTensors(Blas):
         out.copy_(x @ weight)
 
 
+class BlasForFewTokens(Blas):
+    """torch's own product on a CPU, in which each thread takes the rows of a tile that it has just converted.
+
+    With few tokens, BLAS does not share a product out by those rows. The tile then travels between the cores' caches,
+    which can take longer than the conversion and the arithmetic together.
+    """
+
+    def product(self, x: Tensor, weight: Tensor) -> Tensor:
+        tokens, (inputs, outputs) = x.shape[0], weight.shape
+        if not 0 < tokens <= _FEW_TOKENS or weight.stride() != (1, inputs):
+            return x @ weight
+        parts = max(count for count in range(1, torch.get_num_threads() + 1) if outputs % count == 0)
+        columns = torch.bmm(weight.T.view(parts, -1, inputs), x.T.expand(parts, -1, -1))
+        return columns.view(outputs, tokens).T.contiguous()
+
+    def write(self, out: Tensor, x: Tensor, weight: Tensor) -> None:
+        if x.shape[0] <= _FEW_TOKENS:
+            out.copy_(self.product(x, weight))
+        else:
+            super().write(out, x, weight)
+
+
 class OneDnn:
     """oneDNN's fp32 product, which is faster than BLAS on some CPUs. It cannot write into a given tensor."""
 
@@ -78,6 +103,17 @@ class DequantisingMatmul:
         self._buffer = torch.empty(0, dtype=TORCH_DTYPES[layout.dtype], device=device.torch)
         self.flop = 0
         """The floating-point operations done so far in the linear layers, their adapters and the head."""
+
+    @contextmanager
+    def decoding(self) -> Iterator[None]:
+        """Use the kernel that suits generation. Its sums have another order, so training does not use it."""
+        usual = self._kernel
+        if self._device.traits.is_cpu and usual is _KERNELS["blas"] and self._buffer.dtype == torch.float32:
+            self._kernel = BlasForFewTokens()
+        try:
+            yield
+        finally:
+            self._kernel = usual
 
     def watch_memory(self) -> None:
         """Let the device look at its memory, in work that does not pass through `tiles` often enough."""
@@ -110,9 +146,10 @@ class DequantisingMatmul:
 
     def multiply(self, x: Tensor, matrix: Matrix, transposed: bool) -> Tensor:
         """Return x @ matrix.T if `transposed`, and otherwise x @ matrix."""
-        if isinstance(matrix, PackedMatrix) and transposed and len(x):
-            self.watch_memory()
-            self.flop += 2 * len(x) * matrix.shape[0] * matrix.shape[1]
+        if isinstance(matrix, PackedMatrix) and transposed and (tokens := x.shape[0]):
+            if tokens > _FEW_TOKENS:  # a few tokens cannot grow the heap
+                self.watch_memory()
+            self.flop += 2 * tokens * matrix.shape[0] * matrix.shape[1]
             return matrix.multiply(x)
         result = None
         for rows, tile in self.tiles(matrix):
