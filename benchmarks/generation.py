@@ -40,7 +40,8 @@ class Timing(NamedTuple):
 
 def in_a_process(contender: str, job: dict[str, Any], folder: Path, checkout: Path = ROOT) -> Timing:
     (folder / "job.json").write_text(json.dumps(job), encoding="utf-8")
-    command = [sys.executable, "-P", ROOT / "benchmarks" / "contenders" / "replies.py", contender, folder / "job.json"]
+    script = ROOT / "benchmarks" / "contenders" / "replies.py"
+    command = [sys.executable, "-P", str(script), contender, str(folder / "job.json")]
     environment = os.environ | {"PYTHONPATH": str(checkout)}
     output = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=True).stdout
     result = json.loads(output.splitlines()[-1])

@@ -9,10 +9,13 @@ import pytest
 from trickletune.assets import ASSETS
 from trickletune.engine.check.trial_model import write_random_model
 from trickletune.engine.units import GIB
+from trickletune.engine.weights.finding import fetch_model
 
 from benchmarks import gnu_time
+from benchmarks.generation import in_a_process
 from tests.support.commands import as_flags, events, trickletune, write_jsonl
 from tests.support.exports import backend
+from tests.support.models import streamed
 from tests.support.slow_tier import CHAT, ENGINE, EXPORT, READERS, RUN_FOLDER
 from tests.support.tokenizers import make_tokenizer
 
@@ -116,3 +119,15 @@ def test_examples_of_many_lengths_do_not_pile_up_kernels(run, tmp_path):
     flags = on_the_cpu(model=GPT2, data=data, batch=1, steps=30, holdout=0, matmul="onednn")
     budget = json.loads(trickletune("estimate", *flags, "--memory-gib", 0.1, "--json").stdout)["peak_gib"] + 0.01
     assert peak_gib("train", *flags, "--memory-gib", budget, "--out", run) <= budget
+
+
+@pytest.mark.slow(inputs=(*ENGINE, "benchmarks"), ignores=READERS + RUN_FOLDER + EXPORT)
+@pytest.mark.parametrize("budget", [0.65, 1.05])  # the second has room to pack the weights
+def test_more_replies_than_the_budget_has_rows_for(tmp_path, budget):
+    model = fetch_model(SMOLLM)
+    streamed(model).adapter.save(tmp_path / "adapter", SMOLLM)
+    prompts = [list(range(100 + 7 * number, 105 + 7 * number)) for number in range(40)] + [list(range(100, 400))]
+    job = {"model": str(model), "adapter": str(tmp_path / "adapter"), "prompts": prompts, "new_tokens": 12}
+    timing = in_a_process("trickletune", job | {"memory_gib": budget}, tmp_path)
+    assert [len(reply) for reply in timing.replies] == [12] * len(prompts)
+    assert timing.peak_gib <= budget

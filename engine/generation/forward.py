@@ -39,12 +39,14 @@ def next_logits(backbone: Backbone, cache: KeyValueCache, feeds: Sequence[Feed])
         if feed.start == 0 or feed.copied_from is not None:
             cache.forget_recurrent_state(feed.row)
     model.master.refresh()
-    states, last_feeds = _last_hidden_states(backbone, cache, feeds)
-    order = sorted(range(len(last_feeds)), key=lambda index: last_feeds[index].row)
-    padded = order + order[-1:] * (model.device.traits.buckets.tokens(len(order)) - len(order))
-    states = pad(states, len(padded))[torch.tensor(padded, device=states.device)]
-    normed = model.forward.final_norm(states[None])[0]
-    return unpad(model.head.logits(normed, [last_feeds[index].context for index in padded]), len(order))
+    with model.matmul.decoding():
+        states, last_feeds = _last_hidden_states(backbone, cache, feeds)
+        order = sorted(range(len(last_feeds)), key=lambda index: last_feeds[index].row)
+        padded = order + order[-1:] * (model.device.traits.buckets.tokens(len(order)) - len(order))
+        states = pad(states, len(padded))[torch.tensor(padded, device=states.device)]
+        model.device.watch_memory()
+        normed = model.forward.final_norm(states[None])[0]
+        return unpad(model.head.logits(normed, [last_feeds[index].context for index in padded]), len(order))
 
 
 def _last_hidden_states(backbone: Backbone, cache: KeyValueCache, feeds: Sequence[Feed]) -> tuple[Tensor, list[Feed]]:

@@ -85,10 +85,12 @@ def _block_at_work(work: Workload, block: Block, layout: Layout, target: Target)
     projected = sum(outputs for _, outputs in block.attention[:-1])
     attention = tokens * (projected + 2 * block.q_width) * itemsize
     rotary_or_norm = tokens * 3 * block.q_width * FP32_BYTES
+    family = work.shape.family
+    mlp_tensors = 4 if family.gated_mlp and not family.fused_gate_up else 5
     candidates = {
         "norm temporaries": tokens * 3 * hidden * FP32_BYTES,
         "attention": attention + max(rotary_or_norm, _attention_temporaries(work, block, layout, target)),
-        "MLP": tokens * (4 if work.shape.family.gated_mlp else 5) * block.intermediate * itemsize,
+        "MLP": tokens * mlp_tensors * block.intermediate * itemsize,
     }
     if block.experts:  # at worst, every token chooses the same expert
         routing = (2 * block.experts + 10 * block.active_experts) * FP32_BYTES
@@ -112,11 +114,15 @@ def _attention_temporaries(work: Workload, block: Block, layout: Layout, target:
     return size
 
 
+def logits_bytes(work: Workload, layout: Layout) -> int:
+    return work.buckets.tokens(work.rows(layout)) * work.shape.vocab * FP32_BYTES
+
+
 def _logits(work: Workload, layout: Layout) -> Terms:
     """Count every row's logits, which exist twice while their tiles are joined, and the sampling of one row."""
     shape, rows = work.shape, work.buckets.tokens(work.rows(layout))
     return {
         "last hidden states": rows * 6 * shape.hidden * FP32_BYTES,
-        "logits": 2 * rows * shape.vocab * FP32_BYTES,
+        "logits": 2 * logits_bytes(work, layout),
         "sampling": shape.vocab * _SAMPLING_BYTES,
     }

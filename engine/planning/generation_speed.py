@@ -16,16 +16,17 @@ from trickletune.engine.planning.shapes import DTYPE_BYTES, FP32_BYTES, Block
 from trickletune.engine.planning.speed import exceeds_page_cache
 from trickletune.engine.planning.workload import Workload
 
-_PYTHON_COST_OF_AN_EXPERT = 0.25  # as a share of a block's
+_PYTHON_COST_WITHOUT_A_GRAPH = 0.45  # as a share of what calling a block costs in training
+_PYTHON_COST_OF_AN_EXPERT = 0.25  # this and the next two are shares of a block's cost
 _PYTHON_COST_OF_A_PROMPT = 0.15  # each prompt attends in calls of its own
 _PYTHON_COST_OF_A_RECURRENCE = 0.5  # linear attention takes the rows one at a time
 _TRAFFIC_PER_DEQUANTISED_WEIGHT = {"cpu": 4, "gpu": 32}  # in a GGUF
 _TRAFFIC_PER_LOGIT = 24
-_TRAFFIC_PER_CACHED_BYTE = 3  # attention with one query is slower than an elementwise operation
-_TRAFFIC_PER_PACKED_WEIGHT = 200  # packing is scalar code, which takes as long as this
+_TRAFFIC_PER_CACHED_BYTE = 7  # attention with one query is slower than an elementwise operation
+_TRAFFIC_PER_PACKED_WEIGHT = 150  # packing is scalar code, which takes as long as this
 _ALLOCATED_PER_SAVED_BYTE = 4
 _TOKENS_THAT_NEED_REPACKING = 8  # with fewer, a CPU's BLAS partly multiplies from the matrix as it lies
-_PASSES_BEFORE_PACKING = 32  # for one row; by then the unpacked passes have lost about what packing costs
+_PASSES_BEFORE_PACKING = 16  # for one row; by then the unpacked passes have lost about what packing costs
 _FEWEST_PASSES_BEFORE_PACKING = 4
 
 
@@ -67,8 +68,8 @@ def generation_terms(work: Workload, layout: Layout, target: Target, rates: Rate
 
     def step_seconds(packed_weights: float) -> float:
         terms = _block_terms(work, layout, target, rates, rows, decoding_keys, packed_weights, with_head=True)
-        recurrences = rows * work.shape.sum_over_blocks(lambda block: int(block.recurrent_state > 0))
-        python = _python_seconds(work, rates, rows) + recurrences * _PYTHON_COST_OF_A_RECURRENCE * rates.call_s
+        recurrent_share = work.shape.sum_over_blocks(lambda block: int(block.recurrent_state > 0)) / work.shape.layers
+        python = _python_seconds(work, rates, rows) * (1 + rows * recurrent_share * _PYTHON_COST_OF_A_RECURRENCE)
         return _with_reading(_working(terms, python, target), work, layout, target, rates, rows)
 
     tokens = job.prompt_tokens / micro_batches
@@ -144,7 +145,7 @@ def _weights_met(work: Workload, tokens: float) -> float:
 
 def _python_seconds(work: Workload, rates: Rates, tokens: float) -> float:
     calls = work.shape.sum_over_blocks(lambda block: 1 + _experts_met(block, tokens) * _PYTHON_COST_OF_AN_EXPERT)
-    return calls * rates.call_s
+    return calls * _PYTHON_COST_WITHOUT_A_GRAPH * rates.call_s
 
 
 def _working(terms: dict[str, float], python: float, target: Target) -> float:

@@ -8,7 +8,12 @@ them all. `activations.py` counts the activations, and docs/memory-model.md work
 from trickletune.engine.hardware.rates import Phase
 from trickletune.engine.hardware.target import Target
 from trickletune.engine.planning.activations import Terms, activation_terms, attention_temporaries, total
-from trickletune.engine.planning.generation_memory import cache_terms, generation_activation_terms, packed_weight_terms
+from trickletune.engine.planning.generation_memory import (
+    cache_terms,
+    generation_activation_terms,
+    logits_bytes,
+    packed_weight_terms,
+)
 from trickletune.engine.planning.layout import BUCKET_BYTES, STAGING_BYTES, Layout
 from trickletune.engine.planning.shapes import DTYPE_BYTES, FP32_BYTES, Block
 from trickletune.engine.planning.workload import Workload
@@ -221,6 +226,8 @@ def _growth_between_heap_checks(work: Workload, layout: Layout, target: Target) 
         return temporaries if block.recurrent_state else 2 * temporaries
 
     growth = work.micro_batch_tokens(layout) * shape.max_over_blocks(values_per_token) * FP32_BYTES
+    if work.reply_tokens:
+        growth = max(growth, logits_bytes(work, layout))
     growth += shape.max_over_blocks(attention) + _HUGE_PAGE_SLACK_BYTES
     if work.quantised or shape.gguf:  # the temporaries of dequantising one tile
         growth += 2 * min(layout.tile_weights, shape.block_weights) * FP32_BYTES

@@ -13,14 +13,16 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache
+from queue import SimpleQueue
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from trickletune.engine.hardware.kernels import one_thread
 from trickletune.engine.planning.generation_memory import PACKED_TILE_WEIGHTS, PACKING_THREADS
 from trickletune.engine.weights.checkpoint import Span
-from trickletune.engine.weights.mapping import read_span
-from trickletune.engine.weights.matrices import DenseMatrix, Fetch, Matrix, QuantisedMatrix, read_matrix, tile_rows
+from trickletune.engine.weights.mapping import map_span, read_span
+from trickletune.engine.weights.matrices import DenseMatrix, Fetch, Matrix, QuantisedMatrix, tile_rows
 
 _TOP_EXPONENT = 15  # fp16 holds everything below 2^15 without overflow
 _MOST_SHIFT = 100  # keeps the scale of a tile of zeros or subnormals within fp32's range
@@ -28,12 +30,12 @@ _MOST_SHIFT = 100  # keeps the scale of a tile of zeros or subnormals within fp3
 
 class _Tile(NamedTuple):
     packed: Any
-    scale: float
+    scale: Tensor
     """What a product with the packed values is multiplied by."""
 
     def multiply(self, x: Tensor) -> Tensor:
         y: Tensor = torch.ops.quantized.linear_dynamic_fp16.default(x, self.packed)
-        return y if self.scale == 1 else y.mul_(self.scale)
+        return y.mul_(self.scale)
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,21 +85,32 @@ def is_available() -> bool:
 
 
 def pack_matrices(matrices: Sequence[Matrix]) -> list[Matrix]:
-    """Read and pack those matrices whose values have 16 bits, and return the others as they are."""
-    with ThreadPoolExecutor(min(PACKING_THREADS, torch.get_num_threads()), "trickletune-packer") as pool:
-        return list(pool.map(_pack_matrix, matrices))  # FBGEMM packs on one thread, and releases the GIL
+    """Read and pack those matrices whose values have 16 bits, and return the others as they are.
 
+    FBGEMM packs on one thread and releases the GIL, so several threads take a matrix each.
+    """
+    threads = min(PACKING_THREADS, torch.get_num_threads())
+    buffers: SimpleQueue[Tensor] = SimpleQueue()
+    for _ in range(threads):
+        buffers.put(torch.empty(0))
 
-def _pack_matrix(matrix: Matrix) -> Matrix:
-    if not isinstance(matrix, DenseMatrix | QuantisedMatrix) or matrix.dtype.itemsize != 2:
-        return matrix
-    step = tile_rows(matrix, PACKED_TILE_WEIGHTS)
-    pieces = [matrix.rows(first, first + step) for first in range(0, matrix.shape[0], step)]
-    return PackedMatrix(matrix, [_pack_tile(read_matrix(piece)) for piece in pieces])
+    def pack(matrix: Matrix) -> Matrix:
+        if not isinstance(matrix, DenseMatrix | QuantisedMatrix) or matrix.dtype.itemsize != 2:
+            return matrix
+        buffer, step = buffers.get(), tile_rows(matrix, PACKED_TILE_WEIGHTS)
+        try:
+            pieces = (matrix.rows(first, first + step) for first in range(0, matrix.shape[0], step))
+            tiles = [_pack_tile(piece.dequantise(map_span, 0, buffer.resize_(piece.shape))) for piece in pieces]
+        finally:
+            buffers.put(buffer)
+        return PackedMatrix(matrix, tiles)
+
+    with one_thread(), ThreadPoolExecutor(threads, "trickletune-packer") as pool:
+        return list(pool.map(pack, matrices))
 
 
 def _pack_tile(weight: Tensor) -> _Tile:
     """Pack fp32 values that came from 16 bits. This overwrites them."""
     lowest, highest = weight.aminmax()
     shift = min(_MOST_SHIFT, _TOP_EXPONENT - math.frexp(max(-float(lowest), float(highest)))[1])
-    return _Tile(torch.ops.quantized.linear_prepack_fp16(weight.mul_(2.0**shift), None), 2.0**-shift)
+    return _Tile(torch.ops.quantized.linear_prepack_fp16(weight.mul_(2.0**shift), None), torch.tensor(2.0**-shift))

@@ -5,7 +5,10 @@ from dataclasses import replace
 import pytest
 import torch
 from trickletune.engine.errors import UserError
+from trickletune.engine.generation.decoding import Reply, generate
+from trickletune.engine.generation.options import Sampling
 from trickletune.engine.streaming.adapter import AdapterSpec
+from trickletune.engine.streaming.backbone import Backbone
 from trickletune.engine.streaming.master_weights import MasterSpec
 from trickletune.engine.streaming.selfcheck import (
     TOLERANCE_16_BITS,
@@ -115,6 +118,20 @@ def test_generation(tiny, device, family):
     torch.testing.assert_close(
         logits(streamed(tiny(family), device)), logits(streamed(tiny(family))), atol=1e-3, rtol=0
     )
+
+
+@pytest.mark.parametrize("family", UNUSUAL)
+def test_generation_in_a_batch_whose_rows_take_turns(tiny, device, family):
+    def replies(model):
+        ids = samples()[2].ids.tolist()
+        prompts = [ids[:20], ids[:20], ids[:12] + ids[30:], ids[5:9], ids[1:]]
+        made = [
+            Reply(each, model.context(), 2 + 3 * n % 5, Sampling(top_p=0.9, seed=n)) for n, each in enumerate(prompts)
+        ]
+        list(generate(Backbone(model), made, ()))
+        return [reply.ids for reply in made]
+
+    assert replies(streamed(tiny(family), device, rows=4)) == replies(streamed(tiny(family), rows=1))
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"], indirect=True)
