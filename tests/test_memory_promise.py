@@ -122,7 +122,7 @@ def test_examples_of_many_lengths_do_not_pile_up_kernels(run, tmp_path):
 
 
 @pytest.mark.slow(inputs=(*ENGINE, "benchmarks"), ignores=READERS + RUN_FOLDER + EXPORT)
-@pytest.mark.parametrize("budget", [0.65, 1.05])  # the second has room to pack the weights
+@pytest.mark.parametrize("budget", [0.65, 1.05])
 def test_more_replies_than_the_budget_has_rows_for(tmp_path, budget):
     model = fetch_model(SMOLLM)
     streamed(model).adapter.save(tmp_path / "adapter", SMOLLM)

@@ -51,6 +51,9 @@ class GpuTensor(torch.Tensor):
     def tolist(self):
         return self.cpu().tolist()
 
+    def __deepcopy__(self, memo):
+        return self.clone()
+
     def __repr__(self):
         return f"GpuTensor({self.held})"
 
@@ -153,9 +156,13 @@ class FusedAttention(torch.autograd.Function):
             raise AssertionError(f"The {gpu.profile.name} has no fused attention to rely on.")
         if q.shape[1] != k.shape[1]:
             raise AssertionError("The kernel for older GPUs and for fp32 does not take grouped heads.")
+        if isinstance(mask, GpuTensor):
+            if mask.dtype != q.dtype:
+                raise AssertionError("The kernels take an additive mask only in the queries' number format.")
+            mask = mask.held.float()
         ctx.save_for_backward(q, k, v)
         ctx.attend = lambda *held: torch.nn.functional.scaled_dot_product_attention(
-            *(tensor.float() for tensor in held), _held(mask), **options
+            *(tensor.float() for tensor in held), mask, **options
         ).to(held[0].dtype)
         return GpuTensor(ctx.attend(q.held, k.held, v.held))
 
