@@ -6,6 +6,7 @@ converting into a fresh tensor is about nine times slower than into a reused one
 
 import math
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Protocol
 
@@ -18,8 +19,11 @@ from trickletune.engine.hardware.probes import TORCH_DTYPES
 from trickletune.engine.planning.layout import Layout
 from trickletune.engine.streaming.devices import Device
 from trickletune.engine.streaming.integer_matmul import IntegerMatmul
+from trickletune.engine.streaming.packed import PackedMatrix
 from trickletune.engine.weights.int8 import Int8Matrix
 from trickletune.engine.weights.matrices import Fetch, Matrix, tile_rows
+
+_FEW_TOKENS = 32
 
 
 class MatmulKernel(Protocol):
@@ -53,6 +57,28 @@ class BlasIntoWholeTensors(Blas):
 
     def write(self, out: Tensor, x: Tensor, weight: Tensor) -> None:
         out.copy_(x @ weight)
+
+
+class BlasForFewTokens(Blas):
+    """torch's own product on a CPU, in which each thread takes the rows of a tile that it has just converted.
+
+    With few tokens, BLAS does not share a product out by those rows. The tile then travels between the cores' caches,
+    which can take longer than the conversion and the arithmetic together.
+    """
+
+    def product(self, x: Tensor, weight: Tensor) -> Tensor:
+        tokens, (inputs, outputs) = x.shape[0], weight.shape
+        if not 0 < tokens <= _FEW_TOKENS or weight.stride() != (1, inputs):
+            return x @ weight
+        parts = max(count for count in range(1, torch.get_num_threads() + 1) if outputs % count == 0)
+        columns = torch.bmm(weight.T.view(parts, -1, inputs), x.T.expand(parts, -1, -1))
+        return columns.view(outputs, tokens).T.contiguous()
+
+    def write(self, out: Tensor, x: Tensor, weight: Tensor) -> None:
+        if x.shape[0] <= _FEW_TOKENS:
+            out.copy_(self.product(x, weight))
+        else:
+            super().write(out, x, weight)
 
 
 class OneDnn:
@@ -91,6 +117,17 @@ class DequantisingMatmul:
         assert kernel, "a model is given an int8 copy only on a device that can use it"
         return IntegerMatmul(self._fetch, kernel)
 
+    @contextmanager
+    def decoding(self) -> Iterator[None]:
+        """Use the kernel that suits generation. Its sums have another order, so training does not use it."""
+        usual = self._kernel
+        if self._device.traits.is_cpu and usual is _KERNELS["blas"] and self._buffer.dtype == torch.float32:
+            self._kernel = BlasForFewTokens()
+        try:
+            yield
+        finally:
+            self._kernel = usual
+
     def watch_memory(self) -> None:
         """Let the device look at its memory, in work that does not pass through `tiles` often enough."""
         self._device.watch_memory()
@@ -126,6 +163,11 @@ class DequantisingMatmul:
             self.watch_memory()
             self.flop += 2 * len(x) * math.prod(matrix.shape)
             return self.integers.multiply(x, matrix, transposed)
+        if isinstance(matrix, PackedMatrix) and transposed and (tokens := x.shape[0]):
+            if tokens > _FEW_TOKENS:  # a few tokens cannot grow the heap
+                self.watch_memory()
+            self.flop += 2 * tokens * matrix.shape[0] * matrix.shape[1]
+            return matrix.multiply(x)
         result = None
         for rows, tile in self.tiles(matrix):
             if len(tile) == matrix.shape[0]:
