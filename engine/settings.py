@@ -136,6 +136,7 @@ def _require_known(values: Mapping[str, Any], kind: Any) -> None:
 _METHOD_HELP = (
     "lora trains an adapter, qlora on 4-bit weights; elevator the model's own, a few blocks at a time; full all."
 )
+_DTYPE_HELP = "The number format for arithmetic. int8 is faster and nearly exact; fastest takes it where it gains."
 _CHAT_FORMAT_HELP = "The model's own template, a format made of a base model's chat markers, or plain text."
 _COMPUTER_HELP = (
     'Another computer to estimate for, such as "GeForce RTX 3060, 12 GiB" or "NVIDIA card, 8 GiB, 25 TFLOPS, 32 GiB of '
@@ -222,6 +223,7 @@ class Settings:
     device: str = setting("auto", str, "auto, cpu, cuda, cuda:N (NVIDIA and AMD GPUs) or mps (Apple).")
     processes: int = setting(1, int, "Share the work among so many processes, one for each GPU.", low=1, high=64)
     memory_gib: float | None = setting(None, float, "The most memory that training may use, in GiB.", low=0.01)
+    keep_usable: bool = setting(False, bool, "Leave some cores to other programs, and let those programs go first.")
     computer: str | None = setting(None, str, _COMPUTER_HELP)
 
     preset: str = setting("balanced", str, "How long to train, scaled to the data.", "quick", "balanced", "thorough")
@@ -263,7 +265,7 @@ class Settings:
     clip: float = setting(1.0, float, "The largest gradient norm; 0 for no clipping.")
     optimizer: str = setting("auto", str, "adamw8bit needs less memory.", "auto", "adamw", "adamw8bit")
     optimizer_on: str = setting("auto", str, "Where a GPU run keeps the optimizer.", "auto", "device", "host")
-    dtype: str = setting("auto", str, "The number format for arithmetic.", "auto", "fp32", "bf16", "fp16")
+    dtype: str = setting("auto", str, _DTYPE_HELP, "auto", "fp32", "bf16", "fp16", "int8", "fastest")
     window: str = setting("auto", str, "auto tunes itself; static keeps its plan; a number keeps so many blocks.")
     matmul: str = setting("auto", str, "The library that multiplies on a CPU.", "auto", "blas", "onednn")
 
@@ -293,6 +295,11 @@ class Settings:
                 f"The method {self.method} trains the model itself, so it cannot start from an adapter. Leave "
                 "from-adapter empty; or export that adapter as a merged model, and choose that as the model."
             )
+        if self.dtype == "int8" and self.training_method.trains_base_weights:
+            raise UserError(
+                f"Faster arithmetic (int8) is for weights that stay as they are, and the method {self.method} trains "
+                "them. Turn it off (dtype auto), or choose the method lora."
+            )
         if self.train_tokens and self.quantize_head:
             raise UserError(
                 "The head's rows cannot be both trained and in 4 bits. Turn train-tokens or quantize-head off."
@@ -307,6 +314,11 @@ class Settings:
     def training_method(self) -> Method:
         """What the `method` setting means. Other modules ask this, and never compare the method's name."""
         return METHODS[self.method]
+
+    @property
+    def float_dtype(self) -> str:
+        """The `dtype` setting for whatever is computed in floating point, as a chat is. int8 leaves that open."""
+        return "auto" if self.dtype in ("int8", "fastest") else self.dtype
 
     @property
     def trains_special_tokens(self) -> bool:

@@ -67,7 +67,7 @@ class _Scorer:
         They are in fp32 if that fits, because a gentle run's gain can be smaller than the rounding of 16 bits.
         """
         in_fp32 = self._planner(self._base, replace(self._settings, dtype="fp32"), self._origin.tuned_weights)
-        dtype = "fp32" if in_fp32.plan().fits else self._settings.dtype
+        dtype = "fp32" if in_fp32.plan().fits else self._settings.float_dtype
         if len(self._held_out) and (held_out := self._references(dtype, are_held_out=True)).has_gain:
             return held_out
         return self._references(dtype, are_held_out=False)

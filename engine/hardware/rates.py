@@ -36,6 +36,8 @@ class Rates:
     """The share of `flop` that LoRA's thin products reach."""
     fresh_bytes: float = 5e9
     """Bytes of memory that are new to the process, whose pages the system must fault in and clear."""
+    int8_gain: float | None = None
+    """How many times faster a layer's product is in int8 than in the best float format, or None if that is not known."""
     source: Literal["typical", "data sheet", "speed test", "earlier runs"] = "typical"
     correction: float = 1.0
     """How much longer real training took than the time model gives for these rates, whatever the method."""
@@ -47,9 +49,12 @@ class Rates:
         return self.corrections.get(work, self.correction if is_training(work) else 1.0)
 
 
-def kind_of_work(phase: Phase, method: str) -> str:
-    """Return the name under which a speed correction is kept, such as "train qlora"."""
-    return f"{phase} {method}"
+def kind_of_work(phase: Phase, method: str, gguf: bool = False, int8: bool = False) -> str:
+    """Return the name under which a speed correction is kept, such as "train qlora" or "generate lora gguf".
+
+    A run in int8 streams its own copy of the weights, so it does not matter what that was made from.
+    """
+    return f"{phase} int8" if int8 else f"{phase} {method}{' gguf' if gguf else ''}"
 
 
 def is_training(work: str) -> bool:

@@ -39,6 +39,7 @@ class _SpeedTest:
     attention_share: _Factor = Rates.attention_share
     low_rank_share: _Factor = Rates.low_rank_share
     fresh_bytes: _Rate = Rates.fresh_bytes
+    int8_gain: _Factor | None = None
 
 
 @dataclass(kw_only=True)

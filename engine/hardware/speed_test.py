@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import statistics
 from contextlib import suppress
 from itertools import cycle
 from pathlib import Path
@@ -12,6 +13,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from trickletune.engine.hardware import heap
 from trickletune.engine.hardware.devices import traits_of
 from trickletune.engine.hardware.disk import read_rates
+from trickletune.engine.hardware.integer_kernels import integer_kernel
 from trickletune.engine.hardware.kernels import (
     by_onednn,
     faster_matmul,
@@ -66,6 +68,7 @@ def measure_rates(device: str, dtype: str, folder: str) -> dict[str, Any]:
         "flop": dict.fromkeys(TORCH_DTYPES, min(flop.values())) | flop,
         "memory_bytes": _memory_rate(device),
         "dequantised": _dequantising_rate(device),
+        "int8_gain": _int8_gain(device, TORCH_DTYPES[dtype]),
         "disk_bytes": disk,
         "load_bytes": cached if is_cpu else min(cached, _copy_rate(device)),
         "call_s": median_seconds(lambda: [tiny * tiny for _ in range(_OPERATIONS_PER_BLOCK)], device, 0.05),
@@ -111,6 +114,23 @@ def _cpu_shares(dtype: torch.dtype, ceiling: float) -> dict[str, float]:
         "attention_share": attention_flop / attention_s / ceiling,
         "fresh_bytes": _FRESH_MIB * MIB / fresh_s,
     }
+
+
+def _int8_gain(device: str, dtype: torch.dtype) -> float | None:
+    """Return how many times faster a product is in int8 than in `dtype`, or None if the device has no use for int8."""
+    kernel, is_cpu = integer_kernel(device), traits_of(device).is_cpu
+    if kernel is None:
+        return None
+    tokens, width = (2 * _TOKENS, _WIDTH) if is_cpu else (4096, 4096)
+    x, weight = (torch.randint(-63, 64, (rows, width), dtype=torch.int8, device=device) for rows in (tokens, width))
+    float_x, float_weight, scales = x.to(dtype), weight.to(dtype).T, torch.ones(width, device=device)
+    matmul = by_onednn if is_cpu and dtype == torch.float32 and faster_matmul() == "onednn" else torch.mm
+
+    def gain() -> float:
+        float_s = median_seconds(lambda: matmul(float_x, float_weight), device, 0.02)
+        return float_s / median_seconds(lambda: kernel.product(x, weight, scales), device, 0.02)
+
+    return statistics.median(gain() for _ in range(5))  # they take turns, so that a busy moment slows both
 
 
 def _memory_rate(device: str) -> float:

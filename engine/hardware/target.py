@@ -103,6 +103,8 @@ def speed_facts(target: Target) -> list[tuple[str, str]]:
         f"{rate / 1e9:,.{1 if rate < 1e10 else 0}f} in {dtype}" for dtype, rate in rates.flop.items()
     )
     facts += [("GFLOP a second", arithmetic), ("Disk reads", f"{rates.disk_bytes / 1e6:,.0f} MB a second")]
+    if rates.int8_gain:
+        facts.append(("Products in int8", f"{rates.int8_gain:.1f} times as fast as in {target.fast_dtype}"))
     if target.traits.is_gpu:
         facts.append(("To the GPU", f"{rates.load_bytes / 1e6:,.0f} MB a second"))
     return facts

@@ -13,6 +13,7 @@ from trickletune.engine.hardware.target import Target
 from trickletune.engine.planning.layout import ATTENTION_CHUNK, LOSS_TOKENS, Layout
 from trickletune.engine.planning.shapes import DTYPE_BYTES, FP32_BYTES, Block
 from trickletune.engine.planning.workload import Workload
+from trickletune.engine.weights import int8_format
 
 Terms = dict[str, int]
 """Bytes by name. The terms exist at the same moment, so they add up."""
@@ -93,8 +94,16 @@ def _block_at_work(work: Workload, block: Block, layout: Layout, target: Target,
     }
     if block.experts:  # at worst, every token chooses the same expert
         candidates["one expert's tensors"] = tokens * ((7 + extra_tensors) * block.expert_width + 2 * hidden) * itemsize
+    if work.int8:  # these exist only during a product, and so they take turns with the MLP's last two gradients
+        widest = max(block.expert_width, *(max(sizes) for sizes in block.linears()))
+        terms["int8 operands"] = tokens * _int8_bytes_per_value(itemsize) * int8_format.padded(widest)
     largest = max(candidates, key=lambda name: candidates[name])
     return terms | {largest: candidates[largest]}
+
+
+def _int8_bytes_per_value(itemsize: int) -> int:
+    """Count a product's quantised input, its unsigned copy, the last product's, and fp32 copies of 16-bit values."""
+    return 3 + (FP32_BYTES if itemsize < FP32_BYTES else 0)
 
 
 def _loss(work: Workload, layout: Layout) -> Terms:
@@ -102,6 +111,8 @@ def _loss(work: Workload, layout: Layout) -> Terms:
     shape, tokens, itemsize = work.shape, work.pass_tokens(layout), DTYPE_BYTES[layout.dtype]
     tile_rows = min(shape.vocab, layout.head_tile_rows(shape.hidden))
     logit_tiles = min(LOSS_TOKENS, tokens) * (4 * tile_rows + 2 * shape.hidden)
+    if work.int8:
+        logit_tiles += min(LOSS_TOKENS, tokens) * int8_format.padded(tile_rows)
     final_norm = 6 * work.micro_batch_tokens(layout) * shape.hidden
     padded_copy = {"padded copy of the normed states": tokens * shape.hidden * itemsize} if work.buckets.enabled else {}
     return {

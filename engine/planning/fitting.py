@@ -185,8 +185,8 @@ class Fitter:
     @property
     def _dtype(self) -> str:
         """The user's number format, or else the device's fastest one that does not overflow with this model."""
-        if self.settings.dtype != "auto":
-            return self.settings.dtype
+        if self.settings.float_dtype != "auto":
+            return self.settings.float_dtype
         if self.target.fast_dtype == "fp16" and self.work.shape.family.overflows_fp16:
             return "fp32"
         return self.target.fast_dtype

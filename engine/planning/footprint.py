@@ -3,6 +3,7 @@
 from trickletune.engine.data.order import total_updates
 from trickletune.engine.planning.planner import Plan
 from trickletune.engine.planning.shapes import NF4_BYTES, ModelShape
+from trickletune.engine.planning.workload import int8_copy_bytes
 from trickletune.engine.settings import CHECKPOINTS_KEPT
 from trickletune.engine.units import GIB
 
@@ -26,6 +27,11 @@ def copy_bytes(plan: Plan, shape: ModelShape) -> int:
     if plan.settings.training_method.quantises_base and not shape.prequantised:
         return model_bytes(shape, quantised=True)
     return 0
+
+
+def int8_bytes(plan: Plan, shape: ModelShape) -> int:
+    """Return the size of the int8 copy that the plan has to make, or zero if it needs none."""
+    return int8_copy_bytes(shape) if plan.settings.dtype == "int8" else 0
 
 
 def run_bytes(plan: Plan, shape: ModelShape, examples: int, saved: int = 0) -> int:

@@ -18,6 +18,7 @@ from trickletune.engine.planning.layout import BUCKET_BYTES, STAGING_BYTES, Layo
 from trickletune.engine.planning.shapes import DTYPE_BYTES, FP32_BYTES, Block
 from trickletune.engine.planning.workload import Workload
 from trickletune.engine.units import MIB
+from trickletune.engine.weights import int8_format
 
 _GPU_WORKSPACE_BYTES = 96 * MIB  # for cuBLAS and the attention kernels
 _HEAP_BYTES_PER_BLOCK = MIB // 2  # for its modules, and for autograd's nodes and small tensors
@@ -109,6 +110,8 @@ def weight_terms(work: Workload, layout: Layout, target: Target) -> Terms:
         "blocks' norms and biases": shape.small_weights * FP32_BYTES,
         "final norm and projections": shape.outer_weights * itemsize,
     }
+    if work.int8:  # oneDNN and cuBLAS each take a copy of a tile, and oneDNN may repack that copy
+        terms["copies of an int8 tile"] = 2 * min(int8_format.TILE_WEIGHTS, _largest_matrix(work, layout))
     if layout.head_resident:
         terms["resident head"] = work.sizes.head
     if layout.packed:
@@ -134,11 +137,17 @@ def streamed_bytes(work: Workload, layout: Layout, target: Target) -> int:
     return slots * slot
 
 
+def _largest_matrix(work: Workload, layout: Layout) -> int:
+    """Return the most weights in a matrix of a block, or in a piece of the head."""
+    shape = work.shape
+    in_a_block = shape.max_over_blocks(lambda block: max(block.expert_weights // 3, block.largest_linear_weights))
+    return max(in_a_block, min(shape.vocab, layout.head_tile_rows(shape.hidden)) * shape.hidden)
+
+
 def _tile_bytes(work: Workload, layout: Layout, target: Target) -> int:
     """Return the bytes of the buffers in which a few rows of a matrix are converted to the compute format."""
     shape, itemsize = work.shape, DTYPE_BYTES[layout.dtype]
-    largest_matrix = shape.max_over_blocks(lambda block: max(block.expert_weights // 3, block.largest_linear_weights))
-    tile_weights = min(layout.tile_weights, max(largest_matrix, shape.head_weights))
+    tile_weights = min(layout.tile_weights, _largest_matrix(work, layout))
     bytes_per_weight = itemsize
     if work.trains_base_weights and itemsize < FP32_BYTES:  # a 16-bit tile of the gradient, to add to the fp32 one
         bytes_per_weight += itemsize

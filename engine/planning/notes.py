@@ -7,7 +7,8 @@ from trickletune.engine.planning.layout import Layout
 from trickletune.engine.planning.memory import scratch_bytes
 from trickletune.engine.planning.shapes import FAMILIES
 from trickletune.engine.planning.stages import training_stages
-from trickletune.engine.units import GIB
+from trickletune.engine.planning.workload import int8_copy_bytes
+from trickletune.engine.units import GIB, size_text
 
 
 def plan_notes(fitter: Fitter, layout: Layout, updates: int | None, special_tokens: int) -> Iterator[str]:
@@ -34,6 +35,8 @@ def plan_notes(fitter: Fitter, layout: Layout, updates: int | None, special_toke
         yield f"It also trains the {special_tokens} markers and added tokens that the examples use."
     if settings.memory_gib and settings.memory_gib * GIB > target.free_bytes:
         yield "Less memory is free than the limit that you set, so the plan uses what is free."
+    if work.int8:
+        yield f"Faster arithmetic (int8) keeps a {size_text(int8_copy_bytes(shape))} copy of the model on the disk."
     if layout.offload == "disk":
         yield f"Up to {scratch_bytes(work, layout) / GIB:.1f} GiB of working data goes to a scratch file."
     if layout.optimizer == "adamw8bit" and settings.optimizer == "auto":

@@ -17,10 +17,12 @@ from trickletune.engine.data.order import oversampling_factor, total_updates
 from trickletune.engine.data.packing import group_by_prefix
 from trickletune.engine.data.store import TokenStore
 from trickletune.engine.errors import UserError
+from trickletune.engine.hardware.cores import slowdown
 from trickletune.engine.hardware.rates import Phase, kind_of_work
 from trickletune.engine.hardware.target import Target
 from trickletune.engine.methods import LORA, QLORA
 from trickletune.engine.planning.adapters import describe_adapter
+from trickletune.engine.planning.arithmetic import require_integer_products, with_fastest_arithmetic
 from trickletune.engine.planning.defaults import ExampleCounts, with_defaults
 from trickletune.engine.planning.fitting import Fitter, soft_limit
 from trickletune.engine.planning.generation import GenerationFitter, mean_shared_prefix
@@ -32,7 +34,14 @@ from trickletune.engine.planning.remedies import Remedy, find_remedies
 from trickletune.engine.planning.shapes import FAMILIES, ModelShape
 from trickletune.engine.planning.speed import update_seconds
 from trickletune.engine.planning.wording import approval, refusal
-from trickletune.engine.planning.workload import Sizes, TypicalUpdate, Workload, stored_bytes, with_trained_base_weights
+from trickletune.engine.planning.workload import (
+    Sizes,
+    TypicalUpdate,
+    Workload,
+    in_int8,
+    stored_bytes,
+    with_trained_base_weights,
+)
 from trickletune.engine.settings import Settings
 from trickletune.engine.spec import RunSpec
 from trickletune.engine.units import GIB, duration_text
@@ -79,13 +88,10 @@ class Plan:
     settings: Settings
     """A copy of the user's settings, with the planner's choices filled in."""
     layout: Layout
+    kind_of_work: str
+    """The name under which the speed of real runs of this plan is recorded, such as "train qlora"."""
     obstacle: str | None = None
     """What the user must still do before a run that fits can start, such as giving an access token."""
-
-    @property
-    def kind_of_work(self) -> str:
-        """The name under which the speed of real runs of this plan is recorded, such as "train qlora"."""
-        return kind_of_work(next(iter(self.phases)), self.settings.method)
 
     def blocked_by(self, obstacle: str | None) -> Self:
         """Return the plan with an obstacle, if there is one, at the start of its verdict."""
@@ -194,7 +200,10 @@ class Planner:
     def fitter(self) -> Fitter:
         """Return the layout search for this run, which holds the completed settings and the workload."""
         settings, work = self._complete(replace(self.settings, seq_len=self.length_limit()))
-        return (GenerationFitter if self.reply_tokens else Fitter)(settings, work, self.target, self.earlier_pass_size)
+        fitter = (GenerationFitter if self.reply_tokens else Fitter)(
+            settings, work, self.target, self.earlier_pass_size
+        )
+        return with_fastest_arithmetic(fitter, self.budget)
 
     def plan(self) -> Plan:
         """Return the fastest plan within the budget or, if none fits, the leanest one with its remedies."""
@@ -205,15 +214,17 @@ class Planner:
         highest_phase = max(peaks, key=lambda phase: peaks[phase])
         peak = peaks[highest_phase]
 
+        kind = kind_of_work(work.phases[0], settings.method, work.quantised_by_ggml, work.int8)
         tokens_per_s = seconds = None
         if target.rates and fits:
             assert work.typical and settings.batch
-            correction = target.rates.correction_for(kind_of_work(work.phases[0], settings.method))
+            correction = target.rates.correction_for(kind)
             if isinstance(fitter, GenerationFitter):
                 job_s, (low, high) = correction * fitter.seconds_at(layout, target.rates), _TIME_RANGES["speed test"]
                 tokens_per_s, seconds = work.examples * work.reply_tokens / job_s, (low * job_s, high * job_s)
             else:
                 update_s = correction * update_seconds(work, layout, target, target.rates) * target.processes_per_device
+                update_s *= slowdown(target, settings.keep_usable)
                 tokens_per_s = min(settings.batch, work.examples) * work.typical.length / update_s
                 seconds = self._run_seconds(settings, update_s)
 
@@ -241,6 +252,7 @@ class Planner:
             notes=list(plan_notes(fitter, layout, self._updates(settings), len(self.special_tokens))) if fits else [],
             settings=settings,
             layout=layout,
+            kind_of_work=kind,
         )
 
     def plan_elsewhere(self) -> Plan:
@@ -258,7 +270,8 @@ class Planner:
 
     def resolve(self, plan: Plan) -> RunSpec:
         """Return what a run that follows this plan really uses."""
-        settings = replace(plan.settings, dtype=plan.layout.dtype, optimizer=plan.layout.optimizer)
+        dtype = "int8" if plan.settings.dtype == "int8" else plan.layout.dtype
+        settings = replace(plan.settings, dtype=dtype, optimizer=plan.layout.optimizer)
         return RunSpec(
             settings=settings,
             adapter=self._adapter_to_load(settings),
@@ -302,10 +315,15 @@ class Planner:
             settings = replace(settings, method=LORA.name, quantize_head=False)
         if shape.prequantised:
             settings = replace(settings, method=QLORA.name, quantize_head=False)
+        if self.reply_tokens:
+            settings = replace(settings, dtype=settings.float_dtype)
         settings = with_defaults(settings, shape, self._counts)
         work = self._workload(settings, adapter_weights)
         if adapts_outside_blocks:  # a LoRA there takes the same memory as trained rows do
             work = replace(work, trains_rows=True)
+        if settings.dtype == "int8":
+            require_integer_products(self.target)
+            work = in_int8(work)
         return settings, work
 
     @property

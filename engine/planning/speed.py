@@ -19,6 +19,7 @@ from trickletune.engine.planning.layout import Layout
 from trickletune.engine.planning.memory import peak_bytes
 from trickletune.engine.planning.shapes import DTYPE_BYTES, FP32_BYTES, Block
 from trickletune.engine.planning.workload import TypicalUpdate, Workload
+from trickletune.engine.weights.int8_format import ROTATION_WIDTH
 
 # Bytes that are read or written in memory.
 _TRAFFIC_PER_LOGIT = 96
@@ -27,6 +28,9 @@ _TRAFFIC_PER_GGUF_WEIGHT_ON_CPU = 4  # ggml's C functions take as long as this, 
 _TRAFFIC_PER_GGUF_WEIGHT_ON_GPU = 32  # tensor operations write about 16 bytes of temporaries, and read them again
 _TRAFFIC_PER_OPTIMIZED_WEIGHT = {"adamw": 96, "adamw8bit": 1000}  # the 8-bit figure is for a CPU
 _TRAFFIC_PER_MASTER_WEIGHT = 24
+_TRAFFIC_PER_INT8_WEIGHT = 3  # it is copied for the kernel, and then read
+_TRAFFIC_PER_QUANTISED_VALUE = 32  # it is rotated, measured, scaled and rounded, and a result is scaled back
+_USUAL_INT8_GAIN = 1.5  # where the speed test has not measured it
 
 _ALLOCATED_PER_SAVED_BYTE = 4  # a forward pass allocates this many bytes for each that it saves
 _RECURRENT_BYTES_PER_OUTPUT = 100  # linear attention's temporaries, for each value that it outputs
@@ -175,6 +179,21 @@ def head_flop(update: Update) -> float:
     return 2 * 2 * update.work.shape.head_weights * update.head_tokens
 
 
+def quantised_values(update: Update) -> float:
+    """Count the activations and gradients that are rotated and rounded for products in int8."""
+    if not update.work.int8:
+        return 0
+    shape = update.work.shape
+
+    def per_token(block: Block) -> float:
+        inputs = 2 * shape.hidden + block.q_width + block.intermediate  # layers with the same input share the work
+        outputs = sum(outputs for _, outputs in block.linears())
+        experts = block.active_experts * (shape.hidden + 2 * block.expert_width)
+        return update.forward_trips * inputs + outputs + update.expert_trips * experts
+
+    return update.tokens * shape.sum_over_blocks(per_token) + update.head_tokens * shape.vocab
+
+
 def lora_flop(update: Update) -> float:
     """Count the adapter's products: one in each forward trip, and two in backward."""
     if update.work.trains_base_weights:
@@ -223,7 +242,9 @@ def weight_traffic(update: Update) -> float:
     """Count reading each weight for a product, and first converting it if it is stored in another format."""
     shape, itemsize = update.work.shape, DTYPE_BYTES[update.layout.dtype]
     bytes_per_weight = itemsize
-    if update.work.quantised or update.work.quantised_by_ggml or itemsize != shape.stored_bytes:
+    if update.work.int8:
+        bytes_per_weight = _TRAFFIC_PER_INT8_WEIGHT
+    elif update.work.quantised or update.work.quantised_by_ggml or itemsize != shape.stored_bytes:
         bytes_per_weight += shape.stored_bytes + itemsize
     return (update.weight_reads + update.passes * shape.head_weights) * bytes_per_weight
 
@@ -249,7 +270,7 @@ def logit_traffic(update: Update) -> float:
 def dequantisation_traffic(update: Update) -> float:
     """Count unpacking quantised weights for each micro-batch. Only NF4 on a GPU has a kernel with no temporaries."""
     is_cpu = update.target.traits.is_cpu
-    if update.work.quantised_by_ggml:
+    if update.work.quantised_by_ggml and not update.work.int8:
         weights = update.weight_reads + update.passes * update.work.shape.head_weights
         return weights * (_TRAFFIC_PER_GGUF_WEIGHT_ON_CPU if is_cpu else _TRAFFIC_PER_GGUF_WEIGHT_ON_GPU)
     return _TRAFFIC_PER_4BIT_WEIGHT * dequantised_weights(update) if is_cpu else 0
@@ -260,7 +281,7 @@ def dequantisation_traffic(update: Update) -> float:
 
 def dequantised_weights(update: Update) -> float:
     """Count the NF4 weights that go through bitsandbytes' dequantising kernel."""
-    return update.weight_reads if update.work.quantised else 0
+    return update.weight_reads if update.work.dequantises_nf4 else 0
 
 
 def page_faulted_bytes(update: Update) -> float:
@@ -329,11 +350,15 @@ def update_terms(work: Workload, layout: Layout, target: Target, rates: Rates) -
     """Return the seconds of every term of a typical update."""
     update, flop_per_s = describe_update(work, layout, target), rates.flop[layout.dtype]
     layer_flop_per_s = flop_per_s * rates.layer_share
+    if work.int8:
+        layer_flop_per_s *= rates.int8_gain or _USUAL_INT8_GAIN
     compute = {
         "block matmuls": block_matmul_flop(update) / layer_flop_per_s,
         "weight gradients": weight_gradient_flop(update) / layer_flop_per_s,
         "weight packing": weight_packing_flop(update) / layer_flop_per_s,
         "head": head_flop(update) / layer_flop_per_s,
+        "rotation": 2 * ROTATION_WIDTH * quantised_values(update) / flop_per_s,
+        "quantisation traffic": _TRAFFIC_PER_QUANTISED_VALUE * quantised_values(update) / rates.memory_bytes,
         "LoRA": lora_flop(update) / (flop_per_s * rates.low_rank_share),
         "attention": attention_flop(update) / (flop_per_s * rates.attention_share),
         "activation traffic": activation_traffic(update) / rates.memory_bytes,

@@ -9,6 +9,7 @@ from trickletune.engine.planning.layout import Layout
 from trickletune.engine.planning.shapes import NF4_BYTES, Block, ModelShape
 from trickletune.engine.planning.stages import training_stages
 from trickletune.engine.settings import Settings
+from trickletune.engine.weights import int8_format
 from trickletune.engine.weights.gguf.tensors import QUANTISED_TYPES
 
 
@@ -58,6 +59,8 @@ class Workload:
     rank: int
     dropout: bool
     quantised: bool
+    int8: bool = False
+    """Training multiplies by an int8 copy of the frozen weights. Evaluation uses the weights themselves."""
     longest: int
     """The number of tokens in the longest example."""
     update_tokens: int
@@ -86,6 +89,11 @@ class Workload:
     def quantised_by_ggml(self) -> bool:
         """The weights are in a GGUF, and most of them are in one of its quantised types."""
         return bool(self.shape.gguf and self.shape.gguf.main_type in QUANTISED_TYPES)
+
+    @property
+    def dequantises_nf4(self) -> bool:
+        """Each of an update's products first unpacks its NF4 weight."""
+        return self.quantised and not self.int8
 
     @property
     def trains_whole_head(self) -> bool:
@@ -138,6 +146,38 @@ def stored_bytes(shape: ModelShape, quantised: bool, quantised_head: bool) -> Si
         expert=int(shape.max_over_blocks(lambda block: block.expert_weights) * expert_weight_bytes),
         head=int(shape.head_weights * (NF4_BYTES if quantised_head else shape.stored_bytes)),
     )
+
+
+def in_int8(work: Workload) -> Workload:
+    """Turn an adapter's workload into that of a run in int8. Its window has to hold either form of each weight."""
+    shape = work.shape
+    copy = Sizes(
+        block=shape.max_over_blocks(lambda block: _int8_unit(block) + block.experts * _int8_expert(block, shape)),
+        unit=shape.max_over_blocks(_int8_unit),
+        expert=shape.max_over_blocks(lambda block: _int8_expert(block, shape)),
+        head=_int8_bytes(shape.vocab, shape.hidden, is_head=True),
+    )
+    return replace(work, int8=True, sizes=Sizes(*map(max, work.sizes, copy)))
+
+
+def int8_copy_bytes(shape: ModelShape) -> int:
+    """Return the size on disk of the model's int8 copy."""
+    blocks = shape.sum_over_blocks(lambda block: _int8_unit(block) + block.experts * _int8_expert(block, shape))
+    return blocks + _int8_bytes(shape.vocab, shape.hidden, is_head=True)
+
+
+def _int8_bytes(outputs: int, inputs: int, is_head: bool = False) -> int:
+    return int8_format.stored_bytes(outputs, inputs, int8_format.rows_per_tile(inputs, is_head))
+
+
+def _int8_unit(block: Block) -> int:
+    return sum(_int8_bytes(outputs, inputs) for inputs, outputs in block.linears())
+
+
+def _int8_expert(block: Block, shape: ModelShape) -> int:
+    if not block.experts:
+        return 0
+    return 2 * _int8_bytes(block.expert_width, shape.hidden) + _int8_bytes(shape.hidden, block.expert_width)
 
 
 def with_trained_base_weights(work: Workload, settings: Settings) -> Workload:

@@ -28,6 +28,11 @@ class Goal:
         """What a new project with this goal starts from. Whatever differs from these is the user's own change."""
         return Settings(model=FIRST_MODEL, rank=self.rank)
 
+    @property
+    def page_settings(self) -> Settings:
+        """The same for a project that is made on the page, which shows faster arithmetic as a box to untick."""
+        return replace(self.settings, dtype="fastest")
+
 
 GOALS = {
     "voice": Goal(

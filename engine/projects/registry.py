@@ -76,7 +76,7 @@ def project_named(name: str) -> Project:
 
 def create_project(name: str, goal: str = FIRST_GOAL, settings: Settings | None = None) -> Project:
     """Make a project. Without settings it has no data, and its goal's defaults. A name that is taken is refused."""
-    defaults = goal_named(goal).settings
+    defaults = goal_named(goal).page_settings
     with projects_locked():
         content = ProjectFile(name=free_name(name), goal=goal, settings=stored_settings(settings or defaults))
         (project := Project(uuid.uuid4().hex[:12])).write(content)
@@ -85,7 +85,7 @@ def create_project(name: str, goal: str = FIRST_GOAL, settings: Settings | None 
 
 def create_example(goal: str) -> Project:
     """Make the ready-made project of that goal."""
-    settings = replace(GOALS[goal].settings, sources=[GOALS[goal].sample])
+    settings = replace(GOALS[goal].page_settings, sources=[GOALS[goal].sample])
     with projects_locked():
         return create_project(suggested_name(EXAMPLES[goal].name), goal, settings)
 

@@ -21,6 +21,7 @@ CARD_MARK = "Trained with Trickletune."
 _REBUILT = "They are made again when they are needed."
 _CACHES = {
     "nf4": "4-bit copies of models",
+    "int8": "Copies of models for faster arithmetic",
     "gguf": "Tokenizers and configs of GGUF models",
     "checked": "Records of checked models",
     "self-checks": "Records of passed self-checks",

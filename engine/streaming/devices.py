@@ -12,6 +12,7 @@ from trickletune.engine.hardware import heap
 from trickletune.engine.hardware.computer import ram
 from trickletune.engine.hardware.devices import traits_of
 from trickletune.engine.hardware.gpus import FreeMemory
+from trickletune.engine.hardware.neighbours import Neighbours
 from trickletune.engine.hardware.process import peak_resident_bytes, resident_and_mapped, resident_bytes, under_windows
 from trickletune.engine.streaming.attention import AttentionKernel
 
@@ -26,6 +27,8 @@ class Device:
     def __init__(self, name: str = "cpu", fused_attention: bool = True) -> None:
         self.torch, self.traits = torch.device(name), traits_of(name)
         self.attention: AttentionKernel = self._kernel if fused_attention else "eager"
+        self.neighbours: Neighbours | None = None
+        """What adapts the threads to other programs, if anything may."""
         self._heap = heap.Growth()
         self._heap_ceiling: int | None = None
         self._recent_peak = self._reported_peak = self._mapped = 0

@@ -7,7 +7,7 @@ own `forward` in which that one name means the function here. The class and its 
 
 import inspect
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -67,7 +67,6 @@ def _is_plain(original: Callable[..., Any]) -> bool:
         return False
 
 
-@cache
 def _fused_forward(kind: type[nn.Module]) -> FunctionType | None:
     """Return the class's forward with the fused rotation, or None if it has no plain one."""
     forward = inspect.unwrap(kind.forward)  # its decorators only rename old arguments
@@ -84,6 +83,7 @@ def _fused_forward(kind: type[nn.Module]) -> FunctionType | None:
 
 def fuse_rotary(blocks: nn.Module) -> None:
     """Have each attention layer of the blocks use the fused rotation."""
+    forwards = {kind: _fused_forward(kind) for kind in {type(module) for module in blocks.modules()}}
     for module in blocks.modules():
-        if forward := _fused_forward(type(module)):
+        if forward := forwards[type(module)]:
             module.forward = MethodType(forward, module)

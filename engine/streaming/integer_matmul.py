@@ -30,7 +30,7 @@ class IntegerMatmul:
     def __init__(self, fetch: Fetch, kernel: IntegerKernel) -> None:
         self._fetch, self._kernel = fetch, kernel
         self._latest: tuple[object, _Quantised] | None = None
-        self.noise: defaultdict[Int8Matrix, list[float]] | None = None
+        self.noise: defaultdict[str, list[float]] | None = None
         """If it is set, each product adds the variance that rounding gave its result, relative to the result."""
 
     def multiply(self, x: Tensor, matrix: Int8Matrix, transposed: bool) -> Tensor:
@@ -59,7 +59,7 @@ class IntegerMatmul:
         """Return the product without its padding, and the tokens' scales, which are still to be applied to it."""
         part = self._kernel.product(x.values, weight.values, weight.scales)[:, :width]
         if self.noise is not None:
-            self.noise[matrix].append(_relative_noise(x.values, weight, part))
+            self.noise[matrix.name].append(_relative_noise(x.values, weight, part))
         return part, x.scales
 
     def _quantise(self, x: Tensor) -> _Quantised:

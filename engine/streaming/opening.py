@@ -10,6 +10,7 @@ import torch
 from trickletune.engine.events import LayoutTuned, SelfCheckPassed
 from trickletune.engine.hardware import heap
 from trickletune.engine.hardware.kernels import faster_matmul, has_onednn
+from trickletune.engine.hardware.neighbours import neighbours
 from trickletune.engine.hardware.process import resident_bytes
 from trickletune.engine.observer import Observer, phase
 from trickletune.engine.planning.memory import KERNEL_CACHE_BYTES
@@ -128,6 +129,8 @@ def _open_device(planner: Planner) -> Device:
     if target.processes_per_device > 1 and "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, torch.get_num_threads() // target.processes_per_device))
     device = open_device(target.device, target.fused_attention)
+    if target.traits.is_cpu and planner.settings.window == "auto":
+        device.neighbours = neighbours()
     libraries = target.library_bytes if target.traits.libraries_share_budget else 0
     device.limit_memory(planner.budget - libraries)
     return device

@@ -78,6 +78,8 @@ class Window:
     @contextmanager
     def hold(self, unit: int) -> Iterator[None]:
         """Make a unit's tensors available to `fetch`, waiting for them if need be."""
+        if self._device.neighbours:
+            self._device.neighbours.watch()
         if unit in self.resident:
             self._held = self.resident[unit]
         else:

@@ -46,6 +46,16 @@ class MissingBlock(UserError):
         )
 
 
+@dataclass(frozen=True)
+class Int8Choice:
+    """What the gradient check decided before the first update of a run in int8. A resumed run keeps to it."""
+
+    float_dtype: str
+    """The number format of everything that is not in int8."""
+    exact_layers: tuple[str, ...] | None
+    """The layers that stay in floating point, or None if the whole run does."""
+
+
 @dataclass
 class State:
     """All that the loop carries from one update to the next, apart from tensors. An alias is a field's stored name."""
@@ -68,6 +78,7 @@ class State:
     """The run's length in updates, as last fitted to a time limit."""
     evals: list[tuple[int, float]] = field(default_factory=list)
     """The step and the objective's score at each evaluation. For SFT, the score is the held-out loss."""
+    int8: Int8Choice | None = None
 
     @property
     def best_step(self) -> int | None:

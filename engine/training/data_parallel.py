@@ -8,7 +8,7 @@ After every stretch of work that can fail, the ranks exchange a `Report`. A rank
 next report. If it fails while tensors are being exchanged, it ends instead, which rank 0 notices.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -17,6 +17,7 @@ from trickletune.engine.data.store import TokenStore
 from trickletune.engine.errors import UserError
 from trickletune.engine.evaluation.held_out import Sums
 from trickletune.engine.objectives.objective import Totals, add_up
+from trickletune.engine.tasks import Progress, no_progress
 from trickletune.engine.training.process_group import LostContact, ProcessGroup
 from trickletune.engine.training.replica import Replica
 
@@ -40,6 +41,11 @@ class Evaluate:
 class EnterStage:
     stage: int
     finished_blocks: Sequence[Path]
+
+
+@dataclass(frozen=True)
+class UseInt8:
+    exact_layers: Collection[str] | None
 
 
 @dataclass(frozen=True)
@@ -73,7 +79,7 @@ class MainReplica(Replica):
         own, shards = self._shard(samples)
         self._command(Accumulate(shards, dropout_key, loss_scale))
         metrics = self._sum_over_ranks(super().accumulate(own, dropout_key, loss_scale))
-        self.group.reduce(self._gradients())
+        self.group.reduce(self.gradients())
         return metrics
 
     def evaluate(self, samples: Sequence[Sample]) -> Sums:
@@ -85,6 +91,11 @@ class MainReplica(Replica):
     def enter_stage(self, stage: int, finished_blocks: Sequence[Path]) -> None:
         self.group.broadcast_object(EnterStage(stage, finished_blocks))
         super().enter_stage(stage, finished_blocks)
+        self._sum_over_ranks({})
+
+    def use_int8(self, exact_layers: Collection[str] | None, on_progress: Progress = no_progress) -> None:
+        super().use_int8(exact_layers, on_progress)  # first, so that this rank makes the copy and reports on it
+        self.group.broadcast_object(UseInt8(exact_layers))
         self._sum_over_ranks({})
 
     def peak_bytes(self) -> int:
@@ -125,16 +136,19 @@ class OtherReplica(Replica):
             match self.group.broadcast_object():
                 case Accumulate(shards, dropout_key, loss_scale):
                     self.group.broadcast(self.model.parameters.values())
-                    self._zero_gradients()
+                    self.zero_gradients()
                     metrics = self.accumulate(store.read(shards[rank]), dropout_key, loss_scale)
                     self.autotune()
                     self._sum_over_ranks(metrics)
-                    self.group.reduce(self._gradients())
+                    self.group.reduce(self.gradients())
                 case Evaluate(shards):
                     self.group.broadcast(self.model.parameters.values())
                     self._sum_over_ranks(self.evaluate(store.read(shards[rank])).values)
                 case EnterStage(stage, finished_blocks):
                     self.enter_stage(stage, finished_blocks)
+                    self._sum_over_ranks({})
+                case UseInt8(exact_layers):
+                    self.use_int8(exact_layers)
                     self._sum_over_ranks({})
                 case Finish():
                     return

@@ -39,6 +39,7 @@ from trickletune.engine.training.cadence import Cadence
 from trickletune.engine.training.checkpoints import OPTIMIZER_FILE, Checkpoints, State
 from trickletune.engine.training.clock import AwakeClock
 from trickletune.engine.training.data_parallel import MainReplica
+from trickletune.engine.training.int8_check import start_int8, usable_layers
 from trickletune.engine.training.limits import TimeLimit, deadline, planned_updates
 from trickletune.engine.training.optimizer import LossScale, Optimizer, learning_rate
 from trickletune.engine.training.process_group import ProcessGroup
@@ -78,6 +79,11 @@ class Trainer:
 
         self._checkpoints, self.state = Checkpoints(folder), state or State()
         self._block_store = BlockStore(model, folder, self._checkpoints.folder(self.state.step))
+        order = store.training_order(settings)
+        if settings.dtype == "int8":  # the check comes before the optimizer, whose memory it borrows
+            first = store.read(next(order.updates(spec.batch, settings.skip_updates + self.state.step)))
+            self.state.int8 = start_int8(Replica(*parts), self.state.int8, first, observer)
+            self._replica.use_int8(usable_layers(model, self.state.int8))
         self._optimizer, self._loss_scale = self._new_optimizer(), LossScale.for_dtype(model.layout.dtype)
         if self.state.step:
             self._optimizer.load(self._checkpoints.folder(self.state.step) / OPTIMIZER_FILE)
@@ -86,7 +92,6 @@ class Trainer:
 
         assert settings.holdout is not None
         self._learned, self._held_out = store.split(settings.holdout, settings.seed)
-        order = store.training_order(settings)
         self._updates = order.updates(spec.batch, settings.skip_updates + self.state.step)
         self._planned = planned_updates(settings, order, store.lengths)
         self.total = self.state.time_limited_total or self._planned

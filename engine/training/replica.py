@@ -1,8 +1,8 @@
 """A replica: one process's copy of the model, which computes gradients and evaluates within its memory budget."""
 
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -18,7 +18,10 @@ from trickletune.engine.streaming.autotuner import Autotuner
 from trickletune.engine.streaming.backbone import Backbone
 from trickletune.engine.streaming.model import StreamedModel
 from trickletune.engine.streaming.opening import master_spec
+from trickletune.engine.tasks import Progress, no_progress
 from trickletune.engine.weights.checkpoint import read_header
+from trickletune.engine.weights.copies import int8_folder
+from trickletune.engine.weights.int8_copy import Int8Copy, cached_int8
 
 Result = TypeVar("Result")
 
@@ -34,13 +37,24 @@ class Replica:
 
     def __post_init__(self) -> None:
         self._update_s = 0.0
+        self._int8: Int8Copy | None = None
 
     @property
     def model(self) -> StreamedModel:
         return self.backbone.model
 
+    def use_int8(self, exact_layers: Collection[str] | None, on_progress: Progress = no_progress) -> None:
+        """Compute gradients in int8, apart from these layers, or with None in floating point."""
+        self._int8 = None
+        if exact_layers is not None:
+            source = self.model.meta_model.source
+            copy = cached_int8(source, int8_folder(source, self.spec.settings), on_progress)
+            self._int8 = replace(copy, exact=frozenset(exact_layers))
+        self.model.use_int8(self._int8)
+
     def accumulate(self, samples: Sequence[Sample], dropout_key: str, loss_scale: float) -> Totals:
         """Add `loss_scale` times the update's gradient to the parameters' gradients. Return its `loss` and metrics."""
+        self.model.use_int8(self._int8)
         groups, totals = self._prepare(samples)
         denominator, context = self.objective.denominator(totals), self.model.context(dropout_key)
 
@@ -54,7 +68,11 @@ class Replica:
         return Sums(sums, denominator).means()
 
     def evaluate(self, samples: Sequence[Sample]) -> Sums:
-        """Return the samples' summed `loss` and metrics, without gradients or dropout."""
+        """Return the samples' summed `loss` and metrics, without gradients or dropout.
+
+        This is never in int8, so that the loss is the one that the adapter has on the model that its user will run.
+        """
+        self.model.use_int8(None)
         groups, totals = self._prepare(samples)
         context = self.model.context()
         sums = self._within_memory(lambda: summed_loss(self.backbone, self.objective, groups, totals, context))
@@ -62,6 +80,7 @@ class Replica:
 
     def recall(self, samples: Sequence[Sample]) -> Recall:
         """Return how well the model gives these samples' replies back. They are few, so one process does it alone."""
+        self.model.use_int8(None)
         return self._within_memory(lambda: measure_recall(self.backbone, samples))
 
     def enter_stage(self, stage: int, finished_blocks: Sequence[Path]) -> None:
@@ -96,14 +115,14 @@ class Replica:
 
     def _within_memory(self, work: Callable[[], Result]) -> Result:
         """Do the work. If the memory runs out, the autotuner repeats it with a smaller layout."""
-        return self.autotuner.attempt(work, self._zero_gradients) if self.autotuner else work()
+        return self.autotuner.attempt(work, self.zero_gradients) if self.autotuner else work()
 
-    def _gradients(self) -> list[Tensor]:
+    def gradients(self) -> list[Tensor]:
         for parameter in self.model.parameters.values():
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
         return [parameter.grad for parameter in self.model.parameters.values() if parameter.grad is not None]
 
-    def _zero_gradients(self) -> None:
-        for gradient in self._gradients():
+    def zero_gradients(self) -> None:
+        for gradient in self.gradients():
             gradient.zero_()

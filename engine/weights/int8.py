@@ -32,7 +32,7 @@ def _hadamard(dtype: torch.dtype, device: torch.device) -> Tensor:
     matrix = torch.ones(1, 1)
     while len(matrix) < ROTATION_WIDTH:
         matrix = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), matrix)
-    return (matrix / ROTATION_WIDTH**0.5).to(device, dtype)
+    return matrix.div_(ROTATION_WIDTH**0.5).to(device, dtype)
 
 
 def rotate(x: Tensor) -> Tensor:
@@ -97,6 +97,7 @@ class Int8Tile(NamedTuple):
 class Int8Matrix:
     """A `Matrix` that `streaming.integer_matmul` multiplies by without dequantising it."""
 
+    name: str
     shape: tuple[int, ...]
     span: Span
     row_step: int

@@ -33,7 +33,7 @@ class Int8Copy:
         name = layer_name(location)
         if name not in self.spans or name in self.exact:
             return None
-        return Int8Matrix(stored.shape, self.spans[name], rows_per_tile(stored.shape[1], is_head))
+        return Int8Matrix(name, stored.shape, self.spans[name], rows_per_tile(stored.shape[1], is_head))
 
 
 def layer_name(location: MatrixLocation) -> str:

@@ -1,7 +1,9 @@
-"""The sizes in a matrix's int8 copy, which `int8.py` describes. This module needs no torch, so the planner can use it."""
+"""The sizes in a matrix's int8 copy, which `int8.py` describes. This needs no torch, so the planner can use it."""
 
 from trickletune.engine.units import MIB
 
+VERSION = 1
+"""Raise this with any change to the layout, so that copies are made again."""
 ROTATION_WIDTH = 64
 """The width of the Hadamard blocks. Both dimensions of a tile are padded with zeros to a multiple of it."""
 TILE_WEIGHTS = 16 * MIB

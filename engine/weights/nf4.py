@@ -18,10 +18,10 @@ from trickletune.engine.files import require_space, write_json
 from trickletune.engine.tasks import Progress, no_progress
 from trickletune.engine.units import MIB
 from trickletune.engine.weights.checkpoint import Span
+from trickletune.engine.weights.copies import nf4_folder
 from trickletune.engine.weights.hub import SMALL_FILES
 from trickletune.engine.weights.mapping import DTYPES, read_pieces, read_span
 from trickletune.engine.weights.meta_model import MetaModel, experts_in, linears_in
-from trickletune.engine.weights.nf4_cache import nf4_folder
 from trickletune.engine.weights.source import FolderSource, ModelSource, Nf4Source, open_source
 from trickletune.engine.weights.writer import TensorWriter
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from trickletune.engine.data.store import TokenStore
 from trickletune.engine.data.summary import Summary
 from trickletune.engine.events import Note, Planned
+from trickletune.engine.hardware.sharing import share_computer
 from trickletune.engine.observer import Observer
 from trickletune.engine.planning.planner import Planner
 from trickletune.engine.runs.folder import Run
@@ -19,11 +20,13 @@ from trickletune.engine.workers.ranks import other_ranks
 
 def open_and_train(run: Run, planner: Planner, folder: Path, observer: Observer, state: State) -> Opened:
     """Train from `state` to the run's end, on the model in `folder` and the planner's checkpoint."""
+    share_computer(planner.settings.keep_usable)
     with other_ranks(run, planner, observer) as group:
         model, plan, spec, autotuner, _ = opened = open_model(planner, folder, observer)
         if not state.step:  # from here on, a resume must use the same number format and optimizer
             run.save_settings(replace(spec.settings, chat_format=Summary.open(run.data_folder).chat_format))
-        fields = {key: value for key, value in asdict(plan).items() if key not in ("settings", "obstacle", "updates")}
+        unrecorded = "settings", "obstacle", "updates", "kind_of_work"
+        fields = {key: value for key, value in asdict(plan).items() if key not in unrecorded}
         observer.emit(Planned(**fields, memory_limit=plan.settings.memory_gib))
         store, began = TokenStore(run.data_folder), _began(run)
         Trainer(model, spec, store, run.folder, observer, state, autotuner, group, began).train()

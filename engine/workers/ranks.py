@@ -44,6 +44,8 @@ class _Setup:
 
     run: Path
     settings: Settings
+    float_dtype: str
+    """The floating-point format, which a run in int8 does not have in its settings."""
     checkpoint: Path | None
     stage: int
     host: str
@@ -65,9 +67,11 @@ def other_ranks(run: Run, planner: Planner, observer: Observer) -> Iterator["Pro
 
     with ExitStack() as stack:
         group = ProcessGroup(rank, None if torchrun_rank() else _launch(run, rank.size, observer, stack))
+        plan = planner.require_fit()
         setup = _Setup(
             run=run.folder,
-            settings=replace(planner.settings, dtype=planner.require_fit().layout.dtype),
+            settings=replace(planner.settings, dtype=planner.resolve(plan).settings.dtype),
+            float_dtype=plan.layout.dtype,
             checkpoint=planner.checkpoint,
             stage=planner.stage,
             host=socket.gethostname(),
@@ -141,6 +145,7 @@ def serve_rank(rank: Rank, rendezvous: str | None = None) -> bool:
 
 
 def _open_and_serve(group: "ProcessGroup", setup: _Setup) -> None:
+    from trickletune.engine.hardware.sharing import share_computer
     from trickletune.engine.objectives.registry import objective_for
     from trickletune.engine.streaming.backbone import Backbone
     from trickletune.engine.streaming.opening import open_model
@@ -155,7 +160,8 @@ def _open_and_serve(group: "ProcessGroup", setup: _Setup) -> None:
     else:
         free_bytes = setup.host_free_bytes if target.traits.is_cpu else target.free_bytes
         target = replace(target, host_free_bytes=setup.host_free_bytes, free_bytes=free_bytes)
-    store = TokenStore(run.data_folder)
+    share_computer(setup.settings.keep_usable)
+    store, target = TokenStore(run.data_folder), replace(target, fast_dtype=setup.float_dtype)
     planner = planner_for_store(setup.settings, store, Summary.open(run.data_folder), folder, target)
     with ExitStack() as stack:
         if target.traits.is_gpu:  # rank 0 holds the CPU's lock for all the ranks

@@ -109,7 +109,7 @@ def _train(run: Run, observer: RunObserver) -> events.Ending:
                 observer.emit(events.Note(message=note))
         record_history(run)
     checkpoint = checkpoints.folder(state.step) if state.step else None
-    planner = _planner(run, observer, checkpoint)
+    planner = _with_earlier_float_format(_planner(run, observer, checkpoint), state)
     with exclusive_device(planner.target.device):
         try:
             folder = model_folder(run, phase(observer, "download", "Getting the model"))
@@ -131,7 +131,8 @@ def _run_engine(run: Run, planner: Planner, folder: Path, observer: RunObserver,
         from trickletune.engine.workers.engine_loop import open_and_train
 
     opened = open_and_train(run, replace(planner, stage=state.stage), folder, observer, state)
-    if planner.target.processes == 1:
+    fell_back = state.int8 is not None and state.int8.exact_layers is None  # the plan was for other work
+    if planner.target.processes == 1 and not fell_back:
         steps = observer.latest_steps
         tokens, seconds = sum(step.tokens for step in steps), sum(step.seconds for step in steps)
         with suppress(OSError):  # the run is complete without it
@@ -179,10 +180,17 @@ def _widen_if_unsupported(planner: Planner, run: Run, observer: RunObserver) -> 
     fp32 holds every 16-bit value and every device has it. The stored format stays, for a return to the first device.
     """
     dtype, target = planner.settings.dtype, planner.target
-    if dtype == "auto" or run.settings_as_given.dtype != "auto" or target.supports(dtype):
+    if planner.settings.float_dtype == "auto" or run.settings_as_given.float_dtype != "auto" or target.supports(dtype):
         return planner
     observer.emit(events.Note(message=f"The run began in {dtype}, which {target.name} lacks, so it goes on in fp32."))
     return replace(planner, settings=replace(planner.settings, dtype="fp32"))
+
+
+def _with_earlier_float_format(planner: Planner, state: State) -> Planner:
+    """Have a run in int8 keep its activations' number format, if this device has it."""
+    if state.int8 is None or not planner.target.supports(state.int8.float_dtype):
+        return planner
+    return replace(planner, target=replace(planner.target, fast_dtype=state.int8.float_dtype))
 
 
 def _earlier_pass_size(run: Run) -> tuple[int, int] | None:

@@ -14,7 +14,7 @@ from trickletune.engine.places import home
 from trickletune.engine.planning.adapters import CONFIG_FILE, WEIGHTS_FILE
 from trickletune.engine.planning.catalogue import catalogue
 from trickletune.engine.planning.estimate import planner_for
-from trickletune.engine.planning.footprint import copy_bytes, model_bytes, run_bytes
+from trickletune.engine.planning.footprint import copy_bytes, int8_bytes, model_bytes, run_bytes
 from trickletune.engine.planning.matching import require_matching_weights
 from trickletune.engine.planning.notes import no_gguf_text
 from trickletune.engine.planning.planner import Plan, Planner
@@ -22,6 +22,7 @@ from trickletune.engine.planning.shapes import FAMILIES, ModelShape
 from trickletune.engine.planning.starting_point import require_learning, starting_notes
 from trickletune.engine.settings import Settings
 from trickletune.engine.tasks import run_task
+from trickletune.engine.weights.copies import has_int8_copy, has_nf4_copy
 from trickletune.engine.weights.finding import (
     downloaded_bytes,
     fetch_config,
@@ -32,7 +33,6 @@ from trickletune.engine.weights.finding import (
 )
 from trickletune.engine.weights.gguf.tokenizer_obstacles import tokenizer_file_obstacle
 from trickletune.engine.weights.hub import download_cache
-from trickletune.engine.weights.nf4_cache import has_nf4_copy
 from trickletune.engine.weights.source import open_source
 from trickletune.engine.workers.tasks import adapter_problem, family_problem
 
@@ -118,16 +118,20 @@ def _adapter_problem(adapter: Path, model: Path, versions: tuple[Version, ...]) 
 
 
 def require_disk(planner: Planner, plan: Plan) -> None:
-    """Refuse a new run unless each drive has room for its part of the download, a 4-bit copy and the run."""
+    """Refuse a new run unless each drive has room for its part of the download, any copies and the run."""
     settings, shape = plan.settings, planner.shape
     examples = 1 if planner.lengths is None else len(planner.lengths)
     copy = copy_bytes(plan, shape)
     if copy and not plan.obstacle and has_nf4_copy(settings):
         copy = 0
+    int8_copy = int8_bytes(plan, shape)
+    if int8_copy and not plan.obstacle and has_int8_copy(settings):
+        int8_copy = 0
     download = 0 if is_on_disk(settings.model) else max(0, model_bytes(shape) - downloaded_bytes(settings.model))
     needs = [
         ("the download", download_cache(), download),
         ("the 4-bit copy", home(), copy),
+        ("the copy for faster arithmetic", home(), int8_copy),
         ("the run", Path(settings.out or home()), run_bytes(plan, shape, examples)),
     ]
     for _, folder, _ in needs:

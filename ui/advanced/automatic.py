@@ -33,7 +33,7 @@ def automatic_values(settings: Settings, plan: Plan, blocks: int) -> dict[str, s
         "optimizer": layout.optimizer,
         "optimizer_on": layout.optimizer_on,
         "device": plan.device,
-        "dtype": layout.dtype,
+        "dtype": "int8" if used.dtype == "int8" else layout.dtype,
         "window": f"{layout.resident} of {blocks} blocks at first",
         "matmul": "the faster, timed when it starts",
     }

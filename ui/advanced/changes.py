@@ -1,5 +1,7 @@
 """Lists the settings under Advanced, by group, and finds those that the user has really changed."""
 
+from dataclasses import replace
+
 from trickletune.engine.projects.goals import GOALS
 from trickletune.engine.settings import Settings
 
@@ -66,6 +68,7 @@ _LONGEST_VALUE = 40
 def changed_by_user(settings: Settings, goal: str) -> dict[str, object]:
     """Return the settings under Advanced that differ from what a new project with this goal has."""
     usual = GOALS[goal].settings
+    settings = replace(settings, dtype=settings.float_dtype)  # faster arithmetic has a box of its own, in plain view
     return {name: getattr(settings, name) for name in LABELS if getattr(settings, name) != getattr(usual, name)}
 
 

@@ -63,7 +63,7 @@ class AdvancedPanel:
         return [token_given]
 
     def _usual_values(self, goal: str) -> dict[Any, Any]:
-        return self._form.values_by_name({name: getattr(GOALS[goal].settings, name) for name in LABELS})
+        return self._form.values_by_name({name: getattr(GOALS[goal].page_settings, name) for name in LABELS})
 
     def _mark(self, values: Values) -> dict[Any, Any]:
         """Name the changes in the panel's title. While it is open, also plan the run and mark each control."""

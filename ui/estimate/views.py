@@ -6,7 +6,7 @@ from dataclasses import replace
 import plotly.graph_objects as go
 from trickletune.engine.methods import LORA, METHODS
 from trickletune.engine.planning.catalogue import size_label
-from trickletune.engine.planning.footprint import copy_bytes, model_bytes, run_bytes
+from trickletune.engine.planning.footprint import copy_bytes, int8_bytes, model_bytes, run_bytes
 from trickletune.engine.planning.outlook import EXAMPLES, by_budget, by_size_and_length, job_seconds
 from trickletune.engine.planning.planner import Plan, Planner, speed_text
 from trickletune.engine.planning.stock import Stack, stock_plan
@@ -25,7 +25,12 @@ def needs(planner: Planner, plan: Plan, on_disk: bool) -> str:
     shape = planner.shape
     download = 0 if on_disk else model_bytes(shape)
     examples = 1 if planner.lengths is None else len(planner.lengths)
-    on_drive = {"download": download, "4-bit copy": copy_bytes(plan, shape), "run": run_bytes(plan, shape, examples)}
+    on_drive = {
+        "download": download,
+        "4-bit copy": copy_bytes(plan, shape),
+        "int8 copy": int8_bytes(plan, shape),
+        "run": run_bytes(plan, shape, examples),
+    }
     disk = size_text(sum(on_drive.values()))
     if len(parts := [f"{size_text(size)} {name}" for name, size in on_drive.items() if size]) > 1:
         disk += f": {', '.join(parts)}"
@@ -52,7 +57,8 @@ def comparison(planner: Planner) -> str:
             continue
         if planner.shape.gguf and method is not LORA:
             continue
-        changed = replace(planner.settings, seq_len=settings.seq_len, from_adapter=None, method=name)
+        dtype = planner.settings.float_dtype if method.trains_base_weights else planner.settings.dtype
+        changed = replace(planner.settings, seq_len=settings.seq_len, from_adapter=None, method=name, dtype=dtype)
         ours = replace(planner, settings=changed)
         plan, least_gib = ours.plan(), ours.fitter().peak(ours.fitter().leanest()) / GIB
         time = duration_text(job_seconds(plan)) if plan.seconds else ""

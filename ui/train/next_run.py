@@ -24,6 +24,7 @@ from trickletune.ui.navigation import ACTION, go_to, verdict_row
 from trickletune.ui.news import ASK_TO_NOTIFY_JS
 from trickletune.ui.ollama_offer import OllamaOffer
 from trickletune.ui.remembering import save_choices
+from trickletune.ui.train.arithmetic import FasterArithmetic
 from trickletune.ui.train.presets import PRESETS, has_own_length, timed_choices
 from trickletune.ui.visit import Visit
 
@@ -48,6 +49,9 @@ class NextRun:
                 self._preset = gr.Radio(choices, value="balanced", label="How long?", info=_PRESET_HELP, scale=3)
                 frame.form.bind("preset", self._preset)
                 frame.form.add_control("stop_by", "Stop by", placeholder="no limit")
+            with gr.Row():
+                self._arithmetic = FasterArithmetic(frame.form)
+                frame.form.add_control("keep_usable", "Keep the computer usable")
 
     def connect(self, tab: gr.Tab, replanned: list[Any]) -> Any:
         """Connect the handlers, and return the event after which a run may have started."""
@@ -57,11 +61,12 @@ class NextRun:
             [self._ollama.connect([tab.select]), frame.runs_changed.change, *replanned, *frame.form.changes],
             self._describe,
             inputs,
-            [self._plan, self._preset, self._start, self._add_data],
+            [self._plan, self._preset, self._start, self._add_data, self._arithmetic.box],
             trigger_mode="always_last",
             show_progress="minimal",
             show_progress_on=self._plan,
         )
+        self._arithmetic.connect()
         gr.on([tab.select, *frame.form.changes], None, outputs=self._refusal, js="() => ''")
         self._start.click(None, js=ASK_TO_NOTIFY_JS)
         return self._start.click(self._begin, inputs, self._refusal, show_progress="hidden").then
@@ -97,8 +102,11 @@ class NextRun:
                 page |= {self._start: gr.Button(visible=False), self._add_data: gr.Button(visible=True)}
                 return page | {self._plan: markup.verdict("info", "This project has no data to learn from yet.")}
             planner, _ = planner_for(replace(chosen, computer=None), tokenise=False)
-            page[self._plan] = self._verdict(values[self._frame.visit], chosen, checked_plan(planner))
+            plan = checked_plan(planner)
+            page[self._plan] = self._verdict(values[self._frame.visit], chosen, plan)
+            page[self._arithmetic.box] = self._arithmetic.shown(planner, plan)
         except (UserError, OSError) as error:
+            page[self._arithmetic.box] = self._arithmetic.shown_without_a_plan(values)
             return page | {self._plan: markup.failure(error)}
 
         def plan_with(preset: str) -> Plan:
