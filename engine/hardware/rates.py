@@ -37,7 +37,7 @@ class Rates:
     fresh_bytes: float = 5e9
     """Bytes of memory that are new to the process, whose pages the system must fault in and clear."""
     int8_gain: float | None = None
-    """How many times faster a layer's product is in int8 than in the best float format, or None if that is not known."""
+    """How many times faster a layer's product is in int8 than in the best float format, or None if unknown."""
     source: Literal["typical", "data sheet", "speed test", "earlier runs"] = "typical"
     correction: float = 1.0
     """How much longer real training took than the time model gives for these rates, whatever the method."""

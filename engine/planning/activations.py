@@ -161,7 +161,7 @@ def saved_terms(work: Workload, block: Block, dtype: str, target: Target) -> Ter
     if work.trains_base_weights:  # the gradient of a norm's weight needs the normalised values too
         terms["norm outputs"] = norm_inputs * FP32_BYTES
     if block.experts:
-        terms["experts' input"] = shape.hidden * itemsize
+        terms["experts' input"] = 0 if normed_inputs else shape.hidden * itemsize
         terms["routing"] = (block.experts + 6 * block.active_experts) * FP32_BYTES
     if shape.per_layer_width:
         terms["per-layer input's gate"] = (shape.hidden + 2 * shape.per_layer_width // shape.layers) * itemsize

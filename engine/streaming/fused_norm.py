@@ -94,7 +94,10 @@ def _fused(module: nn.Module) -> FusedRmsNorm | None:
     weight, epsilon = getattr(module, "weight", None), getattr(module, "variance_epsilon", getattr(module, "eps", None))
     if weight is None or weight.ndim != 1 or epsilon is None or len(inspect.signature(module.forward).parameters) != 1:
         return None
-    fused = FusedRmsNorm(module(torch.full_like(weight, _FAR_ABOVE_EPSILON, dtype=torch.float32)).float(), epsilon)
+    gain = module(torch.full_like(weight, _FAR_ABOVE_EPSILON, dtype=torch.float32)).float()
+    fused = FusedRmsNorm(
+        weight.float() if torch.equal(gain, weight.float()) else gain, epsilon
+    )  # a copy only if need be
     # A ramp shows a subtracted mean or a norm by groups, and a faint one shows where epsilon goes.
     ramp = torch.linspace(-1, 3, len(weight), device=weight.device)
     probe = torch.stack([ramp, ramp * epsilon**0.5])

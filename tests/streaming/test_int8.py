@@ -1,0 +1,214 @@
+"""Products in int8: the kernels, the working copy, and the gradients against stock transformers + PEFT."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from safetensors.torch import save_file
+from trickletune.engine.hardware import integer_kernels
+from trickletune.engine.hardware.integer_kernels import CUBLAS, INT_MM, ONEDNN, ONEDNN_7_BITS, integer_kernel, is_exact
+from trickletune.engine.hardware.target import Target
+from trickletune.engine.planning.catalogue import load_shape
+from trickletune.engine.planning.memory import device_parts
+from trickletune.engine.planning.planner import Planner
+from trickletune.engine.planning.workload import int8_copy_bytes
+from trickletune.engine.settings import Settings
+from trickletune.engine.streaming.adapter import AdapterSpec
+from trickletune.engine.streaming.integer_matmul import IntegerMatmul
+from trickletune.engine.streaming.linear import StreamedLinear
+from trickletune.engine.weights import int8, int8_format
+from trickletune.engine.weights.checkpoint import Span, read_header
+from trickletune.engine.weights.int8 import Int8Matrix, quantise_tile
+from trickletune.engine.weights.int8_copy import cached_int8
+from trickletune.engine.weights.mapping import read_span
+from trickletune.engine.weights.matrices import DenseMatrix
+from trickletune.engine.weights.nf4 import cached_nf4
+from trickletune.engine.weights.source import open_source
+
+from tests.support.memory import PeakOfNewTensors
+from tests.support.models import (
+    FAMILIES,
+    LAYERS,
+    MIXTURES,
+    accumulate,
+    gradients,
+    replica,
+    samples,
+    stock_base,
+    stock_gradients,
+    stock_with_adapter,
+    streamed,
+)
+
+EXACT_KERNELS = [kernel for kernel in (INT_MM, CUBLAS, ONEDNN, ONEDNN_7_BITS) if is_exact(kernel, "cpu")]
+
+
+def error(actual, expected):
+    return float((actual.float() - expected).norm() / expected.norm())
+
+
+def converted(weight, folder, tile_rows):
+    save_file({"weight": weight}, folder / "dense.safetensors")
+    dense, rows = DenseMatrix(read_header(folder / "dense.safetensors")["weight"]), range(len(weight))
+    raw = torch.cat([quantise_tile(dense, rows[first : first + tile_rows]) for first in rows[::tile_rows]])
+    (folder / "raw").write_bytes(raw.numpy().tobytes())
+    return Int8Matrix("weight", tuple(weight.shape), Span(folder / "raw", 0, "U8", (len(raw),)), tile_rows)
+
+
+def random(*shape, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+def in_int8(model):
+    worker = replica(model)
+    worker.use_int8(())
+    return worker
+
+
+def int8_gradients(model, batch=None):
+    loss = in_int8(model).accumulate(batch or samples(), "", 1.0)["loss"]
+    return loss, gradients(model)
+
+
+def whole(named):
+    return torch.cat([named[name].flatten() for name in sorted(named)])
+
+
+def test_a_kernel_whose_sums_saturate_is_never_chosen(monkeypatch):
+    def saturating(x, weight, scales):
+        pairs = ((x.int() + 128)[:, :, None] * weight.int()).unflatten(1, (-1, 2)).sum(2).clamp(-(2**15), 2**15 - 1)
+        return (pairs.sum(1) - 128 * weight.int().sum(0)) * scales
+
+    monkeypatch.setattr(integer_kernels, "ONEDNN", replace(ONEDNN, product=saturating))
+    assert not is_exact(integer_kernels.ONEDNN, "cpu")
+    assert integer_kernel.__wrapped__("cpu") in (ONEDNN_7_BITS, INT_MM)
+
+
+def test_the_path_for_cuda_gives_cublas_only_what_it_takes(monkeypatch):
+    def strict(x, weight, real=torch._int_mm):
+        assert len(x) > 16 and x.is_contiguous() and weight.T.is_contiguous()
+        return real(x, weight)
+
+    monkeypatch.setattr(torch, "_int_mm", strict)
+    x, weight = (random(*shape).mul(30).to(torch.int8) for shape in ((3, 64), (64, 128)))
+    assert torch.equal(CUBLAS.product(x, weight, torch.ones(128)), x.float() @ weight.float())
+
+
+@pytest.mark.parametrize("kernel", EXACT_KERNELS, ids=lambda kernel: kernel.name)
+@pytest.mark.parametrize(("rows", "columns", "tile_rows"), [(128, 192, 128), (200, 70, 64), (321, 64, 256), (5, 3, 64)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_both_products_are_within_rounding_for_any_shape(
+    tmp_path, monkeypatch, kernel, rows, columns, tile_rows, dtype
+):
+    monkeypatch.setattr(int8, "_PIECE_WEIGHTS", 1)
+    weight = random(rows, columns) * torch.logspace(-1, 0, rows)[:, None]
+    matrix, matmul = converted(weight, tmp_path, tile_rows), IntegerMatmul(read_span, kernel)
+    sizes = torch.logspace(-6, 3, 7)[:, None]  # each token has a scale of its own
+    for transposed, right in ((True, weight.T), (False, weight)):
+        x = random(7, len(right), seed=1) * sizes
+        result = matmul.multiply(x.to(dtype), matrix, transposed)
+        assert result.dtype == dtype
+        assert error(result / sizes, x @ right / sizes) < 0.02
+    last_tile = (rows - 1) // tile_rows * tile_rows
+    part = matrix.rows(last_tile, rows + 9)
+    assert error(part.dequantise(read_span, 0, torch.empty(part.shape)), weight[last_tile:]) < 0.01
+
+
+def test_an_outlier_channel_does_not_erase_the_others(tmp_path):
+    weight, x = random(64, 256), random(9, 256, seed=1)
+    weight[:, 7], x[:, 7] = 0, 100  # unrotated, 7 bits would round most other values to zero
+    result = IntegerMatmul(read_span, integer_kernel("cpu")).multiply(x, converted(weight, tmp_path, 64), True)
+    assert error(result, x @ weight.T) < 0.15
+
+
+def test_zeros_stay_zeros_and_an_overflow_is_not_hidden(tmp_path):
+    x = torch.tensor([0, torch.inf, torch.nan])[:, None] * torch.ones(64)
+    result = IntegerMatmul(read_span, integer_kernel("cpu")).multiply(x, converted(random(64, 64), tmp_path, 64), True)
+    assert not result[0].any()
+    assert not result[1:].isfinite().any()
+
+
+def test_an_input_is_quantised_once_but_again_when_it_has_changed(tmp_path, monkeypatch):
+    matrix, matmul = converted(random(64, 64), tmp_path, 64), IntegerMatmul(read_span, integer_kernel("cpu"))
+    calls, x = [], random(1, 4, 64)
+    monkeypatch.setattr(matmul, "_quantise", lambda x, real=matmul._quantise: calls.append(1) or real(x))
+    first, second = (matmul.multiply(x.view(4, 64), matrix, True) for _ in range(2))
+    assert len(calls) == 1
+    assert torch.equal(first, second)
+    assert torch.equal(matmul.multiply(x.mul_(2).view(4, 64), matrix, True), 2 * first)
+    for seed in range(5):  # a new tensor may well get the memory of the last
+        assert (
+            error(matmul.multiply(random(4, 64, seed=seed), matrix, True), random(4, 64, seed=seed) @ random(64, 64).T)
+            < 0.02
+        )
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_familys_gradient_is_near_the_stock_one(tiny, tmp_path, monkeypatch, family):
+    monkeypatch.setattr(int8_format, "TILE_WEIGHTS", 64 * 128)
+    monkeypatch.setattr(int8_format, "_MOST_HEAD_TILE_ROWS", 128)
+    model = streamed(tiny(family))
+    loss, actual = int8_gradients(model)
+    expected_loss, expected = stock_gradients(stock_with_adapter(model, stock_base(tiny(family)), tmp_path), samples())
+    assert actual.keys() == expected.keys()
+    linears = [each.forward for each in model.blocks.modules() if isinstance(each.forward, StreamedLinear)]
+    assert all(isinstance(each.matrix, Int8Matrix) or "router" in each.name for each in linears)
+    assert [type(piece) for piece in model.head.pieces] == [Int8Matrix] * 3
+    assert loss == pytest.approx(expected_loss, rel=0.01)
+    print(family, error(whole(actual), whole(expected)), max(error(actual[name], expected[name]) for name in expected))
+    # Rounding may make a router choose another expert, and Gemma 4's random attention is very sharp.
+    assert 1e-3 < error(whole(actual), whole(expected)) < (0.5 if family in (*MIXTURES, "gemma4_text") else 0.15)
+
+
+def test_the_copy_is_as_large_as_the_estimate_says_and_is_made_once(tiny, tmp_path):
+    source, reports = open_source(tiny("mixtral")), []
+    copy = cached_int8(source, tmp_path / "copy", lambda done, total: reports.append(total))
+    assert (
+        sum(span.nbytes for span in copy.spans.values()) == int8_copy_bytes(load_shape(str(source.path))) == reports[0]
+    )
+    assert cached_int8(source, tmp_path / "copy", lambda done, total: pytest.fail("made again")) == copy
+
+
+def test_where_the_weights_are_and_what_is_recomputed_changes_no_bit(tiny):
+    _, lean = int8_gradients(streamed(tiny("llama")))
+    _, roomy = int8_gradients(streamed(tiny("llama"), no_recompute=LAYERS, resident=2, head_resident=True))
+    _, direct = int8_gradients(streamed(tiny("llama"), direct=True))
+    assert torch.equal(whole(lean), whole(roomy))
+    assert torch.equal(whole(lean), whole(direct))
+
+
+def test_evaluation_is_exact_and_training_then_goes_on_in_int8(tiny):
+    exact, worker = replica(streamed(tiny("llama"))), in_int8(streamed(tiny("llama")))
+    before = worker.accumulate(samples(), "", 1.0)["loss"]
+    assert worker.evaluate(samples()) == exact.evaluate(samples())
+    assert before == worker.accumulate(samples(), "", 1.0)["loss"] != exact.accumulate(samples(), "", 1.0)["loss"]
+
+
+def test_a_head_with_trained_rows_stays_exact(tiny):
+    spec = AdapterSpec(rank=4, tokens=tuple(samples()[2].ids[-3:].tolist()))
+    exact, model = (streamed(tiny("llama"), spec=spec) for _ in range(2))
+    accumulate(exact, samples())
+    _, actual = int8_gradients(model)
+    assert not isinstance(model.head.pieces[0], Int8Matrix)
+    assert max(error(actual[name], gradient) for name, gradient in gradients(exact).items()) < 0.2
+
+
+def test_four_bit_weights_are_copied_as_the_run_would_dequantise_them(tiny):
+    source = cached_nf4(tiny("llama"), head=True)
+    accumulate(exact := streamed(source), samples())
+    assert error(whole(int8_gradients(streamed(source))[1]), whole(gradients(exact))) < 0.15
+
+
+@pytest.mark.parametrize(("layout", "dropout"), [({}, 0.0), ({"no_recompute": LAYERS, "dtype": "bf16"}, 0.1)])
+@pytest.mark.parametrize("family", ["llama", "gpt2", "phi3", "mixtral"])
+def test_the_memory_model_bounds_the_activations(tiny, family, layout, dropout):
+    settings = Settings(model="m", rank=4, batch=4, seq_len=100, dropout=dropout, dtype="int8")
+    target = Target("cpu", "CPU", 2**40, 2**40, "fp32", 0)
+    work = Planner(settings, load_shape(str(tiny(family))), target).fitter().work
+    worker = in_int8(streamed(tiny(family), spec=AdapterSpec(rank=4, dropout=dropout), micro_tokens=200, **layout))
+    batch = samples([(100, 99)] * 4)
+    worker.accumulate(batch[:1], "", 1.0)
+    with PeakOfNewTensors() as measured:
+        worker.accumulate(batch, "", 1.0)
+    parts = device_parts(work, worker.model.layout, target)
+    assert 1 <= (parts["activations"] + parts["block inputs"]) / measured.peak <= 1.7
