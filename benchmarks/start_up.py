@@ -54,15 +54,15 @@ class Checkout:
     def failure(self) -> RuntimeError:
         return RuntimeError(f"A command failed in {self.source}:\n{(self.scratch / 'log.txt').read_text('utf-8')}")
 
-    def warm_up(self) -> None:
+    def warm_up(self, cases: list[str]) -> None:
         """Fill the caches, and leave a run to chat with."""
         if not (run := self.scratch / "tuned").exists():
             with self.running(*self.training, "--holdout=0", "--steps=1", "--batch=1", f"--out={run}") as process:
                 process.communicate()
                 if process.returncode:
                     raise self.failure()
-        self.seconds("chat")
-        self.seconds("train")
+        for case in cases:
+            self.seconds(case)
 
     def seconds(self, case: str) -> float:
         if case == "chat":
@@ -110,7 +110,7 @@ def main() -> None:
         folder = (arguments.folder or Path(temporary)).absolute()
         checkouts = {name: Checkout(path.absolute(), folder / name, training) for name, path in sources.items() if path}
         for checkout in checkouts.values():
-            checkout.warm_up()
+            checkout.warm_up(arguments.cases)
         for case in arguments.cases:
             rounds = [[checkout.seconds(case) for checkout in checkouts.values()] for _ in range(arguments.rounds)]
             medians = []

@@ -39,6 +39,12 @@ def _recorded(run: Run) -> _Fingerprint | None:
     return read_app_file(run.fingerprint_file, _Fingerprint)
 
 
+def model_checksums(run: Run) -> dict[str, str] | None:
+    """Return the recorded SHA-256 of each of the model's files, or None if the run has yet to record them."""
+    recorded = _recorded(run)
+    return recorded.files if recorded else None
+
+
 def _holds_a_model(folder: PurePath) -> bool:
     """Return whether there is a model's folder at this path, or a GGUF file, or an Ollama manifest."""
     return Path(folder, "config.json").exists() or Path(folder).is_file()

@@ -24,6 +24,7 @@ _CACHES = {
     "gguf": "Tokenizers and configs of GGUF models",
     "checked": "Records of checked models",
     "self-checks": "Records of passed self-checks",
+    "baselines": "Held-out losses of untrained models",
     "imports": "Indexes of transformers' models",
     "export-losses": "Measured losses of exports",
     "tokens": "Prepared examples",

@@ -4,25 +4,15 @@ The check is seeded, so the same code on the same processor gives the same resul
 driver and on other programs, so there every run is checked. A failure raises, and so is never recorded.
 """
 
-import hashlib
-import os
-import platform
-import sys
-from pathlib import Path
 from typing import NamedTuple
 
-import torch
-import transformers
 from trickletune.engine.cache import recall, remember
-from trickletune.engine.hardware.computer import cpu_name
+from trickletune.engine.streaming.conditions import conditions_of
 from trickletune.engine.streaming.devices import Device
 from trickletune.engine.streaming.selfcheck import Variant
 from trickletune.engine.weights.source import ModelSource
 
 _CACHE = "self-checks"
-_ENGINE = Path(__file__).parents[1]
-_KERNEL_VARIABLES = ("ATEN_", "BNB_", "DNNL_", "KMP_", "MKL", "OMP_", "ONEDNN_", "OPENBLAS_", "PYTORCH_", "TORCH_")
-"""The starts of the environment variables with which the libraries choose their kernels."""
 
 
 class PassedCheck(NamedTuple):
@@ -36,9 +26,8 @@ class CheckRecord:
     """The place in the cache for one architecture's check, in one variant, on this computer as it is now."""
 
     def __init__(self, source: ModelSource, device: Device, variant: Variant) -> None:
-        self._key: list[object] | None = None
-        if device.traits.is_cpu:
-            self._key = [source.config(), repr(variant), device.attention, _processor(), _libraries(), _engine_digest()]
+        conditions = conditions_of(device)
+        self._key = conditions and [source.config(), repr(variant), conditions]
 
     def read(self) -> PassedCheck | None:
         earlier = self._key and recall(_CACHE, self._key)
@@ -47,23 +36,3 @@ class CheckRecord:
     def write(self, passed: PassedCheck) -> None:
         if self._key:
             remember(_CACHE, self._key, passed)
-
-
-def _processor() -> list[object]:
-    """Return all that decides which kernels the processor runs."""
-    variables = sorted(item for item in os.environ.items() if item[0].startswith(_KERNEL_VARIABLES))
-    system = platform.node(), platform.system(), platform.release(), platform.machine()
-    return [system, cpu_name(), torch.backends.cpu.get_cpu_capability(), torch.get_num_threads(), variables]
-
-
-def _libraries() -> list[object]:
-    """Return the versions of Python and of every installed package, since transformers uses some merely if it can."""
-    packages = [sorted(path.name for path in Path(folder).glob("*.*-info")) for folder in sys.path]
-    return [sys.version, torch.__version__, transformers.__version__, list(filter(None, packages))]
-
-
-def _engine_digest() -> str:
-    digest = hashlib.sha256()
-    for path in sorted(_ENGINE.rglob("*.py")):
-        digest.update(path.relative_to(_ENGINE).as_posix().encode() + b"\0" + path.read_bytes() + b"\0")
-    return digest.hexdigest()

@@ -34,6 +34,7 @@ from trickletune.engine.spec import RunSpec
 from trickletune.engine.streaming.autotuner import Autotuner
 from trickletune.engine.streaming.backbone import Backbone
 from trickletune.engine.streaming.model import StreamedModel
+from trickletune.engine.training.baseline import Baseline, Evaluation
 from trickletune.engine.training.block_store import BlockStore
 from trickletune.engine.training.cadence import Cadence
 from trickletune.engine.training.checkpoints import OPTIMIZER_FILE, Checkpoints, State
@@ -64,14 +65,16 @@ class Trainer:
         autotuner: Autotuner | None = None,
         group: ProcessGroup | None = None,
         began: datetime.datetime | None = None,
+        baseline: Baseline | None = None,
     ) -> None:
         """To resume, pass a checkpoint's state and a model that was opened with that checkpoint.
 
-        `began` is when the run was first started, which decides the day that `stop_by` means.
+        `began` is when the run was first started, which decides the day that `stop_by` means. With a `baseline`, an
+        earlier run's evaluation of the untrained model is reused.
         """
         settings = spec.settings
         self._model, self._spec, self._settings, self._store, self._observer = model, spec, settings, store, observer
-        self._objective = objective_for(spec)
+        self._objective, self._baseline = objective_for(spec), baseline
         parts = Backbone(model, folder, self._on_block), self._objective, spec, autotuner
         self._replica = MainReplica(*parts, group) if group else Replica(*parts)
         self._stages = training_stages(settings, len(model.blocks))
@@ -127,7 +130,7 @@ class Trainer:
     def _run(self) -> None:
         state = self.state
         if not state.step:
-            self._evaluate("Testing the model before training")
+            self._evaluate("Testing the model before training", self._baseline)
         phase(self._observer, "train", "Training")
         if state.step and self._settings.eval_every:  # the last worker may have ended between a save and its evaluation
             self._evaluate_if_due()
@@ -280,13 +283,12 @@ class Trainer:
             self._cadence.evaluated(time.monotonic() - started)
             phase(self._observer, "train", "Training")
 
-    def _evaluate(self, message: str) -> None:
+    def _evaluate(self, message: str, baseline: Baseline | None = None) -> None:
         state, started = self.state, self._clock.now()
         if not len(self._held_out) or (state.evals and state.evals[-1][0] == state.step):
             return
         phase(self._observer, "evaluate", message)
-        metrics = held_out_metrics(self._store, self._held_out, self._replica.evaluate)
-        self._evaluation_s = self._clock.now() - started
+        metrics, self._evaluation_s = (baseline and baseline.read()) or self._measure_held_out(started, baseline)
         loss, score = metrics["loss"], self._objective.score(metrics)
         perplexity = math.exp(min(loss, _LARGEST_EXPONENT))
         parts = loss_by_family(self._store, self._held_out, metrics)
@@ -296,7 +298,15 @@ class Trainer:
         if math.isfinite(score):
             state.evals.append((state.step, score))
             self._checkpoints.update(state)
-        self._cadence.evaluated(self._clock.now() - started)
+        self._cadence.evaluated(self._evaluation_s)
+
+    def _measure_held_out(self, started: float, baseline: Baseline | None) -> Evaluation:
+        layout = self._model.layout
+        metrics = held_out_metrics(self._store, self._held_out, self._replica.evaluate)
+        evaluation = Evaluation(metrics, self._clock.now() - started)
+        if baseline and self._model.layout == layout:  # which the autotuner changes if the memory runs out
+            baseline.write(evaluation)
+        return evaluation
 
     def _test_recall(self) -> None:
         step, were_repeated = self.state.step, (self._settings.fact_repeats or 1) > 1

@@ -9,9 +9,12 @@ from trickletune.engine.data.summary import Summary
 from trickletune.engine.events import Note, Planned
 from trickletune.engine.observer import Observer
 from trickletune.engine.planning.planner import Planner
+from trickletune.engine.runs.examples import examples_checksum
+from trickletune.engine.runs.fingerprint import model_checksums
 from trickletune.engine.runs.folder import Run
 from trickletune.engine.runs.resuming import resumed_note
 from trickletune.engine.streaming.opening import Opened, open_model
+from trickletune.engine.training.baseline import Baseline
 from trickletune.engine.training.checkpoints import State
 from trickletune.engine.training.loop import Trainer
 from trickletune.engine.workers.ranks import other_ranks
@@ -26,7 +29,9 @@ def open_and_train(run: Run, planner: Planner, folder: Path, observer: Observer,
         fields = {key: value for key, value in asdict(plan).items() if key not in ("settings", "obstacle", "updates")}
         observer.emit(Planned(**fields, memory_limit=plan.settings.memory_gib))
         store, began = TokenStore(run.data_folder), _began(run)
-        Trainer(model, spec, store, run.folder, observer, state, autotuner, group, began).train()
+        checksums = [model_checksums(run), examples_checksum(run)]
+        baseline = Baseline(model, spec, checksums) if all(checksums) and not group else None
+        Trainer(model, spec, store, run.folder, observer, state, autotuner, group, began, baseline).train()
     return opened
 
 

@@ -14,7 +14,7 @@ from trickletune.engine.observer import Unobserved
 from trickletune.engine.places import home
 from trickletune.engine.planning.estimate import planner_for
 from trickletune.engine.settings import Settings
-from trickletune.engine.streaming import check_record, opening
+from trickletune.engine.streaming import conditions, opening
 from trickletune.engine.streaming.check_record import CheckRecord, PassedCheck
 from trickletune.engine.streaming.devices import Device
 from trickletune.engine.streaming.selfcheck import Variant
@@ -90,7 +90,7 @@ def test_a_record_is_void_after_a_change(tiny, tmp_path, monkeypatch, change):
         folder.mkdir(parents=True)
     config, variant = shutil.copy(tiny("llama") / "config.json", model / "config.json"), Variant()
     (engine / "streaming" / "linear.py").write_text("scale = 1")
-    monkeypatch.setattr(check_record, "_ENGINE", engine)
+    monkeypatch.setattr(conditions, "_ENGINE", engine)
     monkeypatch.setattr(sys, "path", [*sys.path, str(packages)])
     CheckRecord(open_source(model), Device(), variant).write(PASSED)
     assert CheckRecord(open_source(model), Device(), variant).read() == PASSED
@@ -106,7 +106,7 @@ def test_a_record_is_void_after_a_change(tiny, tmp_path, monkeypatch, change):
     elif change == "torch":
         monkeypatch.setattr(torch, "__version__", "9.0")
     elif change == "processor":
-        monkeypatch.setattr(check_record, "cpu_name", lambda: "another")
+        monkeypatch.setattr(conditions, "cpu_name", lambda: "another")
     elif change == "threads":
         monkeypatch.setattr(torch, "get_num_threads", lambda: 99)
     else:
