@@ -38,7 +38,8 @@ class Window:
     def assign(self, units: Sequence[Sequence[Span]]) -> None:
         """Say where each unit's weights now lie, between passes. Call `arrange` next."""
         self._cancel_prefetching()
-        self.resident = {unit: tensors for unit, tensors in self.resident.items() if units[unit] == self._units[unit]}
+        unmoved = {unit for unit, (new, old) in enumerate(zip(units, self._units, strict=False)) if new == old}
+        self.resident = {unit: tensors for unit, tensors in self.resident.items() if unit in unmoved}
         self._units = units
 
     def arrange(self, resident: Collection[int], prefetch: int, direct: bool) -> None:

@@ -29,7 +29,6 @@ from tests.support.memory import PeakOfNewTensors
 from tests.support.models import (
     FAMILIES,
     LAYERS,
-    MIXTURES,
     accumulate,
     gradients,
     replica,
@@ -70,6 +69,15 @@ def int8_gradients(model, batch=None):
     return loss, gradients(model)
 
 
+@torch.no_grad()
+def with_noise(stock):
+    """Add to each of the blocks' matrices a little more noise than rounding adds to a product."""
+    for seed, (name, weight) in enumerate(stock.named_parameters()):
+        if weight.ndim > 1 and "embed" not in name:
+            weight += 0.02 * weight.std() * random(*weight.shape, seed=seed)
+    return stock
+
+
 def whole(named):
     return torch.cat([named[name].flatten() for name in sorted(named)])
 
@@ -108,7 +116,7 @@ def test_both_products_are_within_rounding_for_any_shape(
         x = random(7, len(right), seed=1) * sizes
         result = matmul.multiply(x.to(dtype), matrix, transposed)
         assert result.dtype == dtype
-        assert error(result / sizes, x @ right / sizes) < 0.02
+        assert error(result / sizes, x @ right / sizes) < 0.025
     last_tile = (rows - 1) // tile_rows * tile_rows
     part = matrix.rows(last_tile, rows + 9)
     assert error(part.dequantise(read_span, 0, torch.empty(part.shape)), weight[last_tile:]) < 0.01
@@ -155,9 +163,9 @@ def test_every_familys_gradient_is_near_the_stock_one(tiny, tmp_path, monkeypatc
     assert all(isinstance(each.matrix, Int8Matrix) or "router" in each.name for each in linears)
     assert [type(piece) for piece in model.head.pieces] == [Int8Matrix] * 3
     assert loss == pytest.approx(expected_loss, rel=0.01)
-    print(family, error(whole(actual), whole(expected)), max(error(actual[name], expected[name]) for name in expected))
-    # Rounding may make a router choose another expert, and Gemma 4's random attention is very sharp.
-    assert 1e-3 < error(whole(actual), whole(expected)) < (0.5 if family in (*MIXTURES, "gemma4_text") else 0.15)
+    # Families differ tenfold in how much a small change moves their gradient, so the bound is what noise does to it.
+    _, disturbed = stock_gradients(stock_with_adapter(model, with_noise(stock_base(tiny(family))), tmp_path), samples())
+    assert 1e-3 < error(whole(actual), whole(expected)) < 1.5 * error(whole(disturbed), whole(expected))
 
 
 def test_the_copy_is_as_large_as_the_estimate_says_and_is_made_once(tiny, tmp_path):

@@ -11,15 +11,18 @@ from trickletune.engine.errors import UserError
 from trickletune.engine.hardware.rates import TYPICAL
 from trickletune.engine.hardware.target import Target
 from trickletune.engine.planning.catalogue import load_shape
+from trickletune.engine.planning.layout import Layout
 from trickletune.engine.planning.planner import Planner
 from trickletune.engine.runs.folder import Run
 from trickletune.engine.settings import Settings
+from trickletune.engine.streaming.adapter import AdapterSpec
+from trickletune.engine.streaming.devices import Device
+from trickletune.engine.streaming.model import StreamedModel
 from trickletune.engine.training import int8_check
 from trickletune.engine.units import GIB
 from trickletune.engine.weights.int8 import Int8Matrix
 
 from tests.support.commands import events, trickletune
-from tests.support.models import streamed
 from tests.support.observer import Recorder, trainer
 
 SENSITIVE = [f"model.layers.1.mlp.{name}_proj" for name in ("gate", "up")]
@@ -27,7 +30,7 @@ SENSITIVE = [f"model.layers.1.mlp.{name}_proj" for name in ("gate", "up")]
 
 def trained(folder, scratch, **values):
     scratch.mkdir(exist_ok=True)
-    model, recorder = streamed(folder), Recorder()
+    model, recorder = StreamedModel(folder, Layout(), Device(), AdapterSpec(rank=4)), Recorder()
     run, _ = trainer(model, scratch, recorder, **{"dtype": "int8", "holdout": 0} | values)
     run.train()
     return run, model, recorder
