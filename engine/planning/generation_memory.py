@@ -5,6 +5,7 @@ width, and tests/planning/test_generation.py measures the real tensors of each f
 """
 
 import math
+import os
 
 from trickletune.engine.hardware.target import Target
 from trickletune.engine.planning.activations import Terms, total
@@ -14,7 +15,7 @@ from trickletune.engine.planning.workload import Workload
 
 PACKED_TILE_WEIGHTS = 2**22
 """The most weights that are packed as one piece."""
-PACKING_THREADS = 4
+PACKING_THREADS = min(4, os.cpu_count() or 1)
 _PACKED_BYTES = 2
 _PACKED_INPUT_STEP, _PACKED_OUTPUT_STEP = 512, 32  # FBGEMM pads a matrix to whole blocks of this size
 _CONVOLUTION_TAPS = 4  # linear attention remembers so many tokens for its short convolution
