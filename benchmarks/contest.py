@@ -6,7 +6,8 @@ import statistics
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ from trickletune.engine.hardware.target import find_target
 from trickletune.engine.hardware.tasks import matmul_ceiling
 from trickletune.engine.tasks import python_environment, run_task
 
-from benchmarks.contenders.job import Job, Outcome
+from benchmarks.contenders.job import FORMATS, Job, Outcome
 
 _CHECKOUT = Path(__file__).resolve().parents[1]
 
@@ -29,10 +30,21 @@ class Contender:
     python: str = sys.executable
     rounds: int | None = None
     """How many rounds it runs in. One is enough for a variant that only has to be shown to be the slower one."""
+    one_thread: bool = False
+    beside_a_busy_core: bool = False
 
 
 def ours(**options: Any) -> Contender:
     return Contender("ours", options)
+
+
+@contextmanager
+def _busy_core() -> Iterator[None]:
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as process:
+        try:
+            yield
+        finally:
+            process.kill()
 
 
 def run_once(contender: Contender, job: Job) -> Outcome:
@@ -45,16 +57,32 @@ def run_once(contender: Contender, job: Job) -> Outcome:
             "PYTHONPATH": os.fspath(_CHECKOUT),  # the benchmarks are not installed, and Soup has its own Python
             "SOUP_LAYER_STREAM_CACHE_DIR": os.fspath(Path(folder).resolve()),
         }
-        result = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, check=False)
+        environment |= {"OMP_NUM_THREADS": "1"} if contender.one_thread else {}
+        with _busy_core() if contender.beside_a_busy_core else nullcontext():
+            result = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, check=False)
         if result.returncode:
             raise SystemExit(result.stdout + result.stderr)
         return Outcome(**json.loads((Path(folder) / "outcome.json").read_text()))
 
 
+def in_fastest_format(peer: Contender, job: Job) -> Contender:
+    """Return the peer in whichever number format makes the job's first update fastest on this machine."""
+    # Without units for it, bf16 is emulated, and a backward product is hundreds of times slower than in fp32.
+    formats = list(FORMATS if find_target(job.device).supports("bf16") else FORMATS[:1])
+    if peer.options.get("soup"):  # it has no autocast on a CPU
+        formats = formats[:2]
+    variants = [replace(peer, options=peer.options | {"format": name}) for name in formats]
+    trial = replace(job, examples=job.examples[: job.batch], held_out=[])
+    return min(variants, key=lambda variant: run_once(variant, trial).seconds) if len(variants) > 1 else variants[0]
+
+
 def contest(
     title: str, job: Job, contenders: Mapping[str, Contender], rounds: int, before: Callable[[], None] = lambda: None
-) -> None:
+) -> dict[str, list[Outcome]]:
     """Run and print the contest, calling `before` ahead of each run. Speeds are compared with the first contender's."""
+    contenders = {
+        name: each if each.module == "ours" else in_fastest_format(each, job) for name, each in contenders.items()
+    }
     target, tokens = find_target(job.device), sum(len(example["input_ids"]) for example in job.examples)
     outcomes: dict[str, list[Outcome]] = {name: [] for name in contenders}
     shares: dict[str, list[float]] = {name: [] for name in contenders}
@@ -82,11 +110,20 @@ def contest(
     print(f"{title}: {tokens:,} tokens on {target.name}; ceiling {top / 1e9:,.0f} GFLOP/s in {target.fast_dtype}")
     for name, runs in outcomes.items():
         seconds, slowest, fastest = (pick([run.seconds for run in runs]) for pick in (statistics.median, max, min))
-        line = f"  {name:<36}{tokens / seconds:9.1f} tokens/s ({tokens / slowest:.1f} to {tokens / fastest:.1f})"
+        label = ", ".join(filter(None, [name, contenders[name].options.get("format")]))
+        line = f"  {label:<48}{tokens / seconds:9.1f} tokens/s ({tokens / slowest:.1f} to {tokens / fastest:.1f})"
         line += f"  x{first / seconds:.2f}  {max(run.peak_gib for run in runs):.2f} GiB"
         if shares[name]:
             waiting = statistics.median((run.reading_s or 0) / run.seconds for run in runs)
             line += f"  {statistics.median(shares[name]):.0%} of the ceiling  {waiting:.0%} waiting"
         if loss := median(name, "held_out_loss"):
             line += f"  held-out loss {loss:.4f}"
-        print(line, flush=True)
+        print(line, *dict.fromkeys(note for run in runs for note in run.notes), sep="\n    ", flush=True)
+    return outcomes
+
+
+def compare(outcomes: Mapping[str, list[Outcome]], name: str, rivals: str) -> None:
+    """Print how many times as fast one contender is as the fastest of those whose names start with `rivals`."""
+    seconds = {each: statistics.median(run.seconds for run in runs) for each, runs in outcomes.items()}
+    rival = min((each for each in seconds if each.startswith(rivals)), key=lambda each: seconds[each])
+    print(f"  {name} is {seconds[rival] / seconds[name]:.2f} times as fast as {rival}", flush=True)

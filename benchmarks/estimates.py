@@ -28,7 +28,7 @@ _RUNS: list[tuple[str, str, str, int, int, int, dict[str, Any]]] = [
     ("135M", "lora", _TEXT, 256, 3, 3, {"window": 10}),
     ("135M", "qlora", _TEXT, 1024, 1, 2, {"window": 0}),
     ("360M", "lora", _TEXT, 512, 1, 2, {"window": 4}),
-    ("360M", "qlora", _TEXT, 128, 2, 2, {"window": 32}),
+    ("360M", "lora", _TEXT, 128, 2, 2, {"window": 32, "dtype": "int8"}),
     ("1.7B", "lora", _TEXT, 128, 1, 2, {"window": 2}),
     ("1.7B", "qlora", _TEXT, 96, 2, 1, {"window": 12}),
     ("135M", "lora", _TEXT, 768, 1, 2, {"memory_gib": _SMALLEST}),
@@ -36,7 +36,7 @@ _RUNS: list[tuple[str, str, str, int, int, int, dict[str, Any]]] = [
     ("360M", "lora", _ALPACA, 96, 6, 2, {"memory_gib": 1.3}),
     ("360M", "qlora", _TEXT, 256, 1, 2, {"memory_gib": _SMALLEST}),
     ("1.7B", "lora", _TEXT, 192, 1, 1, {"memory_gib": 1.7}),
-    ("1.7B", "qlora", _TEXT, 160, 1, 1, {"memory_gib": 1.25}),
+    ("1.7B", "lora", _TEXT, 160, 1, 1, {"memory_gib": 1.25, "dtype": "int8"}),
 ]
 
 

@@ -1,4 +1,4 @@
-"""Trickletune against TRL and Soup: python -m benchmarks.speed FOLDER [CASE...]
+"""Trickletune against TRL, Soup and a plain loop: python -m benchmarks.speed FOLDER [CASE...]
 
 FOLDER holds gsm8k_train.jsonl and alpaca_instructions.json. Soup is installed into an environment of its own.
 """
@@ -10,6 +10,7 @@ import sys
 import tempfile
 import venv
 from dataclasses import dataclass, replace
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -24,10 +25,10 @@ from trickletune.engine.settings import Settings
 from trickletune.engine.weights.finding import fetch_model
 
 from benchmarks.contenders.job import UNLEARNED, Example, Job
-from benchmarks.contest import Contender, contest, ours
+from benchmarks.contest import Contender, compare, contest, ours
 from benchmarks.random_examples import random_examples
 
-SMALL, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "1.7B"))
+SMALL, MEDIUM, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B"))
 GSM8K, ALPACA = "gsm8k_train.jsonl", "alpaca_instructions.json"
 SOUP = ("torch==2.13.0", "soup-cli[train]==0.77.0")
 _SYSTEM_PROMPT_CHARACTERS = 1290  # of the bundled prose, which makes 300 tokens
@@ -82,20 +83,38 @@ class Cases:
             "TRL, 8 at a time, checkpointing": trl(8, True, rounds=1),
             "Soup, 1 at a time": Contender("peers", {"soup": True, "micro_batch": 1}, python),
             "Soup, 8 at a time": Contender("peers", {"soup": True, "micro_batch": 8}, python, rounds=1),
+            "Plain loop": Contender("plain"),
             "Trickletune, 1.4 GiB": ours(memory_gib=1.4),
+            "Trickletune, 1.4 GiB, int8": ours(memory_gib=1.4, dtype="int8"),
         }
-        contest("SmolLM2-135M, GSM8K", self._job(SMALL, GSM8K, 8, 4), contenders, self.rounds)
+        outcomes = contest("SmolLM2-135M, GSM8K", self._job(SMALL, GSM8K, 8, 4), contenders, self.rounds)
+        for name, rivals in product(list(contenders)[-2:], ("TRL", "Soup", "Plain")):
+            compare(outcomes, name, rivals)
 
     def large(self) -> None:
         contenders = {
             "TRL, 1 at a time, checkpointing": trl(1, True),
             "TRL, 4 at a time, checkpointing": trl(4, True, rounds=1),
             "Trickletune, 1.5 GiB": ours(memory_gib=1.5),
-            "Trickletune, 6 GiB": ours(memory_gib=6),
-            "Trickletune, 6 GiB, window 0": ours(memory_gib=6, window=0),
-            "Trickletune, 6 GiB, window 24": replace(ours(memory_gib=6, window=24), rounds=1),
+            "Trickletune in int8, 1.5 GiB": ours(memory_gib=1.5, dtype="int8"),
+            "Trickletune, 6 GiB": replace(ours(memory_gib=6), rounds=1),
         }
-        contest("SmolLM2-1.7B, GSM8K", self._job(LARGE, GSM8K, 4, 1), contenders, self.rounds)
+        outcomes = contest("SmolLM2-1.7B, GSM8K", self._job(LARGE, GSM8K, 4, 1), contenders, self.rounds)
+        compare(outcomes, "Trickletune, 1.5 GiB", "TRL")
+        for rivals in ("TRL", "Trickletune, 1.5 GiB"):
+            compare(outcomes, "Trickletune in int8, 1.5 GiB", rivals)
+
+    def busy(self) -> None:
+        usual = ours(memory_gib=1.4)
+        contenders = {
+            "Quiet, one thread": replace(usual, one_thread=True),
+            "Beside a busy core": replace(usual, beside_a_busy_core=True),
+            "The same, keeping it usable": replace(ours(memory_gib=1.4, keep_usable=True), beside_a_busy_core=True),
+            "The same, with a fixed plan": replace(
+                ours(memory_gib=1.4, window="static"), beside_a_busy_core=True, rounds=1
+            ),
+        }
+        contest("SmolLM2-135M, GSM8K", self._job(SMALL, GSM8K, 4, 2), contenders, self.rounds)
 
     def prefix(self) -> None:
         prompt = (ASSETS / "samples" / "lighthouse.txt").read_text(encoding="utf-8")[:_SYSTEM_PROMPT_CHARACTERS]
@@ -125,6 +144,14 @@ class Cases:
     def quality(self) -> None:
         contenders = {"TRL, 1 at a time": trl(1, False), "Trickletune": ours()}
         contest("SmolLM2-135M, an epoch of Alpaca", self._job(SMALL, ALPACA, 8, None), contenders, rounds=1)
+
+    def int8_quality(self) -> None:
+        for model in (SMALL, MEDIUM):
+            contenders, job = {"Exact": ours(), "int8": ours(dtype="int8")}, self._job(model, ALPACA, 8, None)
+            (exact,), (integer,) = contest(f"{model}, an epoch of Alpaca", job, contenders, rounds=1).values()
+            assert exact.base_loss and exact.held_out_loss and integer.held_out_loss
+            share = (exact.base_loss - integer.held_out_loss) / (exact.base_loss - exact.held_out_loss)
+            print(f"  From a held-out loss of {exact.base_loss:.4f}, int8 keeps {share:.1%} of the gain", flush=True)
 
 
 def main() -> None:

@@ -50,6 +50,9 @@ class Outcome:
     flop: float | None = None
     reading_s: float | None = None
     held_out_loss: float | None = None
+    """That of the trained adapter on the stock model."""
+    base_loss: float | None = None
+    notes: list[str] = field(default_factory=list)
 
 
 def peak_gib(device: str) -> float:

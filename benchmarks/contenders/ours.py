@@ -1,14 +1,13 @@
 """Trickletune, as its worker runs it. The option `layout` overrides fields of the plan; the rest are settings."""
 
-from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 from trickletune.engine.data.packing import Sample
-from trickletune.engine.data.store import TokenStore
-from trickletune.engine.events import Event, Step
-from trickletune.engine.hardware.process import prepare_for_torch
+from trickletune.engine.data.store import TokenStore, write_store
+from trickletune.engine.events import Event, Note, Step
+from trickletune.engine.hardware.imports import importing_torch
 from trickletune.engine.hardware.target import find_target
 from trickletune.engine.planning.catalogue import load_shape
 from trickletune.engine.planning.planner import Planner
@@ -17,44 +16,41 @@ from trickletune.engine.settings import Settings
 from benchmarks.contenders.job import ALPHA, RANK, UNLEARNED, Example, Job, Outcome, peak_gib, serve
 
 
-class Examples(TokenStore):
-    """A token store in memory, so that the benchmark runs where `datasets` is not installed."""
+def _samples(examples: list[Example]) -> list[Sample]:
+    return [
+        Sample(np.array(example["input_ids"]), np.array(example["labels"]) != UNLEARNED, key)
+        for key, example in enumerate(examples)
+    ]
 
-    def __init__(self, examples: list[Example]) -> None:
-        self._examples = examples
-        self.lengths = np.array([len(example["input_ids"]) for example in examples])
-        self.groups, self.sources = np.arange(len(examples), dtype=np.uint64), np.zeros(len(examples), np.int32)
-        self.facts, self.replayed = np.zeros(len(examples), np.int8), np.zeros(len(examples), bool)
-        self.in_test_set = np.zeros(len(examples), bool)
 
-    def stored_split(self) -> list[int]:
-        return []
-
-    def read(self, indices: Iterable[int]) -> list[Sample]:
-        rows = [(self._examples[index], int(index)) for index in indices]
-        return [Sample(np.array(row["input_ids"]), np.array(row["labels"]) != UNLEARNED, key) for row, key in rows]
+def token_store(examples: list[Example], folder: Path) -> TokenStore:
+    folder.mkdir()
+    write_store(folder, ((sample, sample.key, 0) for sample in _samples(examples)))
+    return TokenStore(folder)
 
 
 class Steps:
     def __init__(self) -> None:
         self.events: list[Step] = []
+        self.notes: list[str] = []
 
     def emit(self, event: Event) -> None:
         if isinstance(event, Step):
             self.events.append(event)
+        if isinstance(event, Note):
+            self.notes.append(event.message)
 
     def check(self) -> None:
         """Nobody stops a benchmark."""
 
 
 def train(job: Job) -> Outcome:
-    prepare_for_torch()
-    from trickletune.engine.streaming.opening import open_model
-    from trickletune.engine.training.loop import Trainer
+    with importing_torch(job.device):
+        from trickletune.engine.hardware.sharing import share_computer
+        from trickletune.engine.streaming.opening import open_model
+        from trickletune.engine.training.loop import Trainer
 
-    from benchmarks.losses import engine_loss
-
-    store, steps, options = Examples(job.examples), Steps(), dict(job.options)
+    store, steps, options = token_store(job.examples, Path("tokens")), Steps(), dict(job.options)
     overrides = options.pop("layout", {})
     settings = Settings(
         model=job.model,
@@ -69,6 +65,7 @@ def train(job: Job) -> Outcome:
         save_minutes=1e6,
         **options,
     )
+    share_computer(settings.keep_usable)
     planner = Planner(settings, load_shape(job.model), find_target(job.device)).for_examples(store)
     model, plan, spec, autotuner, _ = open_model(planner, Path(job.model), steps)
     if overrides:
@@ -79,9 +76,21 @@ def train(job: Job) -> Outcome:
         sum(getattr(step, key) for step in steps.events) for key in ("seconds", "flop", "reading_s")
     )
     peak = max(step.peak_gib for step in steps.events) if job.device != "cpu" else peak_gib(job.device)
-    held_out = Examples(job.held_out).read(range(len(job.held_out)))
-    loss = engine_loss(model, held_out) if held_out else None
-    return Outcome(seconds=seconds, peak_gib=peak, flop=flop, reading_s=reading, held_out_loss=loss)
+    outcome = Outcome(seconds=seconds, peak_gib=peak, flop=flop, reading_s=reading, notes=steps.notes)
+    return _with_stock_losses(outcome, job) if job.held_out else outcome
+
+
+def _with_stock_losses(outcome: Outcome, job: Job) -> Outcome:
+    """Add the held-out loss in stock transformers + PEFT, in fp32, without the saved adapter and with it."""
+    from peft import PeftModel
+    from transformers import AutoModelForCausalLM
+
+    from benchmarks.contenders.held_out import held_out_loss
+
+    base = AutoModelForCausalLM.from_pretrained(job.model, dtype="float32")
+    before = held_out_loss(base, job)
+    tuned = PeftModel.from_pretrained(base, Path("adapter").resolve(), torch_device="cpu")
+    return replace(outcome, base_loss=before, held_out_loss=held_out_loss(tuned, job))
 
 
 if __name__ == "__main__":

@@ -10,11 +10,11 @@ import torch
 from datasets import Dataset
 from transformers import TrainerCallback
 
+from benchmarks.contenders.held_out import held_out_loss
 from benchmarks.contenders.job import (
     ALPHA,
     LINEARS,
     RANK,
-    UNLEARNED,
     WARMUP,
     WEIGHT_DECAY,
     Job,
@@ -65,7 +65,10 @@ def trl_trainer(job: Job, data: Any, micro_batch: int) -> Any:
 def soup_trainer(job: Job, data: Any, micro_batch: int) -> Any:
     from soup_cli.config.schema import SoupConfig
     from soup_cli.trainer.sft import SFTTrainerWrapper
+    from soup_cli.utils import layer_stream
 
+    # Soup has no setting for this, and on a CPU would always choose fp32.
+    layer_stream.resolve_stream_dtype = lambda device: job.weights_dtype
     data.save_to_disk("tokens")
     config = SoupConfig(
         base=job.model,
@@ -85,17 +88,6 @@ def soup_trainer(job: Job, data: Any, micro_batch: int) -> Any:
     wrapper = SFTTrainerWrapper(config, device=job.device.partition(":")[0])
     wrapper.setup({"train": data.to_list()})
     return wrapper.trainer
-
-
-@torch.no_grad()
-def held_out_loss(model: Any, job: Job) -> float:
-    total = supervised = 0.0
-    for example in job.held_out:
-        ids, labels = (torch.tensor(example[key], device=model.device) for key in ("input_ids", "labels"))
-        logits = model.eval()(input_ids=ids[None]).logits[0, :-1].float()
-        total += float(torch.nn.functional.cross_entropy(logits, labels[1:], reduction="sum"))
-        supervised += int((labels[1:] != UNLEARNED).sum())
-    return total / supervised
 
 
 def train(job: Job) -> Outcome:

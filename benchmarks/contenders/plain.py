@@ -6,6 +6,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
+from benchmarks.contenders.held_out import held_out_loss
 from benchmarks.contenders.job import ALPHA, LINEARS, RANK, UNLEARNED, WEIGHT_DECAY, Job, Outcome, peak_gib, serve
 
 
@@ -29,7 +30,8 @@ def train(job: Job) -> Outcome:
         optimizer.zero_grad()
     if device.type != "cpu":
         torch.accelerator.synchronize(device)
-    return Outcome(seconds=time.perf_counter() - started, peak_gib=peak_gib(job.device))
+    seconds, peak = time.perf_counter() - started, peak_gib(job.device)
+    return Outcome(seconds=seconds, peak_gib=peak, held_out_loss=held_out_loss(model, job) if job.held_out else None)
 
 
 if __name__ == "__main__":

@@ -173,9 +173,13 @@ class TokenStore:
             held = split_by_shuffling(self.groups, holdout, seed)
         return np.flatnonzero(~held & ~self.in_test_set), np.flatnonzero(held)
 
-    def training_order(self, settings: Settings) -> Order:
-        """Return the order in which a run with these completed settings sees the samples, repeated facts included."""
-        learned, _ = self.split(settings.holdout or 0, settings.seed)
+    def training_order(self, settings: Settings, learned: Indices | None = None) -> Order:
+        """Return the order in which a run with these completed settings sees the samples, repeated facts included.
+
+        `learned` gives the training samples, if they are not those of `split`.
+        """
+        if learned is None:
+            learned, _ = self.split(settings.holdout or 0, settings.seed)
         repeats = np.tile(learned[self.repeatable[learned]], (settings.fact_repeats or 1) - 1)
         return Order(np.append(learned, repeats), self.sources, settings.shares or [None], settings.seed)
 

@@ -94,7 +94,7 @@ def _block_at_work(work: Workload, block: Block, layout: Layout, target: Target,
     }
     if block.experts:  # at worst, every token chooses the same expert
         candidates["one expert's tensors"] = tokens * ((7 + extra_tensors) * block.expert_width + 2 * hidden) * itemsize
-    if work.int8:  # these exist only during a product, and so they take turns with the MLP's last two gradients
+    if work.int8:
         widest = max(block.expert_width, *(max(sizes) for sizes in block.linears()))
         terms["int8 operands"] = tokens * _int8_bytes_per_value(itemsize) * int8_format.padded(widest)
     largest = max(candidates, key=lambda name: candidates[name])
@@ -102,8 +102,8 @@ def _block_at_work(work: Workload, block: Block, layout: Layout, target: Target,
 
 
 def _int8_bytes_per_value(itemsize: int) -> int:
-    """Count a product's quantised input, its unsigned copy, the last product's, and fp32 copies of 16-bit values."""
-    return 3 + (FP32_BYTES if itemsize < FP32_BYTES else 0)
+    """Count a product's quantised input, its unsigned copy, the last product's, and in 16 bits its fp32 result."""
+    return 3 + (2 * FP32_BYTES if itemsize < FP32_BYTES else 0)
 
 
 def _loss(work: Workload, layout: Layout) -> Terms:

@@ -24,6 +24,7 @@ from trickletune.engine.methods import LORA, QLORA
 from trickletune.engine.planning.adapters import describe_adapter
 from trickletune.engine.planning.arithmetic import require_integer_products, with_fastest_arithmetic
 from trickletune.engine.planning.defaults import ExampleCounts, with_defaults
+from trickletune.engine.planning.draws import Draws, worst_case
 from trickletune.engine.planning.fitting import Fitter, soft_limit
 from trickletune.engine.planning.generation import GenerationFitter, mean_shared_prefix
 from trickletune.engine.planning.layout import Layout
@@ -133,6 +134,8 @@ class Planner:
     """The lengths that the conversations would have without a length limit, if they are known."""
     counted_updates: int | None = None
     """The run's exact length, if its split is already fixed. Otherwise that is estimated from `counts`."""
+    draws: Draws | None = None
+    """What tells which examples the run will meet. Without it, the plan allows for the worst case."""
 
     def for_examples(self, store: TokenStore) -> Self:
         """Return a planner that knows these examples' lengths and, from a sample, their prefixes and loss masks."""
@@ -157,6 +160,7 @@ class Planner:
             shared_prefix=tokens_saved_by_sharing / (len(samples) - 1),
             supervised_share=sum(sample.supervised for sample in samples) / tokens,
             counts=counts,
+            draws=Draws(store, spare_facts=self.settings.holdout is None),
         )
 
     def for_prompts(self, prompts: Sequence[list[int]], reply_tokens: int) -> Self:
@@ -167,6 +171,7 @@ class Planner:
             settings=replace(self.settings, seq_len=max(_SHORTEST_LENGTH_LIMIT, int(lengths.max())), dropout=0),
             lengths=lengths,
             reply_tokens=reply_tokens,
+            draws=None,
             shared_prefix=mean_shared_prefix(prompts),
         )
 
@@ -336,8 +341,10 @@ class Planner:
         method, processes = settings.training_method, self.target.processes
         lengths = np.full(settings.batch, settings.seq_len) if self.lengths is None else self.lengths
         lengths = np.minimum(lengths, settings.seq_len)
-        largest_batch, mean_length = np.sort(lengths)[-settings.batch :], float(lengths.mean())
-        update_tokens = longest = int(largest_batch[-1])
+        largest_batch, longest, mean_length = (self.draws and self.draws.of(settings)) or worst_case(
+            lengths, settings.batch
+        )
+        update_tokens = int(largest_batch[-1])
         if len(largest_batch) > processes:
             # Each example goes to the rank with the fewest tokens so far. So no rank gets more than an even share of
             # the other examples, and the longest one on top.
@@ -352,7 +359,7 @@ class Planner:
             dropout=settings.dropout > 0,
             quantised=quantised,
             longest=longest,
-            update_tokens=update_tokens,
+            update_tokens=max(longest, update_tokens),
             examples=len(lengths),
             lengths_vary=self.lengths is None or bool(np.mean(lengths < longest) > _UNIFORM_LENGTH_TOLERANCE),
             typical=TypicalUpdate(
@@ -397,8 +404,11 @@ class Planner:
         return cut_text(self.whole_lengths, settings.seq_len)
 
     def _fits_with(self, settings: Settings, changes: Remedy) -> bool:
-        """Return whether the run would fit with these changes. Measured sizes are ignored: the method may change."""
-        settings, work = replace(self, measured=None)._complete(replace(settings, **changes))
+        """Return whether the run would fit with these changes, whichever examples it draws.
+
+        Measured sizes are ignored, because the method may change.
+        """
+        settings, work = replace(self, measured=None, draws=None)._complete(replace(settings, **changes))
         return Fitter(settings, work, self.target).starting_layout(self.budget) is not None
 
 

@@ -62,9 +62,9 @@ class Workload:
     int8: bool = False
     """Training multiplies by an int8 copy of the frozen weights. Evaluation uses the weights themselves."""
     longest: int
-    """The number of tokens in the longest example."""
+    """The number of tokens in the longest example that the run meets."""
     update_tokens: int
-    """The number of tokens in the largest update that the run can meet."""
+    """The number of tokens in the largest update that the run meets."""
     examples: int = 0
     """The number of examples in the data or, for generation, of prompts."""
     lengths_vary: bool = True

@@ -82,7 +82,7 @@ def test_keeping_the_computer_usable_lowers_the_priority_and_leaves_cores():
     program = (
         "import psutil, torch; from trickletune.engine.hardware.sharing import share_computer\n"
         "torch.set_num_threads(8)\n"
-        "for wanted in False, True: share_computer(wanted); print(int(psutil.Process().nice()), torch.get_num_threads())"
+        "for keep in False, True: share_computer(keep); print(int(psutil.Process().nice()), torch.get_num_threads())"
     )
     printed = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout
     lowered = psutil.BELOW_NORMAL_PRIORITY_CLASS if sys.platform == "win32" else max(10, psutil.Process().nice())

@@ -81,7 +81,9 @@ def test_dropout_and_trained_norms_each_save_one_more_term():
         for work in (workload(), workload(dropout=0.1), workload(method="full"))
     )
     assert dropped == plain | {"dropout masks": 6 * HIDDEN + MLP}
-    assert trained == plain | {"norm outputs": 2 * HIDDEN * 4, "LoRA's low-rank activations": 0}
+    assert (plain["norm inputs"], plain["linear layers' inputs"]) == (2 * HIDDEN * 2, HIDDEN * 2)  # its norms are fused
+    unfused = {"norm inputs": 2 * HIDDEN * 4, "linear layers' inputs": 3 * HIDDEN * 2}
+    assert trained == plain | unfused | {"norm outputs": 2 * HIDDEN * 4, "LoRA's low-rank activations": 0}
 
 
 def test_attention_scores_exist_only_without_a_fused_kernel():
