@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from trickletune.engine.data.order import total_updates
+from trickletune.engine.data.order import Indices, total_updates
 from trickletune.engine.data.store import TokenStore
 from trickletune.engine.errors import UserError
 from trickletune.engine.settings import Settings
 
-_MOST_FOLLOWED = 100_000  # samples; a run that draws more comes near enough to the worst case
+_MOST_FOLLOWED = 50_000  # samples; a run that draws more comes near enough to the worst case
 
 
 class Drawn(NamedTuple):
@@ -46,23 +46,34 @@ class Draws:
             self._known[key] = self._follow(settings)
         return self._known[key]
 
-    def _follow(self, settings: Settings) -> Drawn | None:
-        assert settings.batch and settings.seq_len
+    def updates(self, settings: Settings) -> list[Indices] | None:
+        """Return the samples of each of the run's updates, or None if they are too many to follow."""
+        assert settings.batch
         store = self.store
         if len(store) > _MOST_FOLLOWED or not (settings.epochs or settings.steps):
             return None
         try:
-            learned, held_out = store.split(settings.holdout or 0, settings.seed, self.spare_facts)
+            learned, _ = self._split(settings)
         except UserError:  # which is reported where the run's split is made
             return None
         order = store.training_order(settings, learned)
         count = total_updates(order.epoch_samples, settings.batch, settings.epochs, settings.steps)
         if not len(learned) or count * settings.batch > _MOST_FOLLOWED:
             return None
+        return list(islice(order.updates(settings.batch, settings.skip_updates), count))
+
+    def _split(self, settings: Settings) -> tuple[Indices, Indices]:
+        return self.store.split(settings.holdout or 0, settings.seed, self.spare_facts)
+
+    def _follow(self, settings: Settings) -> Drawn | None:
+        assert settings.seq_len
+        if (samples := self.updates(settings)) is None:
+            return None
+        store, (_, held_out) = self.store, self._split(settings)
         lengths = np.minimum(store.lengths, settings.seq_len)
-        updates = [lengths[each] for each in islice(order.updates(settings.batch, settings.skip_updates), count)]
+        updates = [lengths[each] for each in samples]
         drawn = np.concatenate(updates)
         # At its end, a run asks for some of the facts that it was given, whether or not it has drawn them.
-        tested = np.concatenate([lengths[held_out], lengths[store.facts.astype(bool)]])
+        tested = np.concatenate([lengths[held_out], lengths[store.repeatable | store.facts.astype(bool)]])
         longest = max(int(drawn.max()), int(tested.max(initial=0)))
         return Drawn(np.sort(max(updates, key=np.sum)), longest, float(drawn.mean()))

@@ -2,11 +2,12 @@
 
 import time
 from dataclasses import replace
-from itertools import islice
+from itertools import cycle, islice
 from typing import Any
 
 import numpy as np
-from trickletune.engine.data.order import Order
+from trickletune.engine.data.order import Indices, Order
+from trickletune.engine.data.store import TokenStore
 from trickletune.engine.errors import is_out_of_memory
 from trickletune.engine.events import Event, PhaseProgress, PhaseStarted
 from trickletune.engine.hardware.imports import importing_torch
@@ -14,7 +15,9 @@ from trickletune.engine.hardware.ownership import exclusive_device
 from trickletune.engine.observer import phase
 from trickletune.engine.places import home
 from trickletune.engine.planning.estimate import exact_planner
+from trickletune.engine.planning.planner import Planner
 from trickletune.engine.settings import Settings
+from trickletune.engine.spec import RunSpec
 from trickletune.engine.tasks import Publish
 from trickletune.engine.units import GIB
 from trickletune.engine.weights.finding import fetch_model
@@ -57,6 +60,14 @@ def measure(publish: Publish[Measurement], settings: Settings) -> Measurement:
     return report.latest
 
 
+def _updates_to_try(planner: Planner, store: TokenStore, spec: RunSpec) -> list[Indices]:
+    """Return the samples of two ordinary updates, and then of the largest that the plan allows for."""
+    if drawn := planner.draws and planner.draws.updates(spec.settings):
+        return [*islice(cycle(drawn), _TIMED_UPDATES), max(drawn, key=lambda each: store.lengths[each].sum()).copy()]
+    usual = Order(np.arange(len(store)), store.sources, spec.settings.shares, spec.settings.seed).updates(spec.batch)
+    return [*islice(usual, _TIMED_UPDATES), np.argsort(store.lengths)[-spec.batch :]]
+
+
 def _measure(settings: Settings, report: _Report) -> None:
     planner, store, _ = exact_planner(settings, phase(report, "data", "Reading your examples"))
     estimate = planner.require_fit()
@@ -64,14 +75,16 @@ def _measure(settings: Settings, report: _Report) -> None:
     with exclusive_device(planner.target.device):
         folder = fetch_model(planner.settings.model, phase(report, "download", "Getting the model"))
         with importing_torch(planner.target.device, planner.budget):
+            from trickletune.engine.hardware.sharing import share_computer
             from trickletune.engine.objectives.registry import objective_for
             from trickletune.engine.streaming.backbone import Backbone
             from trickletune.engine.streaming.opening import open_model
+            from trickletune.engine.training.int8_check import start_int8
             from trickletune.engine.training.optimizer import LossScale, Optimizer
             from trickletune.engine.training.replica import Replica
 
+        share_computer(settings.keep_usable)
         model, plan, spec, autotuner, library_bytes = open_model(planner, folder, report)
-        optimizer = Optimizer(model.parameters, spec.settings, plan.layout)
         scale = LossScale.for_dtype(plan.layout.dtype)
 
         def enter(stage: str) -> None:
@@ -84,9 +97,11 @@ def _measure(settings: Settings, report: _Report) -> None:
 
         backbone = Backbone(model, home(), lambda block, backward: enter("backward" if backward else "forward"))
         replica = Replica(backbone, objective_for(spec), spec, autotuner=None)  # the plan is measured as it stands
-        batch = spec.batch
-        usual = Order(np.arange(len(store)), store.sources, settings.shares, settings.seed).updates(batch)
-        *timed, largest = [*islice(usual, _TIMED_UPDATES), np.argsort(store.lengths)[-batch:]]
+        *timed, largest = _updates_to_try(planner, store, spec)
+        if spec.settings.dtype == "int8":
+            choice = start_int8(replace(replica, backbone=Backbone(model, home())), None, store.read(timed[0]), report)
+            replica.use_int8(choice.exact_layers)
+        optimizer = Optimizer(model.parameters, spec.settings, plan.layout)
         steps: list[dict[str, float]] = []
         for number, indices in enumerate([*timed, largest]):
             if indices is not largest and sum(step["seconds"] for step in steps) > _ENOUGH_S:

@@ -18,7 +18,7 @@ from trickletune.engine.units import MIB
 from trickletune.engine.weights.meta_model import linears_in
 from trickletune.engine.weights.nf4 import cached_nf4
 
-from benchmarks.contenders.ours import Examples
+from benchmarks.contenders.ours import token_store
 from benchmarks.random_examples import random_examples
 from tests.support.models import (
     accumulate,
@@ -64,7 +64,7 @@ def test_parity_at_a_32b_layers_size(tmp_path, quantised):
 @pytest.mark.parametrize("squeezed", [False, True])
 def test_the_budget_holds_and_running_out_of_memory_is_survived(tmp_path, squeezed):
     folder, recorder = wide_model(tmp_path / "model", 6), Recorder()
-    store = Examples(random_examples(8, 512))
+    store = token_store(random_examples(8, 512), tmp_path / "tokens")
     settings = Settings(model=str(folder), device="cuda:0", memory_gib=7, batch=2, steps=4, holdout=0, seq_len=512)
     planner = Planner(settings, load_shape(str(folder)), find_target("cuda:0")).for_examples(store)
     gc.collect()
