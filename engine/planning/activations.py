@@ -102,8 +102,8 @@ def _block_at_work(work: Workload, block: Block, layout: Layout, target: Target,
 
 
 def _int8_bytes_per_value(itemsize: int) -> int:
-    """Count a product's quantised input, its unsigned copy, the last product's, and in 16 bits its fp32 result."""
-    return 3 + (2 * FP32_BYTES if itemsize < FP32_BYTES else 0)
+    """Count a product's quantised input, its unsigned copy, the last product's, and in 16 bits the casts via fp32."""
+    return 3 + (itemsize + 2 * FP32_BYTES if itemsize < FP32_BYTES else 0)
 
 
 def _loss(work: Workload, layout: Layout) -> Terms:

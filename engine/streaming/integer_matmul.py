@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from trickletune.engine.hardware.allocation import empty
 from trickletune.engine.hardware.integer_kernels import IntegerKernel
 from trickletune.engine.weights.int8 import Int8Matrix, Operand, rotate, round_to_int8_, scales_of
 from trickletune.engine.weights.int8_format import ROTATION_WIDTH
@@ -41,7 +42,9 @@ class IntegerMatmul:
         result = None
         for rows, tile in matrix.tiles(self._fetch):
             if transposed:  # each tile gives some of the result's columns
-                part, scales = self._product(self._quantise_once(x), matrix, tile.transposed, rows.stop - rows.start)
+                part, scales = self._product(
+                    self._quantise_once(x, matrix.smoothing), matrix, tile.transposed, rows.stop - rows.start
+                )
             else:  # each tile gives a term of the whole result
                 part, scales = self._product(self._quantise(x[:, rows]), matrix, tile.straight, width)
             if result is None and part.shape[1] == width and part.is_contiguous():
@@ -67,12 +70,13 @@ class IntegerMatmul:
         scales = scales_of(rotated, self._kernel.largest)
         return _Quantised(round_to_int8_(rotated, scales), scales)
 
-    def _quantise_once(self, x: Tensor) -> _Quantised:
+    def _quantise_once(self, x: Tensor, smoothing: Tensor | None) -> _Quantised:
         """Quantise x, unless the last product did. The queries, keys and values share an input, as do gate and up."""
-        identity = weakref.ref(x.untyped_storage()), x.storage_offset(), x.shape, x.stride(), x.dtype, x._version
+        place = weakref.ref(x.untyped_storage()), x.storage_offset(), x.shape, x.stride(), x.dtype, x._version
+        identity = *place, id(smoothing)
         if self._latest is None or self._latest[0] != identity:
             self._latest = None  # freed first
-            self._latest = identity, self._quantise(x)
+            self._latest = identity, self._quantise(x if smoothing is None else torch.mul(x, smoothing, out=empty(x)))
         return self._latest[1]
 
 

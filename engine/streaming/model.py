@@ -129,7 +129,7 @@ class StreamedModel:
 
     def use_int8(self, copy: Int8Copy | None) -> None:
         """Multiply by this copy of the frozen matrices from the next pass on, or with None by the stored ones."""
-        if copy != self.int8:
+        if copy is not self.int8:
             self.int8 = copy
             self._point_at_weights()
             self.arrange(self.layout)

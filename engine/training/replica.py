@@ -8,6 +8,7 @@ from typing import TypeVar
 
 import torch
 from torch import Tensor
+from trickletune.engine.cache import build_once
 from trickletune.engine.data.packing import Sample
 from trickletune.engine.evaluation.held_out import Sums
 from trickletune.engine.evaluation.recall import Recall, measure_recall
@@ -18,10 +19,11 @@ from trickletune.engine.streaming.autotuner import Autotuner
 from trickletune.engine.streaming.backbone import Backbone
 from trickletune.engine.streaming.model import StreamedModel
 from trickletune.engine.streaming.opening import master_spec
+from trickletune.engine.streaming.smoothing import smoothing_factors
 from trickletune.engine.tasks import Progress, no_progress
 from trickletune.engine.weights.checkpoint import read_header
 from trickletune.engine.weights.copies import int8_folder
-from trickletune.engine.weights.int8_copy import Int8Copy, cached_int8
+from trickletune.engine.weights.int8_copy import Int8Copy, convert, open_copy
 
 Result = TypeVar("Result")
 
@@ -47,10 +49,19 @@ class Replica:
         """Compute gradients in int8, apart from these layers, or with None in floating point."""
         self._int8 = None
         if exact_layers is not None:
-            source = self.model.meta_model.source
-            copy = cached_int8(source, int8_folder(source, self.spec.settings), on_progress)
-            self._int8 = replace(copy, exact=frozenset(exact_layers))
+            self._int8 = replace(self._int8_copy(on_progress), exact=frozenset(exact_layers))
         self.model.use_int8(self._int8)
+
+    def _int8_copy(self, on_progress: Progress) -> Int8Copy:
+        """Return the model's copy, converting the model if the cache does not have it yet."""
+        model, source = self.model, self.model.meta_model.source
+
+        def build(into: Path) -> None:
+            model.use_int8(None)
+            convert(source, into, smoothing_factors(model), on_progress)
+
+        folder = int8_folder(source, self.spec.settings, model.layout.dtype)
+        return open_copy(build_once(folder, build), model.device.torch)
 
     def accumulate(self, samples: Sequence[Sample], dropout_key: str, loss_scale: float) -> Totals:
         """Add `loss_scale` times the update's gradient to the parameters' gradients. Return its `loss` and metrics."""

@@ -20,15 +20,16 @@ def nf4_folder(source: ModelSource, head: bool) -> Path:
     return cache_folder("nf4", [*_version(source), head])
 
 
-def int8_folder(source: ModelSource, settings: Settings) -> Path:
-    """Do as `nf4_folder` does for the int8 copy, which for QLoRA is made of the 4-bit one."""
+def int8_folder(source: ModelSource, settings: Settings, float_dtype: str) -> Path:
+    """Do as `nf4_folder` does for the int8 copy. That is calibrated in `float_dtype`, and for QLoRA made of NF4."""
     original = source.original if isinstance(source, Nf4Source) else source
     four_bit = [settings.quantize_head] if settings.training_method.quantises_base else []
-    return cache_folder("int8", [*_version(original), four_bit, int8_format.VERSION])
+    return cache_folder("int8", [*_version(original), four_bit, float_dtype, int8_format.VERSION])
 
 
-def has_int8_copy(settings: Settings) -> bool:
-    return is_on_disk(settings.model) and int8_folder(open_source(fetch_model(settings.model)), settings).exists()
+def has_int8_copy(settings: Settings, float_dtype: str) -> bool:
+    model = settings.model
+    return is_on_disk(model) and int8_folder(open_source(fetch_model(model)), settings, float_dtype).exists()
 
 
 def has_nf4_copy(settings: Settings) -> bool:

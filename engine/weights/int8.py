@@ -5,12 +5,14 @@ huge channels would then set every scale, and the other channels would round to 
 along the product's inner dimension by a block-Hadamard matrix H, as in QuaRot (Ashkboos et al. 2024, arXiv:2404.00456).
 That spreads each outlier over 64 channels, and since H @ H is the identity, (x @ H) @ (H @ W) is still x @ W.
 
+For the forward product, x may first be multiplied by smoothing factors, by which W's columns have been divided.
+
 The forward and the backward product have different inner dimensions, so a matrix is stored once for each. It is cut
 into tiles of rows, which lie one after another. A tile is its two operands' values, and then their fp32 scales.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import NamedTuple
 
@@ -102,6 +104,8 @@ class Int8Matrix:
     span: Span
     row_step: int
     """The rows in a tile."""
+    smoothing: Tensor | None = field(default=None, compare=False)
+    """(columns,): what x must be multiplied by for x @ W.T. Layers with the same input share one tensor."""
 
     @property
     def spans(self) -> list[Span]:
@@ -133,10 +137,10 @@ class Int8Matrix:
             if first <= rows.start < first + len(out):
                 into = out[rows.start - first : rows.stop - first]
                 into.copy_(rotate(values.T * scales[:, None])[: len(into), : self.shape[1]])
-        return out
+        return out if self.smoothing is None else out.mul_(self.smoothing)
 
 
-def quantise_tile(matrix: Matrix, tile: range) -> Tensor:
+def quantise_tile(matrix: Matrix, tile: range, smoothing: Tensor | None = None) -> Tensor:
     """Return the stored bytes of the tile of these rows, reading them from disk a few at a time.
 
     The rows are read twice, because a column's scale is known only once they have all been seen.
@@ -152,7 +156,7 @@ def quantise_tile(matrix: Matrix, tile: range) -> Tensor:
 
     column_scales = torch.zeros(1, columns)
     for first, piece in pieces():
-        rotated = rotate(piece)
+        rotated = rotate(piece if smoothing is None else piece / smoothing)
         row_scales = scales_of(rotated, _LARGEST_WEIGHT)
         transposed.values[:, first : first + len(piece)] = round_to_int8_(rotated, row_scales).T
         transposed.scales[first : first + len(piece)] = row_scales[:, 0]

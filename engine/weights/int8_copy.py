@@ -5,26 +5,29 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from safetensors.torch import save_file
 from torch import Tensor
-from trickletune.engine.cache import build_once
 from trickletune.engine.files import require_space
 from trickletune.engine.tasks import Progress, no_progress
 from trickletune.engine.weights.checkpoint import Span, read_header
 from trickletune.engine.weights.int8 import Int8Matrix, quantise_tile
 from trickletune.engine.weights.int8_format import rows_per_tile, stored_bytes
+from trickletune.engine.weights.mapping import read_span
 from trickletune.engine.weights.matrices import Matrix
 from trickletune.engine.weights.meta_model import MatrixLocation, MetaModel, experts_in, linears_in
 from trickletune.engine.weights.source import ModelSource
 from trickletune.engine.weights.writer import TensorWriter
 
-_FILE = "int8.safetensors"
+_FILE, _SMOOTHING_FILE = "int8.safetensors", "smoothing.safetensors"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Int8Copy:
     """The converted matrices of a model's blocks and of its head. Everything else stays in the model's own files."""
 
     spans: Mapping[str, Span]
+    smoothing: Mapping[str, Tensor]
+    """The factors of `streaming.smoothing` that the copy was made with, on the device."""
     exact: frozenset[str] = frozenset()
     """The layers, by `layer_name`, that use the model's own weights although the copy has them."""
 
@@ -33,7 +36,9 @@ class Int8Copy:
         name = layer_name(location)
         if name not in self.spans or name in self.exact:
             return None
-        return Int8Matrix(name, stored.shape, self.spans[name], rows_per_tile(stored.shape[1], is_head))
+        return Int8Matrix(
+            name, stored.shape, self.spans[name], rows_per_tile(stored.shape[1], is_head), self.smoothing.get(name)
+        )
 
 
 def layer_name(location: MatrixLocation) -> str:
@@ -42,12 +47,19 @@ def layer_name(location: MatrixLocation) -> str:
     return name if location.first_row is None else f"{name}.{location.first_row}"
 
 
-def cached_int8(source: ModelSource, folder: Path, on_progress: Progress = no_progress) -> Int8Copy:
-    """Return the copy that belongs in this folder of the cache, converting the model if it is not there yet."""
-    return Int8Copy(read_header(build_once(folder, lambda into: convert(source, into, on_progress)) / _FILE))
+def open_copy(folder: Path, device: torch.device) -> Int8Copy:
+    """Return the copy that `convert` has written. Equal smoothing factors become one tensor."""
+    distinct: dict[bytes, Tensor] = {}
+    smoothing = {}
+    for name, span in read_header(folder / _SMOOTHING_FILE).items():
+        factors = read_span(span)
+        smoothing[name] = distinct.setdefault(factors.view(torch.uint8).numpy().tobytes(), factors.to(device))
+    return Int8Copy(read_header(folder / _FILE), smoothing)
 
 
-def convert(source: ModelSource, folder: Path, on_progress: Progress = no_progress) -> None:
+def convert(
+    source: ModelSource, folder: Path, smoothing: dict[str, Tensor], on_progress: Progress = no_progress
+) -> None:
     """Write the copy into an empty folder, holding one tile in memory at a time."""
     meta_model = MetaModel(source)
     head = meta_model.locate(meta_model.head)
@@ -65,17 +77,21 @@ def convert(source: ModelSource, folder: Path, on_progress: Progress = no_progre
     total, done = sum(sizes.values()), 0
     require_space(folder, total, "The int8 copy of the model")
 
-    def tiles(matrix: Matrix, step: int) -> Iterator[Tensor]:
+    def tiles(matrix: Matrix, step: int, factors: Tensor | None) -> Iterator[Tensor]:
         nonlocal done
         rows = range(matrix.shape[0])
         for first in rows[::step]:
             on_progress(done, total)
-            yield (raw := quantise_tile(matrix, rows[first : first + step]))
+            yield (raw := quantise_tile(matrix, rows[first : first + step], factors))
             done += len(raw)
             del raw
 
     with (folder / _FILE).open("wb") as file:
         writer = TensorWriter(file, len(matrices))
         for location, matrix in matrices.items():
-            writer.add_pieces(layer_name(location), torch.uint8, (sizes[location],), tiles(matrix, steps[location]))
+            name = layer_name(location)
+            writer.add_pieces(
+                name, torch.uint8, (sizes[location],), tiles(matrix, steps[location], smoothing.get(name))
+            )
         writer.finish()
+    save_file(smoothing, folder / _SMOOTHING_FILE)

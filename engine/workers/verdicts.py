@@ -125,7 +125,7 @@ def require_disk(planner: Planner, plan: Plan) -> None:
     if copy and not plan.obstacle and has_nf4_copy(settings):
         copy = 0
     int8_copy = int8_bytes(plan, shape)
-    if int8_copy and not plan.obstacle and has_int8_copy(settings):
+    if int8_copy and not plan.obstacle and has_int8_copy(settings, plan.layout.dtype):
         int8_copy = 0
     download = 0 if is_on_disk(settings.model) else max(0, model_bytes(shape) - downloaded_bytes(settings.model))
     needs = [

@@ -1,5 +1,6 @@
 """Products in int8: the kernels, the working copy, and the gradients against stock transformers + PEFT."""
 
+import shutil
 from dataclasses import replace
 
 import pytest
@@ -9,21 +10,23 @@ from trickletune.engine.hardware import integer_kernels
 from trickletune.engine.hardware.integer_kernels import CUBLAS, INT_MM, ONEDNN, ONEDNN_7_BITS, integer_kernel, is_exact
 from trickletune.engine.hardware.target import Target
 from trickletune.engine.planning.catalogue import load_shape
+from trickletune.engine.planning.layout import Layout
 from trickletune.engine.planning.memory import device_parts
 from trickletune.engine.planning.planner import Planner
 from trickletune.engine.planning.workload import int8_copy_bytes
 from trickletune.engine.settings import Settings
 from trickletune.engine.streaming.adapter import AdapterSpec
+from trickletune.engine.streaming.devices import Device
 from trickletune.engine.streaming.integer_matmul import IntegerMatmul
 from trickletune.engine.streaming.linear import StreamedLinear
+from trickletune.engine.streaming.model import StreamedModel
+from trickletune.engine.streaming.smoothing import smoothing_factors
 from trickletune.engine.weights import int8, int8_format
 from trickletune.engine.weights.checkpoint import Span, read_header
 from trickletune.engine.weights.int8 import Int8Matrix, quantise_tile
-from trickletune.engine.weights.int8_copy import cached_int8
 from trickletune.engine.weights.mapping import read_span
 from trickletune.engine.weights.matrices import DenseMatrix
 from trickletune.engine.weights.nf4 import cached_nf4
-from trickletune.engine.weights.source import open_source
 
 from tests.support.memory import PeakOfNewTensors
 from tests.support.models import (
@@ -38,6 +41,7 @@ from tests.support.models import (
     stock_with_adapter,
     streamed,
 )
+from tests.support.outliers import with_outlier
 
 EXACT_KERNELS = [kernel for kernel in (INT_MM, CUBLAS, ONEDNN, ONEDNN_7_BITS) if is_exact(kernel, "cpu")]
 
@@ -168,13 +172,30 @@ def test_every_familys_gradient_is_near_the_stock_one(tiny, tmp_path, monkeypatc
     assert 1e-3 < error(whole(actual), whole(expected)) < 1.5 * error(whole(disturbed), whole(expected))
 
 
-def test_the_copy_is_as_large_as_the_estimate_says_and_is_made_once(tiny, tmp_path):
-    source, reports = open_source(tiny("mixtral")), []
-    copy = cached_int8(source, tmp_path / "copy", lambda done, total: reports.append(total))
-    assert (
-        sum(span.nbytes for span in copy.spans.values()) == int8_copy_bytes(load_shape(str(source.path))) == reports[0]
-    )
-    assert cached_int8(source, tmp_path / "copy", lambda done, total: pytest.fail("made again")) == copy
+def test_the_copy_is_as_large_as_the_estimate_says_and_is_made_once(tiny):
+    worker, reports = replica(streamed(tiny("mixtral"))), []
+    worker.use_int8((), lambda done, total: reports.append(total))
+    size = sum(span.nbytes for span in worker.model.int8.spans.values())
+    assert size == int8_copy_bytes(load_shape(str(tiny("mixtral")))) == reports[0]
+    worker.use_int8((), lambda done, total: pytest.fail("made again"))
+
+
+def test_smoothing_evens_out_a_large_channel_whatever_the_adapter(tiny, tmp_path, monkeypatch):
+    folder = with_outlier(tiny("llama"), tmp_path / "model", range(LAYERS), 60)
+
+    def gradient_error():
+        exact, model = (StreamedModel(folder, Layout(), Device(), AdapterSpec(rank=4)) for _ in range(2))
+        accumulate(exact, samples())
+        return error(whole(int8_gradients(model)[1]), whole(gradients(exact))), model.int8.smoothing
+
+    smoothed, factors = gradient_error()
+    q, k = (factors[f"model.layers.1.self_attn.{name}_proj"] for name in "qk")
+    assert q is k
+    assert int(q.argmin()) == 5
+    assert torch.equal(smoothing_factors(streamed(folder))["lm_head"], factors["lm_head"])
+    shutil.rmtree(tmp_path / "home" / "int8")
+    monkeypatch.setattr("trickletune.engine.training.replica.smoothing_factors", lambda model: {})
+    assert smoothed < gradient_error()[0] / 2
 
 
 def test_where_the_weights_are_and_what_is_recomputed_changes_no_bit(tiny):

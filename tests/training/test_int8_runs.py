@@ -6,7 +6,6 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from safetensors.torch import load_file, save_file
 from trickletune.engine.errors import UserError
 from trickletune.engine.hardware.rates import TYPICAL
 from trickletune.engine.hardware.target import Target
@@ -24,6 +23,7 @@ from trickletune.engine.weights.int8 import Int8Matrix
 
 from tests.support.commands import events, trickletune
 from tests.support.observer import Recorder, trainer
+from tests.support.outliers import with_outlier
 
 SENSITIVE = [f"model.layers.1.mlp.{name}_proj" for name in ("gate", "up")]
 
@@ -34,21 +34,6 @@ def trained(folder, scratch, **values):
     run, _ = trainer(model, scratch, recorder, **{"dtype": "int8", "holdout": 0} | values)
     run.train()
     return run, model, recorder
-
-
-def with_outlier(folder, into, blocks):
-    """Copy a model, and give some blocks' MLPs a huge input channel that their weights ignore."""
-    tensors = load_file(shutil.copytree(folder, into) / "model.safetensors")
-    for block in (f"model.layers.{index}" for index in blocks):
-        norms = {"post_attention_layernorm": ("mlp.gate", "mlp.up")}
-        if len(blocks) > 1:
-            norms["input_layernorm"] = "self_attn.q", "self_attn.k", "self_attn.v"
-        for norm, layers in norms.items():
-            tensors[f"{block}.{norm}.weight"][5] = 3000
-            for layer in layers:
-                tensors[f"{block}.{layer}_proj.weight"][:, 5] = 0
-    save_file(tensors, into / "model.safetensors", {"format": "pt"})
-    return into
 
 
 def test_a_sound_model_passes_and_learns_as_the_exact_run_does(tiny, tmp_path):
