@@ -5,7 +5,9 @@ few updates on the same file have trained. The contenders take turns in each rou
 the ratios are of their median rates. A rate counts the replies' tokens, over the time for the prompts and the replies.
 The benchmark fails unless Trickletune's tokens are those of transformers in fp32.
 
-llama.cpp is only an anchor: it has the adapter merged into an F16 file, and random prompts of the same mean length.
+llama.cpp and Ollama are only anchors, and have the adapter merged into an F16 file. llama.cpp gets random prompts of
+the same mean length. Ollama gets the real ones, but may end a reply early. conda-forge's llama.cpp uses no vector
+instructions beyond SSE3, so Ollama, which has its kernels for each CPU, is the fairer anchor of the two.
 """
 
 import argparse
@@ -27,6 +29,8 @@ from trickletune.engine.inference.prompts import Prompter
 from trickletune.engine.runs.fingerprint import model_folder
 from trickletune.engine.settings import Settings
 from trickletune.engine.units import GIB
+
+from benchmarks.ollama_replies import ollama_tokens_per_s
 
 ROOT = Path(__file__).parents[1]
 OURS, OURS_ALONE, STOCK = "Trickletune", "Trickletune, one reply", "transformers + PEFT"
@@ -61,6 +65,25 @@ def llama_cpp(program: str, gguf: Path, job: dict[str, Any]) -> Timing:
     return Timing(replies * new_tokens / result["t"])
 
 
+def ollama(program: str, gguf: Path, job: dict[str, Any], prompter: Prompter) -> Timing:
+    texts, longest = list(map(prompter.format.encoder.decode, job["prompts"])), max(map(len, job["prompts"]))
+    return Timing(ollama_tokens_per_s(program, gguf, texts, job["new_tokens"], longest + job["new_tokens"] + 1))
+
+
+def find_program(package: str, name: str) -> str | None:
+    program = shutil.which(name, path=ROOT / ".tools" / package / "bin") or shutil.which(name)
+    if program is None:
+        print(f"{package} is left out, because {name} is neither in .tools nor on the PATH.")
+    return program
+
+
+def exported_gguf(run: TrainedRun, folder: Path) -> Path:
+    if not (folder / "gguf").exists():
+        run.export("gguf", folder / "gguf", quant="f16")
+    [gguf] = (folder / "gguf").glob("*.gguf")
+    return gguf
+
+
 def trained_run(chosen: argparse.Namespace, folder: Path) -> TrainedRun:
     if not (folder / "run").exists():
         options: dict[str, Any] = {"rank": 16, "targets": "all", "steps": 3, "batch": 2, "holdout": 0, "lr": 1e-3}
@@ -86,15 +109,12 @@ def contenders(chosen: argparse.Namespace, folder: Path) -> dict[str, Callable[[
     if chosen.before:
         found["before, one at a time"] = partial(in_a_process, "before-alone", few, folder, chosen.before)
         found["before, all at once"] = partial(in_a_process, "before-together", every, folder, chosen.before)
-    tools = os.pathsep.join([str(ROOT / ".tools" / "llama.cpp" / "bin"), os.environ.get("PATH", "")])
-    if program := shutil.which("llama-batched-bench", path=tools):
-        if not (folder / "gguf").exists():
-            run.export("gguf", folder / "gguf", quant="f16")
-        [gguf] = (folder / "gguf").glob("*.gguf")
-        found["llama.cpp, F16"] = partial(llama_cpp, program, gguf, every)
-        found["llama.cpp, F16, one reply"] = partial(llama_cpp, program, gguf, one)
-    else:
-        print("llama.cpp is left out, because llama-batched-bench is neither in .tools nor on the PATH.")
+    if program := find_program("llama.cpp", "llama-batched-bench"):
+        found["llama.cpp, F16"] = partial(llama_cpp, program, exported_gguf(run, folder), every)
+        found["llama.cpp, F16, one reply"] = partial(llama_cpp, program, exported_gguf(run, folder), one)
+    if program := find_program("ollama", "ollama"):
+        found["Ollama, F16"] = partial(ollama, program, exported_gguf(run, folder), every, prompter)
+        found["Ollama, F16, one reply"] = partial(ollama, program, exported_gguf(run, folder), one, prompter)
     return {name: contender for name, contender in found.items() if not chosen.only or name in chosen.only}
 
 
