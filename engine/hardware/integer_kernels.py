@@ -1,8 +1,9 @@
 """Matrix products in 8-bit integers, and the probe that finds which way of computing them a device does exactly.
 
 torch has two ways, and neither suits every device. Without VNNI instructions, `torch._int_mm` is a plain loop that is
-thirty times slower than fp32. oneDNN is fast there, but adds pairs of products in 16 bits, which silently saturate
-unless one side keeps to 7 bits. The activations give up that bit, which harms a gradient less than if the weights did.
+thirty times slower than fp32. oneDNN is fast there, but takes unsigned activations, and adds each two
+neighbouring products in 16 bits, which silently saturate. The two limits here rule that out. They cost far less
+precision than 7 bits on either side would, because two neighbouring weights are seldom both large.
 """
 
 from collections.abc import Callable
@@ -14,6 +15,10 @@ from torch import Tensor
 from trickletune.engine.hardware.devices import traits_of
 from trickletune.engine.hardware.kernels import median_seconds, one_thread
 
+LARGEST_ACTIVATION = 100
+"""Made unsigned, an activation is at most twice this."""
+LARGEST_WEIGHT, LARGEST_WEIGHT_PAIR = 127, (2**15 - 1) // (2 * LARGEST_ACTIVATION)
+"""The pairs are the weights at 2i and 2i + 1 along the inner dimension, and the limit is on their sum."""
 _CUBLAS_TOKEN_STEP = 32  # cuBLAS refuses 16 tokens or fewer
 _PROBE_TOKENS, _PROBE_WIDTH = 64, 384
 _MOST_SLOWDOWN = 4  # against fp32; a kernel that is slower than this is only a loop that stands in for one
@@ -24,8 +29,6 @@ class IntegerKernel:
     """One way to compute (x @ weight) * scales in fp32, from integer sums that are exact."""
 
     name: str
-    largest: int
-    """The largest magnitude that an activation may have. A weight's is always 127."""
     product: Callable[[Tensor, Tensor, Tensor], Tensor]
     """Takes int8 x of (tokens, inner), an int8 weight of (inner, outer) and fp32 scales of (outer,)."""
 
@@ -40,34 +43,53 @@ def _by_cublas(x: Tensor, weight: Tensor, scales: Tensor) -> Tensor:
     return _by_int_mm(padded, weight.T.contiguous().T, scales)[: len(x)]
 
 
-def _by_onednn(x: Tensor, weight: Tensor, scales: Tensor, zero_point: int) -> Tensor:
+def _by_onednn(x: Tensor, weight: Tensor, scales: Tensor) -> Tensor:
     """oneDNN takes unsigned activations. It repacks a weight by itself where its kernel needs that."""
-    unsigned = x.view(torch.uint8) + zero_point  # this wraps around, as two's complement needs
+    unsigned = x.view(torch.uint8) + LARGEST_ACTIVATION  # this wraps around, as two's complement needs
     no_offsets = torch.zeros(1, dtype=torch.long)
     result: Tensor = torch.ops.onednn.qlinear_pointwise(
-        unsigned, 1.0, zero_point, weight.to_mkldnn(), scales, no_offsets, None, 1.0, 0, torch.float32, "none", [], ""
+        unsigned,
+        1.0,
+        LARGEST_ACTIVATION,
+        weight.to_mkldnn(),
+        scales,
+        no_offsets,
+        None,
+        1.0,
+        0,
+        torch.float32,
+        "none",
+        [],
+        "",
     )
     return result
 
 
-INT_MM = IntegerKernel("torch._int_mm", 127, _by_int_mm)
-CUBLAS = IntegerKernel("cuBLAS", 127, _by_cublas)
-ONEDNN = IntegerKernel("oneDNN", 127, partial(_by_onednn, zero_point=128))
-ONEDNN_7_BITS = IntegerKernel("oneDNN with 7-bit activations", 63, partial(_by_onednn, zero_point=64))
+INT_MM = IntegerKernel("torch._int_mm", _by_int_mm)
+CUBLAS = IntegerKernel("cuBLAS", _by_cublas)
+ONEDNN = IntegerKernel("oneDNN", _by_onednn)
 
 
-def _operands(largest: int, device: str) -> tuple[Tensor, Tensor, Tensor]:
-    """Return random operands, some rows and columns of which are all at one extreme, where sums would saturate."""
-    generator = torch.Generator().manual_seed(0)
+def _operands(device: str) -> tuple[Tensor, Tensor, Tensor]:
+    """Return random operands, some rows and columns of which are at the limits, where sums might saturate."""
+    generator, largest = torch.Generator().manual_seed(0), LARGEST_ACTIVATION
     x = torch.randint(-largest, largest + 1, (_PROBE_TOKENS, _PROBE_WIDTH), generator=generator, dtype=torch.int8)
-    weight = torch.randint(-127, 128, (_PROBE_WIDTH, _PROBE_WIDTH), generator=generator, dtype=torch.int8)
-    x[0], x[1], weight[:, 0], weight[:, 1] = largest, -largest, 127, -127
+    weight = torch.randint(-63, 64, (_PROBE_WIDTH, _PROBE_WIDTH), generator=generator, dtype=torch.int8)
+    pair = torch.tensor([LARGEST_WEIGHT, LARGEST_WEIGHT_PAIR - LARGEST_WEIGHT])
+    extreme = torch.cat([pair, pair.flip(0)]).repeat(_PROBE_WIDTH // 4)  # a kernel that pairs otherwise will saturate
+    x[0], x[1], weight[:, 0], weight[:, 1], weight[:, 2] = (
+        largest,
+        -largest,
+        extreme,
+        -extreme,
+        pair.repeat(_PROBE_WIDTH // 2),
+    )
     return x.to(device), weight.to(device), torch.rand(_PROBE_WIDTH, generator=generator).to(device)
 
 
 def is_exact(kernel: IntegerKernel, device: str) -> bool:
     """Return whether the kernel runs on this device, and gives the right result to the last bit."""
-    x, weight, scales = _operands(kernel.largest, "cpu")
+    x, weight, scales = _operands("cpu")
     expected = (x.float() @ weight.float()) * scales  # these sums are below 2^24, so fp32 holds them exactly
     try:
         return torch.equal(kernel.product(x.to(device), weight.to(device), scales.to(device)).cpu(), expected)
@@ -79,17 +101,16 @@ def is_exact(kernel: IntegerKernel, device: str) -> bool:
 def integer_kernel(device: str) -> IntegerKernel | None:
     """Return the device's fastest exact kernel, or None if it has none that is of any use.
 
-    Exact kernels with the same `largest` give the same bits, so the timing here cannot change a run's result.
+    All exact kernels give the same bits, so the timing here cannot change a run's result.
     """
     if traits_of(device).is_gpu:
         return CUBLAS if traits_of(device).has_integer_products and is_exact(CUBLAS, device) else None
 
     def seconds(kernel: IntegerKernel) -> float:
-        return median_seconds(partial(kernel.product, *_operands(kernel.largest, device)), device, 0.003)
+        return median_seconds(partial(kernel.product, *_operands(device)), device, 0.003)
 
     with one_thread():
-        x, weight, _ = (operand.float() for operand in _operands(127, device))
+        x, weight, _ = (operand.float() for operand in _operands(device))
         limit = _MOST_SLOWDOWN * median_seconds(lambda: x @ weight, device, 0.003)
-        onednn = ONEDNN if is_exact(ONEDNN, device) else ONEDNN_7_BITS
-        times = {kernel: seconds(kernel) for kernel in (onednn, INT_MM) if is_exact(kernel, device)}
+        times = {kernel: seconds(kernel) for kernel in (ONEDNN, INT_MM) if is_exact(kernel, device)}
     return min((kernel for kernel in times if times[kernel] < limit), key=lambda kernel: times[kernel], default=None)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 from trickletune.engine.hardware.allocation import empty
-from trickletune.engine.hardware.integer_kernels import IntegerKernel
+from trickletune.engine.hardware.integer_kernels import LARGEST_ACTIVATION, IntegerKernel
 from trickletune.engine.weights.int8 import Int8Matrix, Operand, rotate, round_to_int8_, scales_of
 from trickletune.engine.weights.int8_format import ROTATION_WIDTH
 from trickletune.engine.weights.matrices import Fetch
@@ -56,6 +56,8 @@ class IntegerMatmul:
                 result = part * scales if result is None else result.addcmul_(part, scales)
             del part
         assert result is not None
+        if matrix.centre is not None and not transposed:
+            result.addr_(x.sum(1, dtype=result.dtype), matrix.centre)
         return result.to(x.dtype)
 
     def _product(self, x: _Quantised, matrix: Int8Matrix, weight: Operand, width: int) -> tuple[Tensor, Tensor]:
@@ -67,7 +69,7 @@ class IntegerMatmul:
 
     def _quantise(self, x: Tensor) -> _Quantised:
         rotated = rotate(x).float()
-        scales = scales_of(rotated, self._kernel.largest)
+        scales = scales_of(rotated, LARGEST_ACTIVATION)
         return _Quantised(round_to_int8_(rotated, scales), scales)
 
     def _quantise_once(self, x: Tensor, smoothing: Tensor | None) -> _Quantised:

@@ -19,12 +19,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 from trickletune.engine.hardware.allocation import empty
+from trickletune.engine.hardware.integer_kernels import LARGEST_WEIGHT, LARGEST_WEIGHT_PAIR
 from trickletune.engine.weights.checkpoint import Span
 from trickletune.engine.weights.int8_format import ROTATION_WIDTH, padded, stored_bytes
 from trickletune.engine.weights.mapping import read_span
 from trickletune.engine.weights.matrices import Fetch, Matrix
 
-_LARGEST_WEIGHT = 127
 _PIECE_WEIGHTS = 2**19  # that are in fp32 at a time, while a tile is made
 _SMALLEST_SCALE = 1e-30  # for a row of zeros
 
@@ -60,6 +60,13 @@ def scales_of(x: Tensor, largest: int, dim: int = 1) -> Tensor:
     """Return the scale that brings the largest magnitude of each row, or with `dim` 0 of each column, to `largest`."""
     magnitude = torch.maximum(x.amax(dim, keepdim=True), x.amin(dim, keepdim=True).neg_())
     return magnitude.div_(largest).clamp_min_(_SMALLEST_SCALE)
+
+
+def _weight_scales(weights: Tensor, inner: int) -> Tensor:
+    """Return scales that keep each weight, and each pair along the inner dimension, within the kernels' limits."""
+    even, odd = weights.unflatten(inner, (-1, 2)).unbind(inner + 1)
+    for_pairs = scales_of(even + odd, LARGEST_WEIGHT_PAIR - 1, inner)  # rounding both may add one to their sum
+    return torch.maximum(scales_of(weights, LARGEST_WEIGHT, inner), for_pairs)
 
 
 def round_to_int8_(x: Tensor, scales: Tensor) -> Tensor:
@@ -106,6 +113,12 @@ class Int8Matrix:
     """The rows in a tile."""
     smoothing: Tensor | None = field(default=None, compare=False)
     """(columns,): what x must be multiplied by for x @ W.T. Layers with the same input share one tensor."""
+    centre: Tensor | None = field(default=None, compare=False)
+    """(columns,) fp32: what has been subtracted from every row for x @ W, and must be put back.
+
+    The head's rows have much in common. Its x is probabilities, the many smallest of which round to zero, and their
+    share of that common part would be lost.
+    """
 
     @property
     def spans(self) -> list[Span]:
@@ -140,7 +153,7 @@ class Int8Matrix:
         return out if self.smoothing is None else out.mul_(self.smoothing)
 
 
-def quantise_tile(matrix: Matrix, tile: range, smoothing: Tensor | None = None) -> Tensor:
+def quantise_tile(matrix: Matrix, tile: range, smoothing: Tensor | None = None, centre: Tensor | None = None) -> Tensor:
     """Return the stored bytes of the tile of these rows, reading them from disk a few at a time.
 
     The rows are read twice, because a column's scale is known only once they have all been seen.
@@ -154,16 +167,19 @@ def quantise_tile(matrix: Matrix, tile: range, smoothing: Tensor | None = None) 
         for first in range(0, rows, step):
             yield first, _read_rows(matrix, tile[first : first + step])
 
+    def centred(piece: Tensor) -> Tensor:
+        return piece if centre is None else piece - centre
+
     column_scales = torch.zeros(1, columns)
     for first, piece in pieces():
         rotated = rotate(piece if smoothing is None else piece / smoothing)
-        row_scales = scales_of(rotated, _LARGEST_WEIGHT)
+        row_scales = _weight_scales(rotated, inner=1)
         transposed.values[:, first : first + len(piece)] = round_to_int8_(rotated, row_scales).T
         transposed.scales[first : first + len(piece)] = row_scales[:, 0]
-        column_scales = torch.maximum(column_scales, scales_of(_rotate_rows(piece), _LARGEST_WEIGHT, dim=0))
+        column_scales = torch.maximum(column_scales, _weight_scales(_rotate_rows(centred(piece)), inner=0))
     straight.scales[:columns] = column_scales[0]
     for first, piece in pieces():
-        rotated = _rotate_rows(piece)
+        rotated = _rotate_rows(centred(piece))
         straight.values[first : first + len(rotated), :columns] = round_to_int8_(rotated, column_scales)
     return raw
 

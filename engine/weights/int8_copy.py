@@ -19,6 +19,8 @@ from trickletune.engine.weights.source import ModelSource
 from trickletune.engine.weights.writer import TensorWriter
 
 _FILE, _SMOOTHING_FILE = "int8.safetensors", "smoothing.safetensors"
+_HEAD_CENTRE = "centre of the head"
+_ROWS_FOR_CENTRE = 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +30,7 @@ class Int8Copy:
     spans: Mapping[str, Span]
     smoothing: Mapping[str, Tensor]
     """The factors of `streaming.smoothing` that the copy was made with, on the device."""
+    head_centre: Tensor
     exact: frozenset[str] = frozenset()
     """The layers, by `layer_name`, that use the model's own weights although the copy has them."""
 
@@ -36,8 +39,14 @@ class Int8Copy:
         name = layer_name(location)
         if name not in self.spans or name in self.exact:
             return None
+        centre = self.head_centre if is_head else None
         return Int8Matrix(
-            name, stored.shape, self.spans[name], rows_per_tile(stored.shape[1], is_head), self.smoothing.get(name)
+            name,
+            stored.shape,
+            self.spans[name],
+            rows_per_tile(stored.shape[1], is_head),
+            self.smoothing.get(name),
+            centre,
         )
 
 
@@ -54,7 +63,9 @@ def open_copy(folder: Path, device: torch.device) -> Int8Copy:
     for name, span in read_header(folder / _SMOOTHING_FILE).items():
         factors = read_span(span)
         smoothing[name] = distinct.setdefault(factors.view(torch.uint8).numpy().tobytes(), factors.to(device))
-    return Int8Copy(read_header(folder / _FILE), smoothing)
+    spans = read_header(folder / _FILE)
+    centre = read_span(spans.pop(_HEAD_CENTRE)).to(device)
+    return Int8Copy(spans, smoothing, centre)
 
 
 def convert(
@@ -77,21 +88,25 @@ def convert(
     total, done = sum(sizes.values()), 0
     require_space(folder, total, "The int8 copy of the model")
 
-    def tiles(matrix: Matrix, step: int, factors: Tensor | None) -> Iterator[Tensor]:
+    vocabulary = range(matrices[head].shape[0])
+    centre = matrices[head].gather(vocabulary[:: 1 + len(vocabulary) // _ROWS_FOR_CENTRE]).float().mean(0)
+
+    def tiles(location: MatrixLocation) -> Iterator[Tensor]:
         nonlocal done
+        matrix, step, factors = matrices[location], steps[location], smoothing.get(layer_name(location))
         rows = range(matrix.shape[0])
         for first in rows[::step]:
             on_progress(done, total)
-            yield (raw := quantise_tile(matrix, rows[first : first + step], factors))
+            yield (
+                raw := quantise_tile(matrix, rows[first : first + step], factors, centre if location == head else None)
+            )
             done += len(raw)
             del raw
 
     with (folder / _FILE).open("wb") as file:
-        writer = TensorWriter(file, len(matrices))
-        for location, matrix in matrices.items():
-            name = layer_name(location)
-            writer.add_pieces(
-                name, torch.uint8, (sizes[location],), tiles(matrix, steps[location], smoothing.get(name))
-            )
+        writer = TensorWriter(file, len(matrices) + 1)
+        writer.add(_HEAD_CENTRE, centre)
+        for location, size in sizes.items():
+            writer.add_pieces(layer_name(location), torch.uint8, (size,), tiles(location))
         writer.finish()
     save_file(smoothing, folder / _SMOOTHING_FILE)

@@ -2,12 +2,20 @@
 
 import shutil
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from trickletune.engine.hardware import integer_kernels
-from trickletune.engine.hardware.integer_kernels import CUBLAS, INT_MM, ONEDNN, ONEDNN_7_BITS, integer_kernel, is_exact
+from trickletune.engine.hardware.integer_kernels import (
+    CUBLAS,
+    INT_MM,
+    LARGEST_ACTIVATION,
+    ONEDNN,
+    integer_kernel,
+    is_exact,
+)
 from trickletune.engine.hardware.target import Target
 from trickletune.engine.planning.catalogue import load_shape
 from trickletune.engine.planning.layout import Layout
@@ -43,7 +51,8 @@ from tests.support.models import (
 )
 from tests.support.outliers import with_outlier
 
-EXACT_KERNELS = [kernel for kernel in (INT_MM, CUBLAS, ONEDNN, ONEDNN_7_BITS) if is_exact(kernel, "cpu")]
+WEIGHTS = "model.safetensors"
+EXACT_KERNELS = [kernel for kernel in (INT_MM, CUBLAS, ONEDNN) if is_exact(kernel, "cpu")]
 
 
 def error(actual, expected):
@@ -86,14 +95,40 @@ def whole(named):
     return torch.cat([named[name].flatten() for name in sorted(named)])
 
 
-def test_a_kernel_whose_sums_saturate_is_never_chosen(monkeypatch):
-    def saturating(x, weight, scales):
-        pairs = ((x.int() + 128)[:, :, None] * weight.int()).unflatten(1, (-1, 2)).sum(2).clamp(-(2**15), 2**15 - 1)
-        return (pairs.sum(1) - 128 * weight.int().sum(0)) * scales
+def saturating(x, weight, scales, shift=0):
+    """Multiply as AVX2 does. With a shift, each weight is paired with its other neighbour."""
+    products = ((x.int() + LARGEST_ACTIVATION)[:, :, None] * weight.int()).roll(shift, 1)
+    pairs = products.unflatten(1, (-1, 2)).sum(2).clamp(-(2**15), 2**15 - 1)
+    return (pairs.sum(1) - LARGEST_ACTIVATION * weight.int().sum(0)) * scales
 
-    monkeypatch.setattr(integer_kernels, "ONEDNN", replace(ONEDNN, product=saturating))
+
+def test_a_kernel_whose_sums_saturate_is_never_chosen(monkeypatch):
+    assert is_exact(replace(ONEDNN, product=saturating), "cpu")
+    monkeypatch.setattr(integer_kernels, "ONEDNN", replace(ONEDNN, product=partial(saturating, shift=1)))
     assert not is_exact(integer_kernels.ONEDNN, "cpu")
-    assert integer_kernel.__wrapped__("cpu") in (ONEDNN_7_BITS, INT_MM)
+    assert integer_kernel.__wrapped__("cpu") is not integer_kernels.ONEDNN
+
+
+@pytest.mark.parametrize("kernel", EXACT_KERNELS, ids=lambda kernel: kernel.name)
+@pytest.mark.parametrize("tokens", [1, 2, 33])
+def test_no_converted_weight_can_saturate_a_sum(tmp_path, kernel, tokens):
+    alike = int8.rotate(int8.rotate(1 + 0.01 * random(128, 192)).T).T.contiguous()  # either rotation leaves equal runs
+    for weight in (random(128, 192), alike):
+        ((_, tile),) = converted(weight, tmp_path, 128).tiles(read_span)
+        for values, scales in tile:
+            x = torch.full((tokens, len(values)), LARGEST_ACTIVATION, dtype=torch.int8)
+            expected = (x.float() @ values.float()) * scales
+            assert torch.equal(saturating(x, values, scales), expected)
+            assert torch.equal(kernel.product(x, values, scales), expected)
+
+
+def test_the_heads_common_part_survives_probabilities_that_round_to_zero(tiny, tmp_path):
+    tensors = load_file(shutil.copytree(tiny("llama", tie_word_embeddings=False), tmp_path / "model") / WEIGHTS)
+    tensors["lm_head.weight"] += 3  # which changes no probability
+    save_file(tensors, tmp_path / "model" / WEIGHTS, {"format": "pt"})
+    model, probabilities = in_int8(streamed(tmp_path / "model")).model, (4 * random(9, 320)).softmax(1)
+    (head,), matmul = model.head.pieces, IntegerMatmul(read_span, integer_kernel("cpu"))
+    assert error(matmul.multiply(probabilities, head, False) - 3, probabilities @ tensors["lm_head.weight"] - 3) < 0.03
 
 
 def test_the_path_for_cuda_gives_cublas_only_what_it_takes(monkeypatch):
@@ -128,7 +163,7 @@ def test_both_products_are_within_rounding_for_any_shape(
 
 def test_an_outlier_channel_does_not_erase_the_others(tmp_path):
     weight, x = random(64, 256), random(9, 256, seed=1)
-    weight[:, 7], x[:, 7] = 0, 100  # unrotated, 7 bits would round most other values to zero
+    weight[:, 7], x[:, 7] = 0, 100  # unrotated, it would leave the other values a bit or two
     result = IntegerMatmul(read_span, integer_kernel("cpu")).multiply(x, converted(weight, tmp_path, 64), True)
     assert error(result, x @ weight.T) < 0.15
 
