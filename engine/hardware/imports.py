@@ -47,6 +47,7 @@ def importing_torch(device: str = "cpu", budget: int | None = None) -> Iterator[
     hide_gpus_from(device)
     after_import("torch", stub_dynamo)
     after_import("transformers.utils.import_utils", _lighten_transformers)
+    after_import("transformers.modeling_utils", _skip_unwrapping)
     thresholds = gc.get_threshold()
     gc.set_threshold(*_YOUNG_COLLECTIONS_ONLY)
     try:
@@ -54,6 +55,11 @@ def importing_torch(device: str = "cpu", budget: int | None = None) -> Iterator[
     finally:
         gc.freeze()
         gc.set_threshold(*thresholds)
+
+
+def _skip_unwrapping(modeling_utils: ModuleType) -> None:
+    """Have transformers save a model as it is. Its search for wrappers, which none has here, would import FSDP."""
+    vars(modeling_utils)["unwrap_model"] = lambda model, recursive=False: model
 
 
 def _lighten_transformers(import_utils: ModuleType) -> None:

@@ -16,8 +16,8 @@ from trickletune.engine.units import GIB, MIB
 
 # The resident size of a worker with torch, transformers, PEFT and bitsandbytes loaded and warmed up. The figure for
 # GPU builds is a guess. A worker measures itself, and plans again if it is larger; later estimates use that size.
-LIBRARY_BYTES = 415 * MIB
-_UNMEASURED_LIBRARY_BYTES = 440 * MIB  # it varies with the computer and the run: from 410 to 436 MiB on one Xeon
+LIBRARY_BYTES = 340 * MIB
+_UNMEASURED_LIBRARY_BYTES = 370 * MIB  # it varies by about 25 MiB with the computer and the model's family
 GPU_BUILD_LIBRARY_BYTES = 900 * MIB
 
 

@@ -1,8 +1,10 @@
 """Keeps Dynamo, the tracer behind `torch.compile`, from being imported by a process that compiles nothing.
 
 transformers and torch's optimizers import `torch._dynamo` only to mark functions for it, and autograd imports its
-symbolic shapes, and with them SymPy, only to compare two plain sizes. Together those imports take as long as torch's
-own. Stubs take their places, which offer just that much. Any other use of a stub imports the real modules, so a library
+symbolic shapes, and with them SymPy, only to compare two plain sizes. PEFT and the Hub's client import DTensor only to ask
+whether a tensor is one. Together those imports take as long as torch's own, and 70 MiB.
+
+Stubs take their places, which offer just that much. Any other use of a stub imports the real modules, so a library
 that does need them only starts more slowly.
 """
 
@@ -16,6 +18,7 @@ from typing import Any
 
 _DYNAMO = "torch._dynamo"
 _TRACING_HELPERS = f"{_DYNAMO}._trace_wrapped_higher_order_op"  # transformers' masks import one class from here
+_DTENSOR = "torch.distributed.tensor"
 _SYMBOLIC_SHAPES = "torch.fx.experimental.symbolic_shapes"
 
 
@@ -33,10 +36,12 @@ class _Stub(ModuleType):
 
 
 class _SubmoduleImporter(Loader):
-    """An import hook that answers a request for one of Dynamo's modules by importing the real package first."""
+    """An import hook that answers a request for a stubbed package's module by importing the real package first."""
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        is_wanted = name.startswith(f"{_DYNAMO}.") and isinstance(sys.modules.get(_DYNAMO), _Stub)
+        is_wanted = any(
+            name.startswith(f"{each}.") and isinstance(sys.modules.get(each), _Stub) for each in (_DYNAMO, _DTENSOR)
+        )
         return ModuleSpec(name, self) if is_wanted else None
 
     def exec_module(self, module: ModuleType) -> None:
@@ -46,7 +51,7 @@ class _SubmoduleImporter(Loader):
 
 def _import_real(name: str) -> ModuleType:
     """Remove the stubs, and import a real module. The symbolic shapes need no Dynamo, but Dynamo needs them."""
-    for stubbed in [name] if name == _SYMBOLIC_SHAPES else [_DYNAMO, _TRACING_HELPERS, _SYMBOLIC_SHAPES]:
+    for stubbed in [name] if name == _SYMBOLIC_SHAPES else [_DYNAMO, _TRACING_HELPERS, _DTENSOR, _SYMBOLIC_SHAPES]:
         if isinstance(sys.modules.get(stubbed), _Stub):
             del sys.modules[stubbed]
     importlib.import_module(_SYMBOLIC_SHAPES)
@@ -72,13 +77,17 @@ def _real_index_transform() -> Any:
 def stub_dynamo(torch: ModuleType) -> None:
     """Put the stubs in place for the rest of this process, and have `torch.compile` compile nothing."""
     vars(torch)["compile"] = _unmarked  # bitsandbytes calls it on import, and its fallbacks would start a compiler
-    if {_DYNAMO, _SYMBOLIC_SHAPES} & sys.modules.keys():
+    if {_DYNAMO, _DTENSOR, _SYMBOLIC_SHAPES} & sys.modules.keys():
         return
     markers = dict.fromkeys(("allow_in_graph", "assume_constant_result", "disable"), _unmarked)
     config = _Stub(f"{_DYNAMO}.config", error_on_nested_fx_trace=True)  # activation checkpointing reads this default
     sys.modules[_DYNAMO] = _Stub(_DYNAMO, __path__=[], config=config, graph_break=lambda msg="": None, **markers)
     sys.modules[_TRACING_HELPERS] = _Stub(_TRACING_HELPERS, TransformGetItemToIndex=_real_index_transform)
-    package, _, leaf = _SYMBOLIC_SHAPES.rpartition(".")
-    sys.modules[_SYMBOLIC_SHAPES] = shapes = _Stub(_SYMBOLIC_SHAPES, expect_true=bool, sym_eq=_same_size)
-    setattr(importlib.import_module(package), leaf, shapes)
+    for stub in (
+        _Stub(_SYMBOLIC_SHAPES, expect_true=bool, sym_eq=_same_size),
+        _Stub(_DTENSOR, __path__=[], DTensor=type("DTensor", (), {})),  # no tensor is one without the real class
+    ):
+        package, _, leaf = stub.__name__.rpartition(".")
+        sys.modules[stub.__name__] = stub
+        setattr(importlib.import_module(package), leaf, stub)
     sys.meta_path.insert(0, _SubmoduleImporter())

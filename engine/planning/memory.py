@@ -15,7 +15,7 @@ from trickletune.engine.planning.generation_memory import (
     packed_weight_terms,
 )
 from trickletune.engine.planning.layout import BUCKET_BYTES, STAGING_BYTES, Layout
-from trickletune.engine.planning.shapes import DTYPE_BYTES, FP32_BYTES, Block
+from trickletune.engine.planning.shapes import DTYPE_BYTES, FP32_BYTES, Block, Family
 from trickletune.engine.planning.workload import Workload
 from trickletune.engine.units import MIB
 from trickletune.engine.weights import int8_format
@@ -91,13 +91,17 @@ def library_terms(work: Workload, layout: Layout, target: Target) -> Terms:
         }
         if work.buckets.enabled:
             terms["compiled graphs"] = _MPS_GRAPHS * _MPS_GRAPH_BYTES
-        elif work.lengths_vary or (
-            target.traits.is_cpu and layout.dtype != "fp32"
-        ):  # the self-check fills the cache too
+        elif _compiles_many_kernels(work, layout, target):
             terms["compiled kernels"] = KERNEL_CACHE_BYTES
     if target.processes > 1:
         terms["data-parallel buckets"] = 4 * BUCKET_BYTES
     return terms
+
+
+def _compiles_many_kernels(work: Workload, layout: Layout, target: Target) -> bool:
+    if target.traits.is_cpu and layout.dtype != "fp32":  # the self-check fills the cache, whatever the lengths
+        return True
+    return work.lengths_vary and (target.traits.is_gpu or layout.matmul == "onednn" or work.int8)
 
 
 def weight_terms(work: Workload, layout: Layout, target: Target) -> Terms:
@@ -225,9 +229,10 @@ def _growth_between_heap_checks(work: Workload, layout: Layout, target: Target) 
     shape = work.shape
 
     def values_per_token(block: Block) -> int:
-        mlp_gradients = 4 * max(block.intermediate, block.expert_width)
-        rotary_embedding = 8 * (block.q_width + block.kv_width)
-        norms = 10 * shape.hidden
+        width, heads = max(block.intermediate, block.expert_width), block.q_width + block.kv_width
+        if shape.family == Family() and layout.dtype == "fp32" and not work.trains_base_weights:  # all of it is fused
+            return max(3 * width, 3 * heads, 4 * shape.hidden)
+        mlp_gradients, rotary_embedding, norms = 4 * width, 8 * heads, 10 * shape.hidden
         return max(mlp_gradients, rotary_embedding, norms)
 
     def attention(block: Block) -> int:
@@ -239,7 +244,7 @@ def _growth_between_heap_checks(work: Workload, layout: Layout, target: Target) 
         growth = max(growth, logits_bytes(work, layout))
     growth += shape.max_over_blocks(attention) + _HUGE_PAGE_SLACK_BYTES
     if work.quantised or shape.gguf:  # the temporaries of dequantising one tile
-        growth += 2 * min(layout.tile_weights, shape.block_weights) * FP32_BYTES
+        growth += 2 * min(layout.tile_weights, _largest_matrix(work, layout)) * FP32_BYTES
     return growth
 
 

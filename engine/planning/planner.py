@@ -341,14 +341,17 @@ class Planner:
         method, processes = settings.training_method, self.target.processes
         lengths = np.full(settings.batch, settings.seq_len) if self.lengths is None else self.lengths
         lengths = np.minimum(lengths, settings.seq_len)
-        largest_batch, longest, mean_length = (self.draws and self.draws.of(settings)) or worst_case(
-            lengths, settings.batch
-        )
+        drawn = self.draws.of(settings) if self.draws else None
+        largest_batch, longest, mean_length = drawn or worst_case(lengths, settings.batch)
         update_tokens = int(largest_batch[-1])
         if len(largest_batch) > processes:
             # Each example goes to the rank with the fewest tokens so far. So no rank gets more than an even share of
             # the other examples, and the longest one on top.
             update_tokens += int(largest_batch[:-1].sum()) // processes
+        if drawn and processes == 1 and not settings.dropout and not self.shape.is_recurrent:
+            # A shared prefix counts once in each micro-batch. If it is shorter than thought, a pass is only added.
+            micro_batches = math.ceil(update_tokens / self.target.traits.micro_tokens)
+            update_tokens -= int(self.shared_prefix) * max(0, len(largest_batch) - micro_batches)
         quantised = method.quantises_base
         work = Workload(
             shape=self.shape,

@@ -32,10 +32,13 @@ _TRAFFIC_PER_INT8_WEIGHT = 3  # it is copied for the kernel, and then read
 _TRAFFIC_PER_QUANTISED_VALUE = 32  # it is rotated, measured, scaled and rounded, and a result is scaled back
 _USUAL_INT8_GAIN = 1.5  # where the speed test has not measured it
 
-_ALLOCATED_PER_SAVED_BYTE = 4  # a forward pass allocates this many bytes for each that it saves
+_ALLOCATED_PER_SAVED_BYTE = 2  # a forward pass faults in this many bytes for each that it saves
 _RECURRENT_BYTES_PER_OUTPUT = 100  # linear attention's temporaries, for each value that it outputs
 _RECURRENT_PRODUCTS = 6  # linear attention's products with its state, for each token
 _ATTENTION_BACKWARD_COST = 2.5  # backward has five products, with the recomputed scores, where forward has two
+# A CPU's attention takes the time of so many keys and this share of the real ones, at the speed test's rate.
+_CPU_ATTENTION_FIXED_KEYS, _CPU_ATTENTION_KEY_SHARE = 80, 0.56
+_CPU_CONVERSION_COST = 3  # converting a weight reads pages that were just mapped, and writes past the core's cache
 _EXPERT_BACKWARD_COST = 5 / 3  # backward goes through an expert's three layers, and recomputes the first two
 _PYTHON_COST_OF_AN_EXPERT = 0.25  # as a share of a block's
 _PARTLY_FILLED_GROUP = 0.4  # examples do not fill passes or micro-batches exactly, which adds this much of one
@@ -207,6 +210,8 @@ def attention_flop(update: Update) -> float:
     def products_per_token(block: Block) -> float:
         if block.recurrent_state:
             return _RECURRENT_PRODUCTS * block.recurrent_state
+        if update.target.traits.is_cpu:
+            return block.q_width * (_CPU_ATTENTION_FIXED_KEYS + _CPU_ATTENTION_KEY_SHARE * update.attended_keys)
         return block.q_width * update.attended_keys
 
     trips = update.forward_trips + _ATTENTION_BACKWARD_COST * update.backward_share
@@ -245,7 +250,9 @@ def weight_traffic(update: Update) -> float:
     if update.work.int8:
         bytes_per_weight = _TRAFFIC_PER_INT8_WEIGHT
     elif update.work.quantised or update.work.quantised_by_ggml or itemsize != shape.stored_bytes:
-        bytes_per_weight += shape.stored_bytes + itemsize
+        bytes_per_weight += (shape.stored_bytes + itemsize) * (
+            _CPU_CONVERSION_COST if update.target.traits.is_cpu else 1
+        )
     return (update.weight_reads + update.passes * shape.head_weights) * bytes_per_weight
 
 

@@ -142,7 +142,10 @@ def _choose_matmul(planner: Planner, plan: Plan) -> str:
         return "blas"
     if plan.settings.matmul != "auto":
         return plan.settings.matmul
-    return faster_matmul() if planner.shape.block_weights >= planner.shape.layers * _WORTH_PROBING else "blas"
+    if planner.shape.block_weights < planner.shape.layers * _WORTH_PROBING or faster_matmul() == "blas":
+        return "blas"
+    with_onednn = replace(planner, settings=replace(planner.settings, matmul="onednn"))  # which needs more memory
+    return "onednn" if with_onednn.plan().fits else "blas"
 
 
 def master_spec(spec: RunSpec, layers: int, stage: int) -> MasterSpec:

@@ -14,7 +14,7 @@ from trickletune.engine.data.packing import Sample
 from trickletune.engine.files import read_json_object, write_json
 from trickletune.engine.streaming.recurrent import recurrent_layers
 from trickletune.engine.weights.checkpoint import SINGLE_FILE
-from trickletune.engine.weights.meta_model import MetaModel, auto_class
+from trickletune.engine.weights.meta_model import MetaModel, WithoutRandomValues, auto_class
 
 # Linear attention keeps about 95% of its state from token to token. At transformers' initial rates it keeps almost
 # none, and then rounding alone can move the reference's own gradients by more than the tolerance.
@@ -67,9 +67,10 @@ def dequantised_model(original: Path, quantised: Path, scratch: Path) -> Any:
     scratch.mkdir()
     save_file(tensors, scratch / SINGLE_FILE, {"format": "pt"})
     write_json(scratch / "config.json", config)
-    return auto_class(meta_model.model.config).from_pretrained(
-        scratch, dtype=torch.float32, attn_implementation="eager"
-    )
+    with WithoutRandomValues():
+        return auto_class(meta_model.model.config).from_pretrained(
+            scratch, dtype=torch.float32, attn_implementation="eager"
+        )
 
 
 def with_adapter(model: Any, adapter: Path) -> Any:

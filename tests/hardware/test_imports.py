@@ -2,8 +2,6 @@ import json
 import subprocess
 import sys
 
-from tests.support.commands import trickletune
-
 PROGRAM = """
 import gc
 from trickletune.engine.hardware.imports import importing_torch
@@ -33,7 +31,7 @@ def test_commands_start_without_the_ollama_client():
     assert subprocess.run([sys.executable, "-P", "-c", program], check=False).returncode == 0
 
 
-HEAVY = ["sympy", "torch._dynamo.utils", "torch._inductor", "torch.distributed.tensor", "datasets", "pandas"]
+HEAVY = ["sympy", "torch._dynamo.utils", "torch._inductor", "torch.distributed.tensor._api", "datasets", "pandas"]
 
 COMMAND_AND_ITS_IMPORTS = """
 import json, sys
@@ -62,7 +60,8 @@ def python(program, *arguments):
 
 def test_a_warm_run_and_its_chat_do_without_the_heavy_imports_and_learn_the_same(chat_model, questions, tmp_path):
     training = ["train", "--model", chat_model, "--data", questions, "--steps=1", "--device=cpu", "--dtype=fp32"]
-    trickletune(*training, "--out", tmp_path / "first")
+    *_, checked = python(COMMAND_AND_ITS_IMPORTS, *training, "--out", tmp_path / "first")
+    assert not set(json.loads(checked)) & {*HEAVY}  # the self-check needs none of them either
     printed = python(COMMAND_AND_ITS_IMPORTS, *training, "--out", tmp_path / "second")
     after_first_update, at_the_end = (set(json.loads(line)) for line in printed if line.startswith("["))
     assert "transformers.models.llama.modeling_llama" in after_first_update
@@ -94,6 +93,20 @@ from torch._dynamo.utils import counters
 assert torch._dynamo is not stub and counters is torch._dynamo.convert_frame.counters  # one copy of the module
 assert stub.OptimizedModule is torch._dynamo.OptimizedModule
 """
+
+
+REAL_DTENSOR = """
+from trickletune.engine.hardware.imports import importing_torch
+
+with importing_torch():
+    import torch
+from torch.distributed.fsdp import FullyShardedDataParallel
+print(issubclass(torch.distributed.tensor.DTensor, torch.Tensor))
+"""
+
+
+def test_a_library_that_needs_dtensor_gets_the_real_one():
+    assert python(REAL_DTENSOR) == ["True"]
 
 
 def test_a_library_that_needs_dynamo_gets_the_real_one():
