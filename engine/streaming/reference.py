@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from bitsandbytes.functional import QuantState, dequantize_4bit
 from safetensors.torch import load_file, save_file
+from torch.overrides import TorchFunctionMode
 from transformers.pytorch_utils import Conv1D
 from trickletune.engine.data.packing import Sample
 from trickletune.engine.files import read_json_object, write_json
 from trickletune.engine.streaming.recurrent import recurrent_layers
 from trickletune.engine.weights.checkpoint import SINGLE_FILE
-from trickletune.engine.weights.meta_model import MetaModel, WithoutRandomValues, auto_class
+from trickletune.engine.weights.meta_model import MetaModel, auto_class
 
 # Linear attention keeps about 95% of its state from token to token. At transformers' initial rates it keeps almost
 # none, and then rounding alone can move the reference's own gradients by more than the tolerance.
@@ -50,6 +51,14 @@ def stock_dequantise(packed: torch.Tensor, state: QuantState) -> torch.Tensor:
     return row.view(state.shape)
 
 
+class _OffTheMetaDevice(TorchFunctionMode):
+    """Has transformers build a miniature on the CPU. Arithmetic on meta tensors would import 35 MiB of SymPy."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
+        kwargs = kwargs or {}
+        return func(*args, **kwargs | ({"device": "cpu"} if kwargs.get("device") == torch.device("meta") else {}))
+
+
 def dequantised_model(original: Path, quantised: Path, scratch: Path) -> Any:
     """Return an fp32 model with the weights that bitsandbytes itself reads from a 4-bit copy of `original`."""
     stored, meta_model = load_file(quantised / SINGLE_FILE), MetaModel(original)
@@ -67,7 +76,7 @@ def dequantised_model(original: Path, quantised: Path, scratch: Path) -> Any:
     scratch.mkdir()
     save_file(tensors, scratch / SINGLE_FILE, {"format": "pt"})
     write_json(scratch / "config.json", config)
-    with WithoutRandomValues():
+    with _OffTheMetaDevice():
         return auto_class(meta_model.model.config).from_pretrained(
             scratch, dtype=torch.float32, attn_implementation="eager"
         )
