@@ -119,6 +119,12 @@ def group_by_prefix(
     ]
 
 
+def prefix_of_all(samples: Sequence[Sample]) -> int:
+    """Return the number of tokens that any of these samples share when they are grouped."""
+    common = min(_common_prefix_length(samples[0], other) for other in samples)
+    return common if common >= _MIN_SHARED_PREFIX else 0
+
+
 def _unsupervised_start(sample: Sample) -> NDArray[np.int64]:
     """Return the tokens that may be shared: those before the first position whose prediction the loss covers."""
     return sample.ids[: int(np.append(sample.loss_mask[1:], True).argmax())]

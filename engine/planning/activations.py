@@ -75,8 +75,9 @@ def _blocks_that_skip_recomputation(work: Workload, layout: Layout, target: Targ
 def _block_at_work(work: Workload, block: Block, layout: Layout, target: Target, recomputes: bool) -> Terms:
     """Count the peak of one micro-batch's backward pass through one block, which also bounds its forward pass."""
     hidden, tokens, itemsize = work.shape.hidden, work.micro_batch_tokens(layout), DTYPE_BYTES[layout.dtype]
+    norm_temporaries = 2 if _has_fused_norms(work) and itemsize == FP32_BYTES else 4
     terms = {
-        "norm temporaries": tokens * 4 * hidden * FP32_BYTES,
+        "norm temporaries": tokens * norm_temporaries * hidden * FP32_BYTES,
         "copies of the supervised rows": tokens * (hidden + block.q_width) * itemsize,
     }
     if recomputes:

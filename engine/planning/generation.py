@@ -59,7 +59,9 @@ class GenerationFitter(Fitter):
             lean = replace(start, micro_tokens=micro_tokens, pass_tokens=pass_tokens, reuse=reuse, packed=packed)
             all_resident = replace(lean, resident=work.shape.layers, head_resident=True)
             most, beside_the_weights = (self._increase(each, "rows", most_rows, limit) for each in (lean, all_resident))
-            for rows in sorted({most.rows, most.rows * 3 // 4, most.rows // 2, beside_the_weights.rows} - {0}):
+            for rows in sorted(
+                {beside_the_weights.rows, *(most.rows * eighths // 8 for eighths in (1, 2, 4, 6, 8))} - {0}
+            ):
                 waves = math.ceil(work.examples / rows)
                 yield replace(lean, rows=math.ceil(work.examples / waves))  # the fewest that need no further wave
 

@@ -14,7 +14,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 from trickletune.engine.data.order import oversampling_factor, total_updates
-from trickletune.engine.data.packing import group_by_prefix
+from trickletune.engine.data.packing import group_by_prefix, prefix_of_all
 from trickletune.engine.data.store import TokenStore
 from trickletune.engine.errors import UserError
 from trickletune.engine.hardware.cores import slowdown
@@ -126,6 +126,8 @@ class Planner:
     shared_prefix: float = 0
     supervised_share: float = TypicalUpdate.supervised_share
     """`TypicalUpdate` describes these two, and `for_examples` measures them."""
+    common_prefix: int = 0
+    """The tokens that all the examples start with and can share, such as a system prompt, going by a sample of them."""
     earlier_pass_size: tuple[int, int] | None = None
     """A resumed run's earlier `pass_tokens` and `micro_tokens`. See `Fitter.earlier_pass_size`."""
     counts: ExampleCounts | None = None
@@ -158,6 +160,7 @@ class Planner:
             self,
             lengths=store.lengths,
             shared_prefix=tokens_saved_by_sharing / (len(samples) - 1),
+            common_prefix=prefix_of_all(samples),
             supervised_share=sum(sample.supervised for sample in samples) / tokens,
             counts=counts,
             draws=Draws(store, spare_facts=self.settings.holdout is None),
@@ -349,9 +352,9 @@ class Planner:
             # the other examples, and the longest one on top.
             update_tokens += int(largest_batch[:-1].sum()) // processes
         if drawn and processes == 1 and not settings.dropout and not self.shape.is_recurrent:
-            # A shared prefix counts once in each micro-batch. If it is shorter than thought, a pass is only added.
+            # The prefix counts once in each micro-batch. An example that lacks it after all only adds a pass.
             micro_batches = math.ceil(update_tokens / self.target.traits.micro_tokens)
-            update_tokens -= int(self.shared_prefix) * max(0, len(largest_batch) - micro_batches)
+            update_tokens -= self.common_prefix * max(0, len(largest_batch) - micro_batches)
         quantised = method.quantises_base
         work = Workload(
             shape=self.shape,

@@ -24,7 +24,7 @@ GroupLengths = Sequence[tuple[int, Sequence[int]]]
 """For each group of examples, the length of its shared prefix, and the length of the rest of each example."""
 
 _OPERATOR = "_scaled_dot_product_flash_attention_for_cpu"
-_FORWARD_CHUNK, _BACKWARD_CHUNK = 64, 128  # in the backward pass, each chunk also costs a sum into the keys' gradient
+_CHUNK = 128  # queries; in the backward pass, each chunk also costs a sum into the keys' gradient
 _LONGEST_CHUNKED = 768  # beyond this, the kernel's own skipping does as well
 
 
@@ -47,8 +47,8 @@ class _KernelCall(NamedTuple):
 @cache
 def _causal_mask(dtype: torch.dtype) -> Tensor:
     """Return the additive mask for a last query at the last key. Its bottom right corner serves any smaller chunk."""
-    mask = torch.full((_BACKWARD_CHUNK, _LONGEST_CHUNKED), -torch.inf, dtype=dtype)
-    return mask.triu_(_LONGEST_CHUNKED - _BACKWARD_CHUNK + 1)
+    mask = torch.full((_CHUNK, _LONGEST_CHUNKED), -torch.inf, dtype=dtype)
+    return mask.triu_(_LONGEST_CHUNKED - _CHUNK + 1)
 
 
 @cache
@@ -56,13 +56,13 @@ def is_available() -> bool:
     """Return whether this torch has the private operator, and it still agrees with the public function."""
     generator = torch.Generator().manual_seed(0)
     # Keys have fewer heads than queries, which older kernels overlook. They then read on, so there is more to read.
-    stored = [torch.randn(1, 4, _BACKWARD_CHUNK + 5, 8, generator=generator) for _ in range(3)]
+    stored = [torch.randn(1, 4, _CHUNK + 5, 8, generator=generator) for _ in range(3)]
     q, k, v = inputs = [tensor[:, :heads].requires_grad_() for tensor, heads in zip(stored, (4, 2, 2), strict=True)]
     with torch.enable_grad():
         expected = scaled_dot_product_attention(q, k, v, is_causal=True, scale=0.5, enable_gqa=True).transpose(1, 2)
         wanted = [expected, *torch.autograd.grad(expected.square().sum(), inputs)]
         try:
-            actual = attend(q, k, v, groups=[(2, [_BACKWARD_CHUNK + 3])], scale=0.5)
+            actual = attend(q, k, v, groups=[(2, [_CHUNK + 3])], scale=0.5)
             found = [actual, *torch.autograd.grad(actual.square().sum(), inputs)]
         except (AttributeError, RuntimeError, TypeError, ValueError):  # it has gone, or its signature has changed
             return False
@@ -75,13 +75,13 @@ def attend(query: Tensor, key: Tensor, value: Tensor, groups: GroupLengths, scal
     return out
 
 
-def _kernel_calls(groups: GroupLengths, chunk: int) -> Iterator[_KernelCall]:
+def _kernel_calls(groups: GroupLengths) -> Iterator[_KernelCall]:
     """Yield the calls for a micro-batch. A run of tokens meets itself, causally, before it meets its prefix."""
     end = 0
     for shared, lengths in groups:
         first = end
         for length in filter(None, (shared, *lengths)):
-            start, end, step = end, end + length, chunk if length <= _LONGEST_CHUNKED else length
+            start, end, step = end, end + length, _CHUNK if length <= _LONGEST_CHUNKED else length
             for row in range(start, end, step):
                 yield _KernelCall(slice(row, min(row + step, end)), slice(start, min(row + step, end)))
         if shared:
@@ -95,7 +95,7 @@ class _MergedAttention(torch.autograd.Function):
         _, heads, tokens, _ = q.shape
         result = empty(q, (1, tokens, heads, v.shape[-1]))
         out, lse = result.transpose(1, 2), torch.empty(1, tokens, heads).transpose(1, 2)  # lse is the log-sum-exp
-        for call in _kernel_calls(groups, _FORWARD_CHUNK):
+        for call in _kernel_calls(groups):
             rows, seen, is_prefix = call
             part, part_lse = kernel(
                 q[:, :, rows], k[:, :, seen], v[:, :, seen], 0.0, scale=scale, **call.causality(q.dtype)
@@ -122,7 +122,7 @@ class _MergedAttention(torch.autograd.Function):
             for tensor in (grad.transpose(1, 2), result.transpose(1, 2), lse, q, grad_q)
         )
         k, v = (tensor.transpose(0, 1).expand(-1, q.shape[1], -1, -1) for tensor in (k, v))
-        for call in _kernel_calls(ctx.groups, _BACKWARD_CHUNK):
+        for call in _kernel_calls(ctx.groups):
             rows, seen, is_prefix = call
             inputs = grad[:, :, rows], q[:, :, rows], k[:, :, seen], v[:, :, seen], out[:, :, rows], lse[:, :, rows]
             part_q, part_k, part_v = kernel(*inputs, 0.0, scale=ctx.scale, **call.causality(q.dtype))

@@ -6,8 +6,9 @@ is replaced only if it then agrees with the formula here. The gain is a constant
 """
 
 import inspect
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -25,53 +26,59 @@ class FusedRmsNorm:
 
     def __call__(self, x: Tensor) -> Tensor:
         if torch.is_grad_enabled() and x.requires_grad:
-            y: Tensor = _RmsNorm.apply(x, self)  # type: ignore[no-untyped-call]
+            y: Tensor = _RmsNorm.apply(x, x, self)  # type: ignore[no-untyped-call]
             return y
         return self.normalise(x)[0]
 
-    def normalise(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the norm's output, and the reciprocal of each row's root mean square."""
+    def normalise(self, x: Tensor, reciprocal: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Return the norm's output, and the reciprocal of each row's root mean square, which may be known already."""
         wide = x.float()
-        mean_square = torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square_().div_(x.shape[-1])
-        reciprocal = mean_square.add_(self.epsilon).rsqrt_()
-        return torch.mul(wide, reciprocal, out=empty(wide)).mul_(self.gain).to(x.dtype), reciprocal
+        scratch = empty(wide)
+        if reciprocal is None:
+            reciprocal = torch.mul(wide, wide, out=scratch).mean(-1, keepdim=True).add_(self.epsilon).rsqrt_()
+        return torch.mul(wide, reciprocal, out=scratch).mul_(self.gain).to(x.dtype), reciprocal
 
 
 class _RmsNorm(torch.autograd.Function):
-    """With r as the reciprocal, the gradient is r * (grad * gain - x * r^2 * mean(grad * gain * x))."""
+    """With r as the reciprocal, the gradient is grad * gain * r - x * r^3 * mean(grad * gain * x).
+
+    x is given twice, and gets one term each time. Autograd then adds them to the residual's gradient in the order that
+    it would for transformers' own operations, so that fp32 results are the same to the last bit.
+    """
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, norm: FusedRmsNorm) -> Tensor:
+    def forward(ctx: Any, x: Tensor, x_again: Tensor, norm: FusedRmsNorm) -> Tensor:
         y, reciprocal = norm.normalise(x)
-        ctx.gain = norm.gain
+        ctx.norm, ctx.output = norm, None
         ctx.save_for_backward(x, reciprocal)
         return y
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        x, reciprocal = ctx.saved_tensors
-        wide_x, wide_grad = x.float(), grad.float()
-        scratch = wide_grad * wide_x
-        along_x = (scratch @ ctx.gain).unsqueeze_(-1).mul_(reciprocal.square())
-        grad_x = torch.mul(wide_grad, ctx.gain, out=scratch).addcmul_(wide_x, along_x, value=-1 / x.shape[-1])
-        return grad_x.mul_(reciprocal).to(x.dtype), None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        (x, reciprocal), ctx.output = ctx.saved_tensors, None
+        wide, gained = x.float(), grad * ctx.norm.gain
+        scratch = gained * wide
+        along_x = scratch.sum(-1, keepdim=True).mul_(reciprocal.pow(3)).div_(-x.shape[-1])
+        terms = gained.mul_(reciprocal), torch.mul(wide, along_x, out=scratch)
+        return (*terms, None) if x.dtype == torch.float32 else (terms[0].add_(terms[1]).to(x.dtype), None, None)
 
 
-class Normalised(NamedTuple):
-    """The factors of a norm's output, which is input * reciprocal * gain. Autograd holds them all already."""
+def recomputer_of(y: Tensor) -> Callable[[], Tensor] | None:
+    """If `y` is a fused norm's output, return a function that makes it again in the backward pass.
 
-    input: Tensor
-    reciprocal: Tensor
-    gain: Tensor
-
-
-def find_norm(y: Tensor) -> Normalised | None:
-    """Return the factors of a fused norm's output, which a linear layer can save in its place at no cost."""
+    The layers after a norm then need not save their input. They share one copy, which the norm's own turn frees.
+    """
     node: Any = y.grad_fn
     if type(node).__name__ != f"{_RmsNorm.__name__}Backward":
         return None
-    x, reciprocal = node.saved_tensors
-    return Normalised(x.detach(), reciprocal, node.gain)
+
+    def recompute() -> Tensor:
+        if node.output is None:
+            node.output, _ = node.norm.normalise(*node.saved_tensors)
+        output: Tensor = node.output
+        return output
+
+    return recompute
 
 
 @torch.no_grad()

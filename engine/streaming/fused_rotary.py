@@ -1,4 +1,4 @@
-"""The rotary position embedding (Su et al. 2021, arXiv:2104.09864) as one autograd node with no temporaries.
+"""The rotary position embedding (Su et al. 2021, arXiv:2104.09864) as one autograd node, which gives the same bits.
 
 transformers writes it as `x * cos + rotate_half(x) * sin`, which with its backward pass goes over the queries and keys
 fourteen times. That is a function of the family's module, and not a layer. So each attention layer gets a copy of its
@@ -22,12 +22,9 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor, backward: bool) -> Tensor:
     """Return the rotation of x, (1, heads, tokens, head_dim), or with `backward` its transpose."""
     out = torch.mul(x, cos, out=empty(x.transpose(1, 2)).transpose(1, 2))  # by token, as the projection's output is
     (x_low, x_high), (out_low, out_high), (sin_low, sin_high) = (each.chunk(2, -1) for each in (x, out, sin))
-    if backward:
-        out_low.addcmul_(x_high, sin_high)
-        out_high.addcmul_(x_low, sin_low, value=-1)
-    else:
-        out_low.addcmul_(x_high, sin_low, value=-1)
-        out_high.addcmul_(x_low, sin_high)
+    term = torch.mul(x_high, sin_high if backward else sin_low, out=empty(x_low.transpose(1, 2)).transpose(1, 2))
+    out_low.add_(term, alpha=1 if backward else -1)
+    out_high.add_(torch.mul(x_low, sin_low if backward else sin_high, out=term), alpha=-1 if backward else 1)
     return out
 
 

@@ -5,14 +5,14 @@ arXiv:2106.09685) is fused into the same autograd function, so only the input an
 If the base weight is itself trained, its gradient is added in place.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from trickletune.engine.streaming.context import ActiveContext, BlockContext
-from trickletune.engine.streaming.fused_norm import Normalised, find_norm
+from trickletune.engine.streaming.fused_norm import recomputer_of
 from trickletune.engine.streaming.gating import Activation, find_gating
 from trickletune.engine.streaming.matmul import DequantisingMatmul
 from trickletune.engine.weights.matrices import MasterMatrix, Matrix
@@ -54,9 +54,7 @@ class StreamedLinear:
         if rows is not None and mask is not None:
             mask = mask[rows]
         skip = self.skip_on_recompute and context.recomputing
-        if norm := find_norm(x):
-            norm = norm._replace(input=_rows_of(norm.input, rows), reciprocal=_rows_of(norm.reciprocal, rows))
-        call = _Call(self, mask, scale, skip, gating.activation if gating else None, norm)
+        call = _Call(self, mask, scale, skip, gating.activation if gating else None, recomputer_of(x), rows)
         if torch.is_grad_enabled():
             y: Tensor = _LoraLinear.apply(call, self.bias, a, b, *inputs)  # type: ignore[no-untyped-call]
         else:
@@ -85,8 +83,10 @@ class _Call(NamedTuple):
     """True if the output is not computed, although everything that the backward pass needs is saved."""
     activation: Activation | None
     """The gate's activation, if the input is a gated product."""
-    norm: Normalised | None
-    """The input's factors, if it is a fused norm's output. Norms are fused only while no base weight is trained."""
+    recompute_input: Callable[[], Tensor] | None
+    """What makes the input again, if it is a fused norm's output."""
+    rows: Tensor | None
+    """The rows of that output that the layer is given, or None for all."""
 
 
 def _output(
@@ -123,21 +123,22 @@ class _LoraLinear(torch.autograd.Function):
         ctx: Any, call: _Call, bias: Tensor | None, a: Tensor | None, b: Tensor | None, x: Tensor, *gated: Tensor
     ) -> Tensor:
         y, low_rank = _output(call, bias, a, b, x)
-        ctx.call = call._replace(mask=None, norm=None)  # the backward pass frees saved tensors, but not attributes
-        saved_input: Sequence[Tensor | None] = call.norm or (x, None, None)
-        if gated or (low_rank is None and not isinstance(call.layer.matrix, MasterMatrix)):
-            saved_input = None, None, None
-        ctx.save_for_backward(low_rank, a, b, call.mask, *saved_input, *gated)
+        ctx.call = call._replace(mask=None)  # the backward pass frees saved tensors, but not attributes
+        ctx.needs_x = low_rank is not None or isinstance(call.layer.matrix, MasterMatrix)
+        saves_x = ctx.needs_x and not gated and not call.recompute_input
+        ctx.save_for_backward(low_rank, a, b, call.mask, x if saves_x else None, *gated)
         return y
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         layer, scale, activation = ctx.call.layer, ctx.call.scale, ctx.call.activation
-        matmul, (low_rank, a, b, mask, x, reciprocal, gain, *gated) = layer.matmul, ctx.saved_tensors
+        matmul, (low_rank, a, b, mask, x, *gated) = layer.matmul, ctx.saved_tensors
         if gated:
             gate, up = gated
             activated = activation.apply(gate)
-            x = activated * up if low_rank is not None or isinstance(layer.matrix, MasterMatrix) else None
+            x = activated * up if ctx.needs_x else None
+        elif ctx.needs_x and ctx.call.recompute_input:
+            x = _rows_of(ctx.call.recompute_input(), ctx.call.rows)
         grad_x = grad_a = grad_b = None
         grad_bias = grad.sum(0) if ctx.needs_input_grad[1] else None
         if isinstance(layer.matrix, MasterMatrix):
@@ -147,11 +148,7 @@ class _LoraLinear(torch.autograd.Function):
         if low_rank is not None:
             grad_low_rank = (grad @ b.to(grad.dtype)).mul_(scale)
             grad_b = (grad.T @ low_rank).to(b.dtype).mul_(scale)
-            # A norm's other factors go on the thin sides of this product, so that its output is never made again.
-            by_token = grad_low_rank if gain is None else (grad_low_rank * reciprocal).to(x.dtype)
-            grad_a = (by_token.T @ (x if mask is None else x * mask)).to(a.dtype)
-            if gain is not None:
-                grad_a.mul_(gain)
+            grad_a = (grad_low_rank.T @ (x if mask is None else x * mask)).to(a.dtype)
             matmul.count(len(grad), b, b, a)
         del x  # so that its gradient can take a recomputed product's memory
         if any(ctx.needs_input_grad[4:]):

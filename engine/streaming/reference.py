@@ -9,13 +9,12 @@ from typing import Any
 import torch
 from bitsandbytes.functional import QuantState, dequantize_4bit
 from safetensors.torch import load_file, save_file
-from torch.overrides import TorchFunctionMode
 from transformers.pytorch_utils import Conv1D
 from trickletune.engine.data.packing import Sample
 from trickletune.engine.files import read_json_object, write_json
 from trickletune.engine.streaming.recurrent import recurrent_layers
 from trickletune.engine.weights.checkpoint import SINGLE_FILE
-from trickletune.engine.weights.meta_model import MetaModel, auto_class
+from trickletune.engine.weights.meta_model import MetaModel, WithoutRandomValues, auto_class
 
 # Linear attention keeps about 95% of its state from token to token. At transformers' initial rates it keeps almost
 # none, and then rounding alone can move the reference's own gradients by more than the tolerance.
@@ -51,12 +50,13 @@ def stock_dequantise(packed: torch.Tensor, state: QuantState) -> torch.Tensor:
     return row.view(state.shape)
 
 
-class _OffTheMetaDevice(TorchFunctionMode):
-    """Has transformers build a miniature on the CPU. Arithmetic on meta tensors would import 35 MiB of SymPy."""
+class _RealRotaryFrequencies(WithoutRandomValues):
+    """Computes them on the CPU while a model is built, since arithmetic on meta tensors imports 35 MiB of SymPy."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
-        kwargs = kwargs or {}
-        return func(*args, **kwargs | ({"device": "cpu"} if kwargs.get("device") == torch.device("meta") else {}))
+        if func is torch.arange:
+            kwargs = (kwargs or {}) | {"device": "cpu"}
+        return super().__torch_function__(func, types, args, kwargs)
 
 
 def dequantised_model(original: Path, quantised: Path, scratch: Path) -> Any:
@@ -76,7 +76,7 @@ def dequantised_model(original: Path, quantised: Path, scratch: Path) -> Any:
     scratch.mkdir()
     save_file(tensors, scratch / SINGLE_FILE, {"format": "pt"})
     write_json(scratch / "config.json", config)
-    with _OffTheMetaDevice():
+    with _RealRotaryFrequencies():
         return auto_class(meta_model.model.config).from_pretrained(
             scratch, dtype=torch.float32, attn_implementation="eager"
         )

@@ -137,9 +137,10 @@ def test_cancelling_while_it_writes_leaves_nothing(trained, tmp_path):
         if status.message == "Reading it back":
             raise Stopped
 
+    (tmp_path / "exports").mkdir()  # apart from the app's folder, where an import leaves its index
     with pytest.raises(Stopped):
-        export(Request(run=trained.folder, format="merged", out=tmp_path / "new" / "out"), cancel)
-    assert not list(tmp_path.iterdir())
+        export(Request(run=trained.folder, format="merged", out=tmp_path / "exports" / "new" / "out"), cancel)
+    assert not list((tmp_path / "exports").iterdir())
 
 
 @pytest.mark.skipif(os.name == "nt", reason="needs signals")

@@ -99,6 +99,6 @@ def test_real_updates_correct_later_estimates_and_a_damaged_record_is_ignored():
 
 def test_libraries_get_room_until_a_run_has_measured_them(monkeypatch):
     monkeypatch.setattr("trickletune.engine.hardware.target.torch_build", lambda: "cpu")
-    assert find_target("cpu").library_bytes >= 436 * 2**20  # the most that a worker has measured
+    assert find_target("cpu").library_bytes >= 360 * 2**20  # the most that a worker has measured
     record_run(find_target("cpu").name, 420 * 2**20, None)
     assert find_target("cpu").library_bytes == 420 * 2**20

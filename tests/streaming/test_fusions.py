@@ -16,10 +16,13 @@ from tests.support.memory import PeakOfNewTensors
 from tests.support.models import (
     FAMILIES,
     LAYERS,
+    accumulate,
     check_against_stock,
     check_base_weights_against_stock,
+    gradients,
     samples,
     streamed,
+    worst_error,
 )
 
 
@@ -59,6 +62,16 @@ def test_a_norm_that_only_has_the_name_keeps_its_own_forward(kind):
     assert not isinstance(other.forward, FusedRmsNorm)
 
 
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma3_text", "olmo2"])
+def test_fusing_changes_no_bit_in_fp32(tiny, monkeypatch, family):
+    accumulate(fused := streamed(tiny(family)), samples())
+    for name in ("model.fuse_norms", "model.fuse_rotary", "linear.find_gating"):
+        monkeypatch.setattr(f"trickletune.engine.streaming.{name}", lambda _: None)
+    accumulate(plain := streamed(tiny(family)), samples())
+    assert not fused_norms(plain)
+    assert worst_error(gradients(fused), gradients(plain), 14 * LAYERS) == 0
+
+
 def test_norms_learn_once_base_weights_are_trained(tiny, tmp_path):
     model = streamed(tiny("llama"), spec=MasterSpec())
     assert len(fused_norms(model)) == 2 * LAYERS
@@ -80,7 +93,7 @@ def test_the_fused_rotation_has_the_stock_gradient_for_any_tables():
     results = []
     for rotated in (apply_rotary_pos_emb(q, k, cos, sin), fused_rotary._apply(None, q, k, cos, sin)):
         results.append([*rotated, *torch.autograd.grad(sum(each.sin().sum() for each in rotated), (q, k))])
-    torch.testing.assert_close(*results)
+    torch.testing.assert_close(*results, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(
