@@ -1,8 +1,8 @@
 """Keeps Dynamo, the tracer behind `torch.compile`, from being imported by a process that compiles nothing.
 
 transformers and torch's optimizers import `torch._dynamo` only to mark functions for it, and autograd imports its
-symbolic shapes, and with them SymPy, only to compare two plain sizes. PEFT and the Hub's client import DTensor only to ask
-whether a tensor is one. Together those imports take as long as torch's own, and 70 MiB.
+symbolic shapes, and with them SymPy, only to compare two plain sizes. PEFT and the Hub's client import DTensor only to
+ask whether a tensor is one. Together those imports take as long as torch's own, and 70 MiB.
 
 Stubs take their places, which offer just that much. Any other use of a stub imports the real modules, so a library
 that does need them only starts more slowly.

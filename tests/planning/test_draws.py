@@ -58,10 +58,10 @@ def test_a_very_long_run_is_planned_for_the_worst_case(planner, monkeypatch):
     assert (work.update_tokens, work.longest) == (79 + 78 + 77, 79)
 
 
-def test_the_length_limit_does_not_depend_on_what_is_drawn(planner):
-    brief = replace(planner(seq_len=None, steps=1, batch=1), whole_lengths=np.arange(20, 80))
+def test_a_length_limit_must_suit_every_example_so_that_the_run_can_be_continued(planner):
+    brief = planner(steps=1, batch=1, memory_gib=1)
     fitter = brief.fitter()
-    tight = replace(brief, settings=replace(brief.settings, memory_gib=0.01))
-    tight = replace(tight, target=replace(CPU, library_bytes=tight.budget - fitter.peak(fitter.leanest())))
+    tight = replace(brief, target=replace(CPU, library_bytes=brief.budget - fitter.peak(fitter.leanest())))
     assert fitter.work.longest < 79
-    assert tight.limit_for_examples() == replace(tight, draws=None).limit_for_examples()
+    assert tight.plan().fits
+    assert not tight._fits_with(fitter.settings, {"seq_len": 79})

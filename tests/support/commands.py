@@ -79,8 +79,8 @@ def write_jsonl(path, rows):
     return path
 
 
-def assume_speed_tested():
+def assume_speed_tested(**changes):
     """Record typical rates, which spares a test the seconds that the real speed test takes."""
     rates = {name: rate for name, rate in asdict(TYPICAL["cpu"]).items() if name not in ("source", "correction")}
     for device in ("auto", "cpu"):
-        record_rates(find_target(device).name, rates)
+        record_rates(find_target(device).name, rates | changes)
