@@ -10,6 +10,8 @@ from trickletune.engine.planning.workload import Workload, in_int8
 
 WORTHWHILE_GAIN = 1.3
 """The least by which the speed test's products must be faster in int8."""
+MOST_CHECKED_TOKENS = 768
+"""How much of its first update a run uses to compare the gradient in int8 with the exact one."""
 _WORTHWHILE_UPDATE_GAIN = 1.05  # in a very small model, quantising the activations costs what the products gain
 
 

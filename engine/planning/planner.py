@@ -25,6 +25,7 @@ from trickletune.engine.planning.adapters import describe_adapter
 from trickletune.engine.planning.arithmetic import require_integer_products, with_fastest_arithmetic
 from trickletune.engine.planning.defaults import ExampleCounts, with_defaults
 from trickletune.engine.planning.draws import Draws, worst_case
+from trickletune.engine.planning.duration import TIME_RANGES, run_seconds
 from trickletune.engine.planning.fitting import Fitter, soft_limit
 from trickletune.engine.planning.generation import GenerationFitter, mean_shared_prefix
 from trickletune.engine.planning.layout import Layout
@@ -48,10 +49,6 @@ from trickletune.engine.spec import RunSpec
 from trickletune.engine.units import GIB, duration_text
 
 _SAMPLES_INSPECTED = 32
-# The lowest and the highest multiple of the estimated time that a run may take, by where the rates came from.
-_TIME_RANGES = {"data sheet": (0.7, 1.8), "speed test": (0.8, 1.25), "earlier runs": (0.85, 1.2)}
-_EVALUATION_TIME_FACTOR = 1.1
-_START_UP_S = 15
 _UNIFORM_LENGTH_TOLERANCE = 0.02  # lengths count as uniform if no more than this share of the examples are shorter
 _MAX_PREFIX_SHARE = 0.95  # of the mean length
 _SHORTEST_LENGTH_LIMIT = 8  # that the settings accept
@@ -223,18 +220,7 @@ class Planner:
         peak = peaks[highest_phase]
 
         kind = kind_of_work(work.phases[0], settings.method, work.quantised_by_ggml, work.int8)
-        tokens_per_s = seconds = None
-        if target.rates and fits:
-            assert work.typical and settings.batch
-            correction = target.rates.correction_for(kind)
-            if isinstance(fitter, GenerationFitter):
-                job_s, (low, high) = correction * fitter.seconds_at(layout, target.rates), _TIME_RANGES["speed test"]
-                tokens_per_s, seconds = work.examples * work.reply_tokens / job_s, (low * job_s, high * job_s)
-            else:
-                update_s = correction * update_seconds(work, layout, target, target.rates) * target.processes_per_device
-                update_s *= slowdown(target, settings.keep_usable)
-                tokens_per_s = min(settings.batch, work.examples) * work.typical.length / update_s
-                seconds = self._run_seconds(settings, update_s)
+        tokens_per_s, seconds = self._forecast(fitter, layout, kind) if fits else (None, None)
 
         remedies = []
         if fits:
@@ -391,16 +377,25 @@ class Planner:
         steps = min(filter(None, [settings.steps, by_tokens]), default=None)
         return total_updates(training, settings.batch, settings.epochs, steps)
 
-    def _run_seconds(self, settings: Settings, update_s: float) -> tuple[float, float] | None:
-        """Return the shortest and the longest time that the whole run is likely to take."""
-        if self.lengths is None or self.target.rates is None:
-            return None
-        seconds = (self._updates(settings) or 0) * update_s
-        if settings.holdout or (self.counts and self.counts.tested):
-            seconds *= _EVALUATION_TIME_FACTOR
-        limit_s = (settings.minutes or math.inf) * 60
-        low, high = (_START_UP_S + min(limit_s, seconds * factor) for factor in _TIME_RANGES[self.target.rates.source])
-        return low, high
+    def _forecast(self, fitter: Fitter, layout: Layout, kind: str) -> tuple[float | None, tuple[float, float] | None]:
+        """Return the tokens a second and the range of the whole time, as far as the rates and the data are known."""
+        settings, work, target, rates = fitter.settings, fitter.work, self.target, self.target.rates
+        if rates is None:
+            return None, None
+        if isinstance(fitter, GenerationFitter):
+            job_s, (low, high) = (
+                rates.correction_for(kind) * fitter.seconds_at(layout, rates),
+                TIME_RANGES["speed test"],
+            )
+            return work.examples * work.reply_tokens / job_s, (low * job_s, high * job_s)
+        assert work.typical and settings.batch
+        update_s = rates.correction_for(kind) * update_seconds(work, layout, target, rates)
+        update_s *= target.processes_per_device * slowdown(target, settings.keep_usable)
+        tokens_per_s = min(settings.batch, work.examples) * work.typical.length / update_s
+        if self.lengths is None:
+            return tokens_per_s, None
+        evaluates = bool(settings.holdout or (self.counts and self.counts.tested))
+        return tokens_per_s, run_seconds(settings, work, rates, update_s, self._updates(settings) or 0, evaluates)
 
     def _lengths_note(self, settings: Settings) -> str:
         """Say what length the estimate assumes or, once the examples are known, how many of them are cut."""

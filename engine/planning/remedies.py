@@ -56,6 +56,8 @@ def _leaner_values(settings: Settings, work: Workload) -> dict[str, list[Any]]:
     options: dict[str, list[Any]] = {}
     if settings.window.isdecimal():
         options["window"] = ["auto"]
+    if work.int8:
+        options["dtype"] = ["auto"]
     if settings.training_method.trains_in_stages:
         options["elevator_blocks"] = list(range(min(8, settings.elevator_blocks - 1), 0, -1))
     options["method"] = [method.name for method in settings.training_method.leaner]

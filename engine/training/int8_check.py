@@ -17,13 +17,13 @@ from trickletune.engine.data.packing import Sample
 from trickletune.engine.events import Note
 from trickletune.engine.hardware.integer_kernels import integer_kernel
 from trickletune.engine.observer import Observer, phase
+from trickletune.engine.planning.arithmetic import MOST_CHECKED_TOKENS
 from trickletune.engine.streaming.model import StreamedModel
 from trickletune.engine.training.checkpoints import Int8Choice
 from trickletune.engine.training.replica import Replica
 
 LEAST_COSINE = 0.98
 _EXACT_SHARES = (1 / 16, 1 / 4, 1 / 2)  # of the layers, in the order that they are tried
-_MOST_TOKENS = 768  # the check takes about as long as training on three times as many
 _LOSS_SCALE = 2.0**6  # keeps fp16 gradients from underflowing
 
 
@@ -47,7 +47,7 @@ def start_int8(
     if earlier:
         return earlier
     phase(observer, "check", "Checking the faster arithmetic against the exact one")
-    within_limit = sum(tokens <= _MOST_TOKENS for tokens in accumulate(map(len, samples)))
+    within_limit = sum(tokens <= MOST_CHECKED_TOKENS for tokens in accumulate(map(len, samples)))
     exact_layers, cosine = choose_exact_layers(replica, samples[: max(1, within_limit)])
     observer.emit(Note(message=_verdict(exact_layers, cosine, model.layout.dtype)))
     return Int8Choice(model.layout.dtype, exact_layers)

@@ -12,6 +12,8 @@ pytestmark = pytest.mark.gpu
 
 def test_the_speed_test_measures_every_rate(target, tmp_path):
     rates = measure_rates(target.device, target.fast_dtype, str(tmp_path))
+    if not target.traits.has_integer_products:
+        assert rates.pop("int8_gain") is None
     assert min(*rates.pop("flop").values(), *rates.values()) > 0
 
 

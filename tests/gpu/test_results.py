@@ -34,6 +34,7 @@ from tests.support.models import (
     check_base_weights_against_stock,
     gradients,
     next_logits,
+    replica,
     samples,
     streamed,
     worst_error,
@@ -67,6 +68,19 @@ def test_a_llama_in_every_gguf_type(tmp_path, device, dtype):
     for model in (on_cpu, on_gpu):
         accumulate(model, samples())
     assert worst_error(gradients(on_gpu), gradients(on_cpu), 28) <= TOLERANCE[dtype]
+
+
+@pytest.mark.parametrize("dtype", TOLERANCE, indirect=True)
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_the_gradients_in_int8(tiny, device, family, dtype):
+    if not device.traits.has_integer_products:
+        pytest.skip("it has no products in int8")
+    on_cpu, on_gpu = streamed(tiny(family)), streamed(tiny(family), device, dtype=dtype, resident=1, micro_tokens=9)
+    accumulate(on_cpu, samples())
+    worker = replica(on_gpu)
+    worker.use_int8(())
+    worker.accumulate(samples(), "", 1.0)
+    assert 0.01 < worst_error(gradients(on_gpu), gradients(on_cpu), 2 * ADAPTED[family]) <= 0.2
 
 
 @pytest.mark.parametrize("family", UNUSUAL)

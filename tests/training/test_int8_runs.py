@@ -18,10 +18,14 @@ from trickletune.engine.streaming.adapter import AdapterSpec
 from trickletune.engine.streaming.devices import Device
 from trickletune.engine.streaming.model import StreamedModel
 from trickletune.engine.training import int8_check
+from trickletune.engine.training.replica import Replica
 from trickletune.engine.units import GIB
 from trickletune.engine.weights.int8 import Int8Matrix
+from trickletune.engine.workers.measuring import measure
 
 from tests.support.commands import events, trickletune
+from tests.support.exports import save_chat_model
+from tests.support.ggufs import gguf_contents, in_types, write_gguf
 from tests.support.observer import Recorder, trainer
 from tests.support.outliers import with_outlier
 
@@ -128,7 +132,7 @@ def test_fastest_is_int8_only_where_that_gains_and_needs_no_larger_copy(values, 
 
 def test_fastest_stays_exact_where_only_that_fits():
     least = plan(dtype="auto", memory_gib=0.01).peak_gib + 0.001
-    assert not plan(dtype="int8", memory_gib=least).fits
+    assert {"dtype": "auto"} in plan(dtype="int8", memory_gib=least).remedies
     assert (plan(memory_gib=least).fits, plan(memory_gib=least).settings.dtype) == (True, "auto")
 
 
@@ -137,6 +141,36 @@ def test_the_plan_names_the_copy_and_keeps_its_own_speed_correction():
     assert "Faster arithmetic (int8) keeps a 3.2 GiB copy of the model on the disk." in integer.notes
     assert (integer.kind_of_work, exact.kind_of_work) == ("train int8", "train lora")
     assert 1.4 < integer.tokens_per_s / exact.tokens_per_s < 2
+
+
+def test_the_time_includes_the_check():
+    integer, exact = (plan(dtype=dtype, steps=1, batch=2, holdout=0) for dtype in ("int8", "auto"))
+    assert integer.tokens_per_s > exact.tokens_per_s
+    assert integer.seconds > exact.seconds
+
+
+def test_a_gguf_has_a_speed_correction_of_its_own_and_int8_only_when_asked(tmp_path):
+    folder = save_chat_model(tmp_path / "folder", hidden_size=1024, intermediate_size=2048, num_hidden_layers=2)
+    metadata, tensors = gguf_contents(folder)
+    model = str(write_gguf(tmp_path / "model.gguf", metadata, in_types(tensors, ["Q8_0"])))
+    kinds = [plan(model=model, seq_len=64, dtype=dtype).kind_of_work for dtype in ("fastest", "int8")]
+    assert kinds == ["train lora gguf", "train int8"]
+    assert plan(model=str(folder), seq_len=64).kind_of_work == "train int8"
+
+
+def test_measuring_measures_int8(chat_model, questions, monkeypatch):
+    monkeypatch.setattr("trickletune.engine.hardware.imports.prepare_for_torch", lambda: None)
+    monkeypatch.setattr("trickletune.engine.hardware.heap.reuse_freed", lambda reuse: None)
+    used, real = {}, Replica.accumulate
+
+    def accumulate(self, samples, key, scale):
+        metrics = real(self, samples, key, scale)
+        used[key] = self.model.int8 is not None
+        return metrics
+
+    monkeypatch.setattr(Replica, "accumulate", accumulate)
+    assert measure(lambda latest: None, Settings(model=str(chat_model), data=str(questions), dtype="int8")).tokens_per_s
+    assert used["measuring"]
 
 
 @pytest.mark.parametrize(

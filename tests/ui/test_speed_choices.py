@@ -7,6 +7,7 @@ from trickletune.engine.runs.folder import past_runs
 
 from tests.support.browser import click, new_project, open_page, open_tab, project_page, reload, running_app, setting
 from tests.support.commands import assume_speed_tested
+from tests.support.exports import save_chat_model
 from tests.support.ggufs import save_gguf
 from tests.support.slow_tier import PRODUCT, READERS
 from tests.support.waiting import wait_until
@@ -43,9 +44,9 @@ def test_the_box_is_ticked_where_int8_gains_and_stays_as_the_user_leaves_it():
         assert project_named("Made here").settings.dtype == "fastest"
 
 
-def test_a_gguf_trains_in_int8_once_the_user_ticks_the_box(chat_model, questions, tmp_path):
+def test_a_gguf_trains_in_int8_once_the_user_ticks_the_box(questions, tmp_path):
     assume_speed_tested(int8_gain=2.0)
-    save_gguf(tmp_path / "model.gguf", chat_model)
+    save_gguf(tmp_path / "model.gguf", save_chat_model(tmp_path / "folder"))
     query = project_page("train", tmp_path / "model.gguf", questions, dtype="fastest", steps=2)
     with running_app(speed_tested=False) as (address, _), open_page(address + query) as page:
         expect(page.locator("#faster-arithmetic")).to_contain_text("of disk space for a copy of the model")

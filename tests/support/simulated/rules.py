@@ -83,6 +83,14 @@ def check_matmul(name, inputs, written):
         raise RuntimeError(f"{name} into a strided tensor fails on macOS 14 and 15.")
 
 
+def check_integer_matmul(left, right):
+    """Raise for the sizes that torch refuses on CUDA, and for the layouts that not every GPU's cuBLAS takes."""
+    if len(left) <= 16 or any(size % 8 for size in right.shape):
+        raise RuntimeError("_int_mm needs more than 16 rows, and other sizes that are multiples of 8.")
+    if not (left.is_contiguous() and right.T.is_contiguous()):
+        raise RuntimeError("CUDA error: CUBLAS_STATUS_NOT_SUPPORTED when calling cublasLtMatmul")
+
+
 def note_graph(name, tensors):
     if gpu.profile.build == "mps" and name not in _WITHOUT_GRAPH:
         gpu.graphs.add((name, *((tuple(tensor.shape), tensor.dtype) for tensor in tensors)))

@@ -76,6 +76,9 @@ def run(operator, *args, **kwargs):
     if name in rules.MATMULS:
         rules.check_matmul(name, args, written)
         result = _matmul(name, held_args, held_kwargs)
+    elif name == "_int_mm":
+        rules.check_integer_matmul(*args)
+        result = _integer_matmul(*held_args)
     else:
         result = operator(*held_args, **held_kwargs)
         gpu.busy_s += sum(tensor.nbytes for tensor in on_gpu) / _BYTES_PER_S
@@ -145,6 +148,15 @@ def _matmul(name, args, kwargs):
     if gpu.profile.fault == "wrong products":
         result[..., 0] = 0
     return result if out is None else out.copy_(result)
+
+
+def _integer_matmul(left, right):
+    """Multiply at twice the speed of the fastest 16-bit format. A CPU may have only a slow loop for int8 itself."""
+    flop = 2 * left.numel() * right.shape[-1]
+    gpu.busy_s += flop / _FP32_FLOP_PER_S / (2 * max(gpu.profile.speeds.values()))
+    if flop > _LARGEST_COMPUTED_FLOP:
+        return torch.zeros(len(left), right.shape[-1], dtype=torch.int32)
+    return (left.double() @ right.double()).int()
 
 
 class FusedAttention(torch.autograd.Function):
