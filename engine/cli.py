@@ -211,6 +211,8 @@ def _check(arguments: argparse.Namespace) -> int:
 def _stock_plan(values: dict[str, Any], stock_only: dict[str, Any]) -> StockPlan:
     """Estimate the memory of plain transformers + PEFT, against the limit or else the GPU with most free memory."""
     shared = {name: values[name] for name in rules_of(Stack) if values.get(name) not in (None, "auto")}
+    if shared.get("dtype") in ("int8", "fastest"):  # a project may have these, and a plain loop has neither
+        del shared["dtype"]
     stack = Stack(**shared, **stock_only)
     settings = Settings.from_json({name: value for name, value in values.items() if name != "method"})
     other = described_target(settings.computer)

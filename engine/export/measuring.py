@@ -92,7 +92,8 @@ class _Scorer:
 
     def _planner(self, model: Path, settings: Settings, tuned_weights: Path | None) -> Planner:
         settings = replace(settings, seq_len=Summary.open(self._origin.run.data_folder).limit)
-        return Planner(settings, load_shape(str(model)), self._target, self._store.lengths, checkpoint=tuned_weights)
+        scored = self._store.lengths[np.append(self._held_out, self._taught)]
+        return Planner(settings, load_shape(str(model)), self._target, scored, checkpoint=tuned_weights)
 
     def _loss(self, title: str, model: Path, settings: Settings, indices: Indices, tuned: Path | None = None) -> float:
         self._meter.begin(f"Measuring the loss of {title}")

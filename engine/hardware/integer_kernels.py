@@ -9,11 +9,12 @@ precision than 7 bits on either side would, because two neighbouring weights are
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
+from timeit import timeit
 
 import torch
 from torch import Tensor
 from trickletune.engine.hardware.devices import traits_of
-from trickletune.engine.hardware.kernels import median_seconds, one_thread
+from trickletune.engine.hardware.kernels import one_thread
 
 LARGEST_ACTIVATION = 100
 """Made unsigned, an activation is at most twice this."""
@@ -21,6 +22,7 @@ LARGEST_WEIGHT, LARGEST_WEIGHT_PAIR = 127, (2**15 - 1) // (2 * LARGEST_ACTIVATIO
 """The pairs are the weights at 2i and 2i + 1 along the inner dimension, and the limit is on their sum."""
 _CUBLAS_TOKEN_STEP = 32  # cuBLAS refuses 16 tokens or fewer
 _PROBE_TOKENS, _PROBE_WIDTH = 64, 384
+_PROBE_TURNS = 5
 _MOST_SLOWDOWN = 4  # against fp32; a kernel that is slower than this is only a loop that stands in for one
 
 
@@ -101,16 +103,17 @@ def is_exact(kernel: IntegerKernel, device: str) -> bool:
 def integer_kernel(device: str) -> IntegerKernel | None:
     """Return the device's fastest exact kernel, or None if it has none that is of any use.
 
-    All exact kernels give the same bits, so the timing here cannot change a run's result.
+    All exact kernels give the same bits, so the choice between them cannot change a run's result.
     """
     if traits_of(device).is_gpu:
         return CUBLAS if traits_of(device).has_integer_products and is_exact(CUBLAS, device) else None
 
-    def seconds(kernel: IntegerKernel) -> float:
-        return median_seconds(partial(kernel.product, *_operands(device)), device, 0.003)
-
-    with one_thread():
-        x, weight, _ = (operand.float() for operand in _operands(device))
-        limit = _MOST_SLOWDOWN * median_seconds(lambda: x @ weight, device, 0.003)
-        times = {kernel: seconds(kernel) for kernel in (ONEDNN, INT_MM) if is_exact(kernel, device)}
-    return min((kernel for kernel in times if times[kernel] < limit), key=lambda kernel: times[kernel], default=None)
+    operands = _operands(device)
+    x, weight, _ = (operand.float() for operand in operands)
+    works: dict[IntegerKernel | None, Callable[[], Tensor]] = {None: lambda: x @ weight}
+    works |= {kernel: partial(kernel.product, *operands) for kernel in (ONEDNN, INT_MM) if is_exact(kernel, device)}
+    with one_thread():  # the best of several turns, which a busy moment cannot change
+        turns = [{kernel: timeit(work, number=1) for kernel, work in works.items()} for _ in range(_PROBE_TURNS)]
+    seconds = {kernel: min(turn[kernel] for turn in turns) for kernel in works}
+    seconds[None] *= _MOST_SLOWDOWN
+    return min(seconds, key=lambda kernel: seconds[kernel])

@@ -390,7 +390,7 @@ class Planner:
             return work.examples * work.reply_tokens / job_s, (low * job_s, high * job_s)
         assert work.typical and settings.batch
         update_s = rates.correction_for(kind) * update_seconds(work, layout, target, rates)
-        update_s *= target.processes_per_device * slowdown(target, settings.keep_usable)
+        update_s *= target.processes_per_device * slowdown(target, settings)
         tokens_per_s = min(settings.batch, work.examples) * work.typical.length / update_s
         if self.lengths is None:
             return tokens_per_s, None

@@ -32,7 +32,7 @@ class Baseline:
     """The place in the cache for the untrained model's held-out metrics."""
 
     def __init__(self, model: StreamedModel, spec: RunSpec, checksums: object) -> None:
-        """`checksums`, which is JSON, identifies the content of the model's files and of the examples."""
+        """`checksums`, which is JSON, identifies the content of the model's files, the examples and their split."""
         self._key: list[object] | None = None
         if not (spec.adapter or spec.trained_weights) and (conditions := conditions_of(model.device)):
             settings = {key: value for key, value in spec.settings.to_json().items() if key not in _IRRELEVANT_SETTINGS}

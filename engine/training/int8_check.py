@@ -21,6 +21,7 @@ from trickletune.engine.planning.arithmetic import MOST_CHECKED_TOKENS
 from trickletune.engine.streaming.model import StreamedModel
 from trickletune.engine.training.checkpoints import Int8Choice
 from trickletune.engine.training.replica import Replica
+from trickletune.engine.weights.int8_copy import discard_if_damaged
 
 LEAST_COSINE = 0.98
 _EXACT_SHARES = (1 / 16, 1 / 4, 1 / 2)  # of the layers, in the order that they are tried
@@ -43,7 +44,14 @@ def start_int8(
         message = f"This computer has no fast and exact products in int8, so the run computes in {model.layout.dtype}."
         observer.emit(Note(message=message))
         return earlier or Int8Choice(model.layout.dtype, None)
-    replica.use_int8((), phase(observer, "convert", "Copying the model for faster arithmetic (once for each model)"))
+    if replica.int8_folder.exists():
+        discard_if_damaged(
+            replica.int8_folder, phase(observer, "fingerprint", "Checking the copy for faster arithmetic")
+        )
+    if not replica.int8_folder.exists():
+        replica.use_int8(
+            (), phase(observer, "convert", "Copying the model for faster arithmetic (once for each model)")
+        )
     if earlier:
         return earlier
     phase(observer, "check", "Checking the faster arithmetic against the exact one")

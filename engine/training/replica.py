@@ -45,6 +45,10 @@ class Replica:
     def model(self) -> StreamedModel:
         return self.backbone.model
 
+    @property
+    def int8_folder(self) -> Path:
+        return int8_folder(self.model.meta_model.source, self.spec.settings, self.model.layout.dtype)
+
     def use_int8(self, exact_layers: Collection[str] | None, on_progress: Progress = no_progress) -> None:
         """Compute gradients in int8, apart from these layers, or with None in floating point."""
         self._int8 = None
@@ -60,8 +64,7 @@ class Replica:
             model.use_int8(None)
             convert(source, into, smoothing_factors(model), on_progress)
 
-        folder = int8_folder(source, self.spec.settings, model.layout.dtype)
-        return open_copy(build_once(folder, build), model.device.torch)
+        return open_copy(build_once(self.int8_folder, build), model.device.torch)
 
     def accumulate(self, samples: Sequence[Sample], dropout_key: str, loss_scale: float) -> Totals:
         """Add `loss_scale` times the update's gradient to the parameters' gradients. Return its `loss` and metrics."""

@@ -1,5 +1,6 @@
 """Converts a model's frozen matrices, once, into the working copy that a run in int8 streams."""
 
+import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,7 +8,8 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 from torch import Tensor
-from trickletune.engine.files import require_space
+from trickletune.engine.cache import cache_lock
+from trickletune.engine.files import delete_folder, file_digests, require_space, write_json
 from trickletune.engine.tasks import Progress, no_progress
 from trickletune.engine.weights.checkpoint import Span, read_header
 from trickletune.engine.weights.int8 import Int8Matrix, quantise_tile
@@ -19,6 +21,7 @@ from trickletune.engine.weights.source import ModelSource
 from trickletune.engine.weights.writer import TensorWriter
 
 _FILE, _SMOOTHING_FILE = "int8.safetensors", "smoothing.safetensors"
+_CHECKSUMS_FILE = "checksums.json"
 _HEAD_CENTRE = "centre of the head"
 _ROWS_FOR_CENTRE = 256
 
@@ -110,3 +113,19 @@ def convert(
             writer.add_pieces(layer_name(location), torch.uint8, (size,), tiles(location))
         writer.finish()
     save_file(smoothing, folder / _SMOOTHING_FILE)
+    write_json(folder / _CHECKSUMS_FILE, _checksums(folder, no_progress))
+
+
+def discard_if_damaged(folder: Path, on_progress: Progress = no_progress) -> None:
+    """Delete a copy in which any byte has changed, so that it is made again. Nothing else would notice the damage."""
+    with cache_lock(folder):
+        try:
+            is_intact = json.loads((folder / _CHECKSUMS_FILE).read_bytes()) == _checksums(folder, on_progress)
+        except (FileNotFoundError, ValueError):
+            is_intact = False
+        if not is_intact:
+            delete_folder(folder)
+
+
+def _checksums(folder: Path, on_progress: Progress) -> dict[str, str]:
+    return file_digests({name: folder / name for name in (_FILE, _SMOOTHING_FILE)}, on_progress)

@@ -10,7 +10,7 @@ from trickletune.engine.events import Note, Planned
 from trickletune.engine.hardware.sharing import share_computer
 from trickletune.engine.observer import Observer
 from trickletune.engine.planning.planner import Planner
-from trickletune.engine.runs.examples import examples_checksum
+from trickletune.engine.runs.examples import held_out_identity
 from trickletune.engine.runs.fingerprint import model_checksums
 from trickletune.engine.runs.folder import Run
 from trickletune.engine.runs.resuming import resumed_note
@@ -32,7 +32,7 @@ def open_and_train(run: Run, planner: Planner, folder: Path, observer: Observer,
         fields = {key: value for key, value in asdict(plan).items() if key not in unrecorded}
         observer.emit(Planned(**fields, memory_limit=plan.settings.memory_gib))
         store, began = TokenStore(run.data_folder), _began(run)
-        checksums = [model_checksums(run), examples_checksum(run)]
+        checksums = [model_checksums(run), held_out_identity(run)]
         baseline = Baseline(model, spec, checksums) if all(checksums) and not group else None
         Trainer(model, spec, store, run.folder, observer, state, autotuner, group, began, baseline).train()
     return opened

@@ -28,7 +28,7 @@ from trickletune.engine.runs.folder import Run
 from trickletune.engine.runs.history import record_history
 from trickletune.engine.runs.repair import check_starting_point
 from trickletune.engine.runs.result import choose_earlier_result
-from trickletune.engine.training.checkpoints import State
+from trickletune.engine.training.checkpoints import Int8Choice, State
 from trickletune.engine.workers.calibration import calibrate
 from trickletune.engine.workers.faults import explain
 from wakepy import keep
@@ -109,7 +109,7 @@ def _train(run: Run, observer: RunObserver) -> events.Ending:
                 observer.emit(events.Note(message=note))
         record_history(run)
     checkpoint = checkpoints.folder(state.step) if state.step else None
-    planner = _with_earlier_float_format(_planner(run, observer, checkpoint), state)
+    planner = _planner(run, observer, checkpoint, state.int8)
     with exclusive_device(planner.target.device):
         try:
             folder = model_folder(run, phase(observer, "download", "Getting the model"))
@@ -154,7 +154,7 @@ def _write_result(run: Run, observer: RunObserver) -> int | None:
     return earlier
 
 
-def _planner(run: Run, observer: RunObserver, checkpoint: Path | None) -> Planner:
+def _planner(run: Run, observer: RunObserver, checkpoint: Path | None, int8: Int8Choice | None) -> Planner:
     """Return a planner for the run's own copy of the examples, which is made the first time and verified afterwards."""
     if not examples.has_had_examples(run):
         planner, store, summary = exact_planner(run.settings, phase(observer, "data", "Reading your examples"))
@@ -170,6 +170,7 @@ def _planner(run: Run, observer: RunObserver, checkpoint: Path | None) -> Planne
     store = TokenStore(run.data_folder)
     planner = planner_for_store(run.settings, store, Summary.open(run.data_folder), earlier_model_folder(run))
     planner = _widen_if_unsupported(replace(planner, checkpoint=checkpoint), run, observer)
+    planner = _as_int8_began(planner, int8, observer)
     preflight(planner, store, run.folder, len(run.checkpoints.steps()))
     return replace(planner, earlier_pass_size=_earlier_pass_size(run)) if checkpoint else planner
 
@@ -186,11 +187,18 @@ def _widen_if_unsupported(planner: Planner, run: Run, observer: RunObserver) -> 
     return replace(planner, settings=replace(planner.settings, dtype="fp32"))
 
 
-def _with_earlier_float_format(planner: Planner, state: State) -> Planner:
-    """Have a run in int8 keep its activations' number format, if this device has it."""
-    if state.int8 is None or not planner.target.supports(state.int8.float_dtype):
+def _as_int8_began(planner: Planner, choice: Int8Choice | None, observer: RunObserver) -> Planner:
+    """Have a run in int8 keep its floating-point format, or say what it goes on with on a device that lacks either."""
+    if choice is None or planner.settings.dtype != "int8":
         return planner
-    return replace(planner, target=replace(planner.target, fast_dtype=state.int8.float_dtype))
+    target, dtype = planner.target, choice.float_dtype
+    if not target.supports(dtype):
+        observer.emit(events.Note(message=f"The run began in {dtype}, which {target.name} lacks, so it uses fp32."))
+        dtype = "fp32"
+    if target.traits.has_integer_products:
+        return replace(planner, target=replace(target, fast_dtype=dtype))
+    observer.emit(events.Note(message=f"{target.name} has no products in int8, so the run goes on in {dtype}."))
+    return replace(planner, settings=replace(planner.settings, dtype=dtype))
 
 
 def _earlier_pass_size(run: Run) -> tuple[int, int] | None:

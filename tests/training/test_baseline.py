@@ -2,7 +2,12 @@
 
 import shutil
 
+from trickletune.engine.runs.examples import held_out_identity
+from trickletune.engine.runs.folder import Run
+
+from benchmarks import lessons
 from tests.support.commands import EXACT, events, trickletune, write_jsonl
+from tests.support.data import exchange
 from tests.support.models import save_random_model
 
 
@@ -33,3 +38,19 @@ def test_only_a_run_on_the_same_model_and_examples_reuses_the_first_evaluation(c
     save_random_model(model, "llama", eos_token_id=None, initializer_range=0.5)
     other_weights, _ = evaluations("other weights")
     assert len({before[0], other_examples[0], other_weights[0]}) == 3
+
+
+def test_a_run_with_another_split_of_the_same_examples_is_evaluated_anew(chat_model, tmp_path):
+    """A default `holdout` spares the facts, and the same share given by hand does not."""
+    rows = [{"question": f"Say something kind, in way {number}.", "answer": "You do well."} for number in range(70)]
+    data = write_jsonl(tmp_path / "rows.jsonl", rows + [exchange(*pair) for pair in lessons.facts(20).taught])
+
+    def first_evaluation(name, *flags):
+        usual = ("--model", chat_model, "--data", data, "--steps=90", "--batch=1", "--eval-every=90", *EXACT)
+        trickletune("train", *usual, "--out", tmp_path / name, *flags)
+        return Run(tmp_path / name), events(tmp_path / name, "eval")[0]["loss"]
+
+    default, default_loss = first_evaluation("default")
+    by_hand, loss = first_evaluation("by hand", "--holdout", default.settings.holdout)
+    assert held_out_identity(default) != held_out_identity(by_hand)
+    assert loss != default_loss

@@ -18,10 +18,12 @@ from trickletune.engine.streaming.adapter import AdapterSpec
 from trickletune.engine.streaming.devices import Device
 from trickletune.engine.streaming.model import StreamedModel
 from trickletune.engine.training import int8_check
+from trickletune.engine.training.checkpoints import Int8Choice
 from trickletune.engine.training.replica import Replica
 from trickletune.engine.units import GIB
 from trickletune.engine.weights.int8 import Int8Matrix
 from trickletune.engine.workers.measuring import measure
+from trickletune.engine.workers.training import _as_int8_began
 
 from tests.support.commands import events, trickletune
 from tests.support.exports import save_chat_model
@@ -76,7 +78,8 @@ def test_a_device_without_a_kernel_trains_exactly_and_makes_no_copy(tiny, tmp_pa
     assert not (tmp_path / "home" / "int8").exists()
 
 
-def test_a_resumed_run_keeps_its_layers_and_ends_with_the_same_bytes(chat_model, questions, tmp_path):
+@pytest.mark.parametrize("damage", ["deleted", "one file deleted", "zeroed"])
+def test_a_resumed_run_keeps_its_layers_and_ends_with_the_same_bytes(chat_model, questions, tmp_path, damage):
     model, run = with_outlier(chat_model, tmp_path / "model", [1]), tmp_path / "run"
     common = "--model", model, "--data", questions, "--dtype", "int8", "--steps", 4, "--batch", 2, "--save-every", 2
     trickletune("train", *common, "--eval-every", 2, "--dropout", 0.1, "--out", run)
@@ -84,8 +87,15 @@ def test_a_resumed_run_keeps_its_layers_and_ends_with_the_same_bytes(chat_model,
     choice = json.loads((run / "checkpoints" / "step-00000002" / "state.json").read_text())["state"]["int8"]
     assert (Run(run).settings.dtype, sorted(choice["exact_layers"])) == ("int8", SENSITIVE)
 
-    for lost in (run / "checkpoints" / "step-00000004", run / "adapter", tmp_path / "home" / "int8"):
+    for lost in (run / "checkpoints" / "step-00000004", run / "adapter"):
         shutil.rmtree(lost)
+    (copy,) = (tmp_path / "home" / "int8").glob("*/int8.safetensors")
+    if damage == "deleted":
+        shutil.rmtree(copy.parent)
+    elif damage == "one file deleted":
+        copy.unlink()
+    else:
+        copy.write_bytes(copy.read_bytes()[:-20_000] + bytes(20_000))
     trickletune("resume", run)
     assert (run / "adapter" / "adapter_model.safetensors").read_bytes() == unbroken
     assert sum("passed its check" in note["message"] for note in events(run, "note")) == 1
@@ -101,6 +111,26 @@ def test_two_processes_both_compute_in_int8(chat_model, questions, tmp_path):
 
     alone, exact = losses("alone", "--dtype", "int8"), losses("exact")
     assert abs(losses("two", "--dtype", "int8", "--processes", 2) - alone) < abs(exact - alone) / 10
+
+
+@pytest.mark.parametrize(
+    ("device", "began_in", "dtypes", "said"),
+    [
+        ("cuda", "fp32", ("int8", "fp32"), ""),
+        ("cuda", "bf16", ("int8", "fp32"), "The run began in bf16, which It lacks"),
+        ("mps", "fp32", ("fp32", "fp32"), "It has no products in int8"),
+    ],
+)
+def test_a_run_goes_on_with_what_another_device_has(tiny, device, began_in, dtypes, said):
+    there, recorder = replace(target(None, device), fast_dtype="fp16"), Recorder()
+    planner = Planner(Settings(model="m", dtype="int8"), load_shape(str(tiny("llama"))), there)
+    plan = _as_int8_began(planner, Int8Choice(began_in, ()), recorder).require_fit()
+    assert (plan.settings.dtype, plan.layout.dtype) == dtypes
+    assert [note[: len(said)] for note in recorder.of("note", "message")] == ([said] if said else [])
+
+
+def test_a_plain_loop_can_be_estimated_for_settings_that_ask_for_the_fastest(chat_model):
+    trickletune("estimate", "--model", chat_model, "--dtype", "fastest", "--stack", "peft")
 
 
 def target(int8_gain, device="cpu"):
