@@ -169,9 +169,9 @@ class FusedAttention(torch.autograd.Function):
         if q.shape[1] != k.shape[1]:
             raise AssertionError("The kernel for older GPUs and for fp32 does not take grouped heads.")
         if isinstance(mask, GpuTensor):
-            if mask.dtype != q.dtype:
+            if mask.dtype not in (torch.bool, q.dtype):
                 raise AssertionError("The kernels take an additive mask only in the queries' number format.")
-            mask = mask.held.float()
+            mask = mask.held if mask.dtype == torch.bool else mask.held.float()
         ctx.save_for_backward(q, k, v)
         ctx.attend = lambda *held: torch.nn.functional.scaled_dot_product_attention(
             *(tensor.float() for tensor in held), mask, **options
