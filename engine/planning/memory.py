@@ -6,7 +6,7 @@ them all. `activations.py` counts the activations, and docs/memory-model.md work
 """
 
 from trickletune.engine.hardware.rates import Phase
-from trickletune.engine.hardware.target import Target
+from trickletune.engine.hardware.target import LIBRARY_BYTES, Target
 from trickletune.engine.planning.activations import Terms, activation_terms, attention_temporaries, total
 from trickletune.engine.planning.generation_memory import (
     cache_terms,
@@ -25,6 +25,7 @@ _HEAP_BYTES_PER_BLOCK = MIB // 2  # for its modules, and for autograd's nodes an
 _HEAP_BYTES_PER_EXPERT = 6 * 1024
 _HEAP_BYTES_PER_EXAMPLE = 128  # for the token store's index, the split and an epoch's order
 KERNEL_CACHE_BYTES = 32 * MIB  # oneDNN compiles kernels for each length, up to a limit that the worker sets
+_SYMPY_BYTES = 42 * MIB  # transformers imports it to load the reference for a self-check of 4-bit weights
 _MPS_GRAPHS = 4000  # a run's length buckets need fewer than this
 _MPS_GRAPH_BYTES = 55 * 1024  # as reported in pyg-team/pytorch_geometric#10689
 _FRAGMENTED_SHARE = 0.04  # of the activations, in a heap that reuses freed memory
@@ -89,6 +90,8 @@ def library_terms(work: Workload, layout: Layout, target: Target) -> Terms:
             "modules": work.shape.layers * _HEAP_BYTES_PER_BLOCK + experts * _HEAP_BYTES_PER_EXPERT,
             "index of the examples": work.examples * _HEAP_BYTES_PER_EXAMPLE,
         }
+        if work.quantised and target.library_bytes >= LIBRARY_BYTES:  # a measured size may include it already
+            terms["SymPy"] = max(0, LIBRARY_BYTES + _SYMPY_BYTES - target.library_bytes)
         if work.buckets.enabled:
             terms["compiled graphs"] = _MPS_GRAPHS * _MPS_GRAPH_BYTES
         elif _compiles_many_kernels(work, layout, target):

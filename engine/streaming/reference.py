@@ -14,7 +14,7 @@ from trickletune.engine.data.packing import Sample
 from trickletune.engine.files import read_json_object, write_json
 from trickletune.engine.streaming.recurrent import recurrent_layers
 from trickletune.engine.weights.checkpoint import SINGLE_FILE
-from trickletune.engine.weights.meta_model import MetaModel, WithoutRandomValues, auto_class
+from trickletune.engine.weights.meta_model import MetaModel, auto_class
 
 # Linear attention keeps about 95% of its state from token to token. At transformers' initial rates it keeps almost
 # none, and then rounding alone can move the reference's own gradients by more than the tolerance.
@@ -50,15 +50,6 @@ def stock_dequantise(packed: torch.Tensor, state: QuantState) -> torch.Tensor:
     return row.view(state.shape)
 
 
-class _RealRotaryFrequencies(WithoutRandomValues):
-    """Computes them on the CPU while a model is built, since arithmetic on meta tensors imports 35 MiB of SymPy."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
-        if func is torch.arange:
-            kwargs = (kwargs or {}) | {"device": "cpu"}
-        return super().__torch_function__(func, types, args, kwargs)
-
-
 def dequantised_model(original: Path, quantised: Path, scratch: Path) -> Any:
     """Return an fp32 model with the weights that bitsandbytes itself reads from a 4-bit copy of `original`."""
     stored, meta_model = load_file(quantised / SINGLE_FILE), MetaModel(original)
@@ -76,10 +67,9 @@ def dequantised_model(original: Path, quantised: Path, scratch: Path) -> Any:
     scratch.mkdir()
     save_file(tensors, scratch / SINGLE_FILE, {"format": "pt"})
     write_json(scratch / "config.json", config)
-    with _RealRotaryFrequencies():
-        return auto_class(meta_model.model.config).from_pretrained(
-            scratch, dtype=torch.float32, attn_implementation="eager"
-        )
+    return auto_class(meta_model.model.config).from_pretrained(
+        scratch, dtype=torch.float32, attn_implementation="eager"
+    )
 
 
 def with_adapter(model: Any, adapter: Path) -> Any:

@@ -66,7 +66,7 @@ def auto_class(config: Any) -> Any:
     return AutoModelForCausalLM if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING else AutoModelForImageTextToText
 
 
-class WithoutRandomValues(TorchFunctionMode):
+class _WithoutRandomValues(TorchFunctionMode):
     """Skips filling meta tensors with random values. They hold none, and torch emulates that slowly, in Python."""
 
     FILLS = (
@@ -88,7 +88,7 @@ def build_empty(config: Any, dtype: torch.dtype, attention: str) -> Any:
     if "text_config" in config.sub_configs:  # some vision towers know only transformers' own kinds of attention
         by_part = {name: "eager" for name in config.sub_configs if getattr(config, name, None)}
         chosen = by_part | {"": attention, "text_config": attention}
-    with init_empty_weights(include_buffers=False), WithoutRandomValues():
+    with init_empty_weights(include_buffers=False), _WithoutRandomValues():
         model = auto_class(config).from_config(config, dtype=dtype, attn_implementation=chosen, trust_remote_code=False)
     return model.eval().requires_grad_(False)
 

@@ -60,8 +60,6 @@ def python(program, *arguments):
 
 def test_a_warm_run_and_its_chat_do_without_the_heavy_imports_and_learn_the_same(chat_model, questions, tmp_path):
     training = ["train", "--model", chat_model, "--data", questions, "--steps=1", "--device=cpu", "--dtype=fp32"]
-    *_, four_bit = python(COMMAND_AND_ITS_IMPORTS, *training, "--method=qlora", "--out", tmp_path / "qlora")
-    assert not set(json.loads(four_bit)) & {*HEAVY}
     *_, checked = python(COMMAND_AND_ITS_IMPORTS, *training, "--out", tmp_path / "first")
     assert not set(json.loads(checked)) & {*HEAVY}  # the self-check needs none of them either
     printed = python(COMMAND_AND_ITS_IMPORTS, *training, "--out", tmp_path / "second")

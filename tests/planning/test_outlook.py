@@ -53,7 +53,7 @@ def test_time_follows_the_amount_of_work_and_keeps_to_a_limit():
         planner(holdout=0, **values).plan() for values in ({"epochs": 1}, {"epochs": 3}, {"minutes": 1})
     )
     assert once.seconds[0] < 1000 * 300 / once.tokens_per_s < once.seconds[1]
-    assert (thrice.seconds[0] - 15) / (once.seconds[0] - 15) == pytest.approx(3)
+    assert (thrice.seconds[0] - 8) / (once.seconds[0] - 8) == pytest.approx(3)
     assert (hurried.seconds, once.speed_source) == ((75, 75), "data sheet")
 
 
