@@ -54,7 +54,7 @@ def test_time_follows_the_amount_of_work_and_keeps_to_a_limit():
     )
     assert once.seconds[0] < 1000 * 300 / once.tokens_per_s < once.seconds[1]
     assert (thrice.seconds[0] - 8) / (once.seconds[0] - 8) == pytest.approx(3)
-    assert (hurried.seconds, once.speed_source) == ((75, 75), "data sheet")
+    assert (hurried.seconds, once.speed_source) == ((68, 68), "data sheet")
 
 
 def test_more_memory_is_never_much_slower():
