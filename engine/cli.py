@@ -51,7 +51,7 @@ from trickletune.engine.hardware.target import find_target
 from trickletune.engine.inference.chat import open_answerer
 from trickletune.engine.planning.catalogue import load_shape
 from trickletune.engine.planning.outlook import outlook
-from trickletune.engine.planning.planner import Plan
+from trickletune.engine.planning.plan import Plan
 from trickletune.engine.planning.stock import Stack, StockPlan, stock_plan
 from trickletune.engine.project_commands import add_project_commands
 from trickletune.engine.projects.project import Project

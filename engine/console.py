@@ -15,7 +15,7 @@ from trickletune.engine.hardware.diagnoses import Diagnosis
 from trickletune.engine.hardware.target import Target, speed_facts
 from trickletune.engine.planning.model_facts import ModelFacts
 from trickletune.engine.planning.outlook import Outlook
-from trickletune.engine.planning.planner import Plan, speed_text
+from trickletune.engine.planning.plan import Plan, speed_text
 from trickletune.engine.planning.stages import blocks_text
 from trickletune.engine.planning.stock import StockPlan
 from trickletune.engine.runs.folder import Run

@@ -16,7 +16,7 @@ from trickletune.engine.generation.options import Sampling
 from trickletune.engine.inference.tasks import answer
 from trickletune.engine.places import damaged_places_warning, exports_folder, home
 from trickletune.engine.planning.estimate import exact_planner, preflight
-from trickletune.engine.planning.planner import Plan
+from trickletune.engine.planning.plan import Plan
 from trickletune.engine.projects.project import Project
 from trickletune.engine.runs.fingerprint import relocate_model
 from trickletune.engine.runs.folder import Run

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from trickletune.engine.api.job import TrainedRun, TrainingJob, new_run, train_in_worker
-from trickletune.engine.planning.planner import Plan
+from trickletune.engine.planning.plan import Plan
 from trickletune.engine.projects import project as stored
 from trickletune.engine.projects.copying import copy_project
 from trickletune.engine.projects.deleting import delete_project

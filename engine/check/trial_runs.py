@@ -19,7 +19,7 @@ from trickletune.engine.hardware.records import known_library_bytes
 from trickletune.engine.hardware.target import Target
 from trickletune.engine.planning.estimate import count_tokens
 from trickletune.engine.planning.footprint import model_bytes
-from trickletune.engine.planning.planner import Plan
+from trickletune.engine.planning.plan import Plan
 from trickletune.engine.runs.folder import Run
 from trickletune.engine.runs.resuming import rewind
 from trickletune.engine.settings import Settings

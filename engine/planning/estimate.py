@@ -26,7 +26,8 @@ from trickletune.engine.planning.footprint import run_bytes
 from trickletune.engine.planning.length_limit import cuts_most, limit_for_nearly_all
 from trickletune.engine.planning.matching import require_matching_adapter
 from trickletune.engine.planning.named_base import with_named_base
-from trickletune.engine.planning.planner import Plan, Planner
+from trickletune.engine.planning.plan import Plan
+from trickletune.engine.planning.planner import Planner
 from trickletune.engine.settings import Settings
 from trickletune.engine.tasks import Progress, no_progress
 from trickletune.engine.weights.finding import fetch_tokenizer, has_tokenizer

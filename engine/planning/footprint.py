@@ -1,7 +1,7 @@
 """Estimates the disk space that a model and a run need."""
 
 from trickletune.engine.data.order import total_updates
-from trickletune.engine.planning.planner import Plan
+from trickletune.engine.planning.plan import Plan
 from trickletune.engine.planning.shapes import NF4_BYTES, ModelShape
 from trickletune.engine.planning.workload import int8_copy_bytes
 from trickletune.engine.settings import CHECKPOINTS_KEPT

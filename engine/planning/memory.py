@@ -6,7 +6,7 @@ them all. `activations.py` counts the activations, and docs/memory-model.md work
 """
 
 from trickletune.engine.hardware.rates import Phase
-from trickletune.engine.hardware.target import LIBRARY_BYTES, Target
+from trickletune.engine.hardware.target import Target
 from trickletune.engine.planning.activations import Terms, activation_terms, attention_temporaries, total
 from trickletune.engine.planning.generation_memory import (
     cache_terms,
@@ -15,7 +15,7 @@ from trickletune.engine.planning.generation_memory import (
     packed_weight_terms,
 )
 from trickletune.engine.planning.layout import BUCKET_BYTES, STAGING_BYTES, Layout
-from trickletune.engine.planning.shapes import DTYPE_BYTES, FP32_BYTES, Block, Family
+from trickletune.engine.planning.shapes import DTYPE_BYTES, FP32_BYTES, Block
 from trickletune.engine.planning.workload import Workload
 from trickletune.engine.units import MIB
 from trickletune.engine.weights import int8_format
@@ -25,7 +25,7 @@ _HEAP_BYTES_PER_BLOCK = MIB // 2  # for its modules, and for autograd's nodes an
 _HEAP_BYTES_PER_EXPERT = 6 * 1024
 _HEAP_BYTES_PER_EXAMPLE = 128  # for the token store's index, the split and an epoch's order
 KERNEL_CACHE_BYTES = 32 * MIB  # oneDNN compiles kernels for each length, up to a limit that the worker sets
-_SYMPY_BYTES = 42 * MIB  # transformers imports it to load the reference for a self-check of 4-bit weights
+FOUR_BIT_CHECK_BYTES = 42 * MIB  # transformers imports SymPy to load the reference for a self-check of 4-bit weights
 _MPS_GRAPHS = 4000  # a run's length buckets need fewer than this
 _MPS_GRAPH_BYTES = 55 * 1024  # as reported in pyg-team/pytorch_geometric#10689
 _FRAGMENTED_SHARE = 0.04  # of the activations, in a heap that reuses freed memory
@@ -86,18 +86,24 @@ def library_terms(work: Workload, layout: Layout, target: Target) -> Terms:
     else:
         experts = work.shape.sum_over_blocks(lambda block: block.experts)
         terms = {
-            "Python and its libraries": target.library_bytes,
+            **_code_terms(work, target),
             "modules": work.shape.layers * _HEAP_BYTES_PER_BLOCK + experts * _HEAP_BYTES_PER_EXPERT,
             "index of the examples": work.examples * _HEAP_BYTES_PER_EXAMPLE,
         }
-        if work.quantised and target.library_bytes >= LIBRARY_BYTES:  # a measured size may include it already
-            terms["SymPy"] = max(0, LIBRARY_BYTES + _SYMPY_BYTES - target.library_bytes)
         if work.buckets.enabled:
             terms["compiled graphs"] = _MPS_GRAPHS * _MPS_GRAPH_BYTES
         elif _compiles_many_kernels(work, layout, target):
             terms["compiled kernels"] = KERNEL_CACHE_BYTES
     if target.processes > 1:
         terms["data-parallel buckets"] = 4 * BUCKET_BYTES
+    return terms
+
+
+def _code_terms(work: Workload, target: Target) -> Terms:
+    """Count the code in RAM. What only some runs import has its own term, so that a measured size holds for any run."""
+    terms = {"Python and its libraries": target.library_bytes}
+    if work.quantised and not work.reply_tokens:
+        terms["code of the 4-bit self-check"] = FOUR_BIT_CHECK_BYTES
     return terms
 
 
@@ -233,7 +239,7 @@ def _growth_between_heap_checks(work: Workload, layout: Layout, target: Target) 
 
     def values_per_token(block: Block) -> int:
         width, heads = max(block.intermediate, block.expert_width), block.q_width + block.kv_width
-        if shape.family == Family() and layout.dtype == "fp32" and not work.trains_base_weights:  # all of it is fused
+        if shape.family.is_wholly_fused and layout.dtype == "fp32" and not work.trains_base_weights:
             return max(3 * width, 3 * heads, 4 * shape.hidden)
         mlp_gradients, rotary_embedding, norms = 4 * width, 8 * heads, 10 * shape.hidden
         return max(mlp_gradients, rotary_embedding, norms)
@@ -254,7 +260,7 @@ def _growth_between_heap_checks(work: Workload, layout: Layout, target: Target) 
 def host_terms(work: Workload, layout: Layout, target: Target) -> Terms:
     """Count the RAM that a run needs in addition, on a GPU with memory of its own."""
     terms = {
-        "Python and its libraries": target.library_bytes,
+        **_code_terms(work, target),
         "staging buffers": 2 * STAGING_BYTES,
         "tensor on its way to disk": work.largest_saved_weights * FP32_BYTES,
     }

@@ -9,7 +9,8 @@ import numpy as np
 from trickletune.engine.hardware.target import Target
 from trickletune.engine.methods import LORA, QLORA
 from trickletune.engine.planning.catalogue import CatalogueModel, catalogue, size_label
-from trickletune.engine.planning.planner import Plan, Planner
+from trickletune.engine.planning.plan import Plan
+from trickletune.engine.planning.planner import Planner
 from trickletune.engine.settings import Settings
 from trickletune.engine.units import GIB, duration_text
 

@@ -1,15 +1,15 @@
 """Makes a plan from the settings, a model's shape, a device and the examples' lengths.
 
-A plan says whether the run fits, how it will use its memory and how long it will take. If the run does not fit, the
-plan lists changes that would make it fit. The user's settings are never changed: the plan holds a completed copy.
+If the run does not fit, the plan lists changes that would make it fit. The user's settings are never changed: the plan
+holds a completed copy.
 """
 
 import math
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,7 +18,7 @@ from trickletune.engine.data.packing import group_by_prefix, prefix_of_all
 from trickletune.engine.data.store import TokenStore
 from trickletune.engine.errors import UserError
 from trickletune.engine.hardware.cores import slowdown
-from trickletune.engine.hardware.rates import Phase, kind_of_work
+from trickletune.engine.hardware.rates import kind_of_work
 from trickletune.engine.hardware.target import Target
 from trickletune.engine.methods import LORA, QLORA
 from trickletune.engine.planning.adapters import describe_adapter
@@ -32,6 +32,7 @@ from trickletune.engine.planning.layout import Layout
 from trickletune.engine.planning.length_limit import automatic_limit, cut_text
 from trickletune.engine.planning.memory import device_parts, host_bytes, phase_peaks, scratch_bytes
 from trickletune.engine.planning.notes import plan_notes
+from trickletune.engine.planning.plan import Plan
 from trickletune.engine.planning.remedies import Remedy, find_remedies
 from trickletune.engine.planning.shapes import FAMILIES, ModelShape
 from trickletune.engine.planning.speed import update_seconds
@@ -46,7 +47,7 @@ from trickletune.engine.planning.workload import (
 )
 from trickletune.engine.settings import Settings
 from trickletune.engine.spec import RunSpec
-from trickletune.engine.units import GIB, duration_text
+from trickletune.engine.units import GIB
 
 _SAMPLES_INSPECTED = 32
 _UNIFORM_LENGTH_TOLERANCE = 0.02  # lengths count as uniform if no more than this share of the examples are shorter
@@ -54,51 +55,6 @@ _MAX_PREFIX_SHARE = 0.95  # of the mean length
 _SHORTEST_LENGTH_LIMIT = 8  # that the settings accept
 _CHAT_LENGTH_LIMITS = (2048, 1024, 512, 256)
 _TEXT_LENGTH_LIMITS = (512, 256)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Plan:
-    """What a run would need. `trickletune estimate --json` prints these fields."""
-
-    fits: bool
-    verdict: str
-    peak_gib: float
-    budget_gib: float
-    parts: dict[str, float]
-    """The GiB of each part of the highest peak. They add up to `peak_gib`."""
-    phases: dict[Phase, float]
-    """The peak GiB of each phase, with the main one first. A plan fits only if each is within the budget."""
-    tokens_per_s: float | None
-    """The speed of training, or of the replies' tokens in generation. It is None until the device's rates are known."""
-    seconds: tuple[float, float] | None
-    """The time of the whole run at best and at worst, or None without the rates or the data."""
-    speed_source: str | None
-    updates: int | None
-    """The run's length unless a limit on time shortens it, or None without the data."""
-    ram_gib: float
-    """The RAM that a run on a GPU with its own memory needs in addition. On other devices it is the peak."""
-    remedies: list[Remedy]
-    """If the run does not fit, changes to the settings, each of which would be enough."""
-    scratch_gib: float
-    """The disk space for block inputs that do not fit in memory."""
-    device: str
-    notes: list[str]
-    settings: Settings
-    """A copy of the user's settings, with the planner's choices filled in."""
-    layout: Layout
-    kind_of_work: str
-    """The name under which the speed of real runs of this plan is recorded, such as "train qlora"."""
-    obstacle: str | None = None
-    """What the user must still do before a run that fits can start, such as giving an access token."""
-
-    def blocked_by(self, obstacle: str | None) -> Self:
-        """Return the plan with an obstacle, if there is one, at the start of its verdict."""
-        if not (obstacle and self.fits):
-            return self
-        return replace(self, obstacle=obstacle, verdict=f"{obstacle} Apart from that: {self.verdict}")
-
-    def to_json(self) -> dict[str, Any]:
-        return asdict(self)
 
 
 @dataclass(frozen=True)
@@ -411,13 +367,3 @@ class Planner:
         """
         settings, work = replace(self, measured=None, draws=None)._complete(replace(settings, **changes))
         return Fitter(settings, work, self.target).starting_layout(self.budget) is not None
-
-
-def speed_text(plan: Plan) -> str:
-    """Describe a plan's speed and time in a sentence, with where the figures come from."""
-    if not plan.tokens_per_s:
-        return "The speed is unknown until the speed test has run: open the Hardware tab, or run trickletune hardware."
-    source = "from a data sheet" if plan.speed_source == "data sheet" else f"measured here ({plan.speed_source})"
-    time = f", so {' to '.join(map(duration_text, plan.seconds))} in all" if plan.seconds else ""
-    decimals = 1 if plan.tokens_per_s < 20 else 0
-    return f"About {plan.tokens_per_s:,.{decimals}f} tokens a second{time}; {source}."

@@ -49,6 +49,11 @@ class Family:
     ends_with_linear: bool = True
     """No norm follows the block's last projection, so no gradient needs its output and recomputation skips it."""
 
+    @property
+    def is_wholly_fused(self) -> bool:
+        """The block is just like Llama's, so the engine's fused norms, rotary embedding and gating cover all of it."""
+        return self == Family()
+
 
 _GEMMA3 = Family(block_norms=4, qk_norm=True, overflows_fp16=True, ends_with_linear=False)
 _GEMMA4 = replace(_GEMMA3, may_have_experts=True)

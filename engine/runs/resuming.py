@@ -9,7 +9,7 @@ from trickletune.engine.data.store import TokenStore
 from trickletune.engine.data.summary import Summary
 from trickletune.engine.errors import UserError
 from trickletune.engine.planning.estimate import planner_for_store
-from trickletune.engine.planning.planner import Plan
+from trickletune.engine.planning.plan import Plan
 from trickletune.engine.runs.examples import share_examples
 from trickletune.engine.runs.fingerprint import earlier_model_folder, require_model
 from trickletune.engine.runs.folder import Run

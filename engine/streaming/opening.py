@@ -13,8 +13,9 @@ from trickletune.engine.hardware.kernels import faster_matmul, has_onednn
 from trickletune.engine.hardware.neighbours import neighbours
 from trickletune.engine.hardware.process import resident_bytes
 from trickletune.engine.observer import Observer, phase
-from trickletune.engine.planning.memory import KERNEL_CACHE_BYTES
-from trickletune.engine.planning.planner import Plan, Planner
+from trickletune.engine.planning.memory import FOUR_BIT_CHECK_BYTES, KERNEL_CACHE_BYTES
+from trickletune.engine.planning.plan import Plan
+from trickletune.engine.planning.planner import Planner
 from trickletune.engine.planning.stages import training_stages
 from trickletune.engine.spec import RunSpec
 from trickletune.engine.streaming.adapter import AdapterSpec
@@ -83,6 +84,8 @@ def open_model(planner: Planner, model_source: Path | ModelSource, observer: Obs
     phase(observer, "load", "Opening the model")
     measured = measure_weights(source, first.trained_weights if generating else None)
     library_bytes = max(_bytes_in_use() - checked.kernel_bytes, checked.least_bytes) + _STILL_TO_LOAD
+    if first.method.quantises_base and not generating:  # the memory model counts this code by itself
+        library_bytes -= FOUR_BIT_CHECK_BYTES
     planner = replace(
         planner,
         settings=replace(planner.settings, matmul=matmul),

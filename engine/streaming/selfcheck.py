@@ -52,7 +52,7 @@ TOLERANCE_16_BITS = {"bf16": 0.25, "fp16": 0.05}
 _NEGLIGIBLE = 1e-4  # of the largest gradient; some, such as a key's bias, are zero but for rounding
 _NORM_SCALE_IN_16_BITS = 0.5  # softens attention; Gemma 4's is otherwise so sharp that bf16 alone costs a third
 _CHECKED_WEIGHTS = 2**16  # of each type in a GGUF
-_LOSS_SCALE = 2.0**6  # keeps fp16 gradients from underflowing; a power of two changes nothing in other formats
+CHECK_LOSS_SCALE = 2.0**6  # keeps fp16 gradients from underflowing; a power of two changes nothing in other formats
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -204,9 +204,9 @@ def _engine_backward(model: StreamedModel, samples: list[Sample]) -> float:
     backbone, context = Backbone(model), model.context()
     states = backbone.hidden_states(backbone.share_prefixes(samples, context), context)
     loss = -model.head.log_probs(states.values, states.targets, context).mean()
-    (loss * _LOSS_SCALE).backward()
+    (loss * CHECK_LOSS_SCALE).backward()
     return loss.item()
 
 
 def _gradient(parameter: Tensor) -> Tensor:
-    return torch.zeros(()) if parameter.grad is None else parameter.grad.cpu() / _LOSS_SCALE
+    return torch.zeros(()) if parameter.grad is None else parameter.grad.cpu() / CHECK_LOSS_SCALE

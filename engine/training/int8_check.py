@@ -19,13 +19,13 @@ from trickletune.engine.hardware.integer_kernels import integer_kernel
 from trickletune.engine.observer import Observer, phase
 from trickletune.engine.planning.arithmetic import MOST_CHECKED_TOKENS
 from trickletune.engine.streaming.model import StreamedModel
+from trickletune.engine.streaming.selfcheck import CHECK_LOSS_SCALE
 from trickletune.engine.training.checkpoints import Int8Choice
 from trickletune.engine.training.replica import Replica
 from trickletune.engine.weights.int8_copy import discard_if_damaged
 
 LEAST_COSINE = 0.98
 _EXACT_SHARES = (1 / 16, 1 / 4, 1 / 2)  # of the layers, in the order that they are tried
-_LOSS_SCALE = 2.0**6  # keeps fp16 gradients from underflowing
 
 
 def usable_layers(model: StreamedModel, choice: Int8Choice) -> tuple[str, ...] | None:
@@ -78,7 +78,7 @@ def choose_exact_layers(replica: Replica, samples: Sequence[Sample]) -> tuple[tu
 def _gradients(replica: Replica, samples: Sequence[Sample], exact_layers: Sequence[str] | None) -> list[Tensor]:
     replica.use_int8(exact_layers)
     replica.zero_gradients()
-    replica.accumulate(samples, "int8 check", _LOSS_SCALE)
+    replica.accumulate(samples, "int8 check", CHECK_LOSS_SCALE)
     return replica.gradients()
 
 

@@ -40,6 +40,7 @@ class Replica:
     def __post_init__(self) -> None:
         self._update_s = 0.0
         self._int8: Int8Copy | None = None
+        self._opened_copy: Int8Copy | None = None
 
     @property
     def model(self) -> StreamedModel:
@@ -53,7 +54,8 @@ class Replica:
         """Compute gradients in int8, apart from these layers, or with None in floating point."""
         self._int8 = None
         if exact_layers is not None:
-            self._int8 = replace(self._int8_copy(on_progress), exact=frozenset(exact_layers))
+            self._opened_copy = self._opened_copy or self._int8_copy(on_progress)
+            self._int8 = replace(self._opened_copy, exact=frozenset(exact_layers))
         self.model.use_int8(self._int8)
 
     def _int8_copy(self, on_progress: Progress) -> Int8Copy:

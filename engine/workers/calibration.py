@@ -2,7 +2,7 @@
 
 from trickletune.engine.hardware.records import record_run
 from trickletune.engine.hardware.target import Target
-from trickletune.engine.planning.planner import Plan
+from trickletune.engine.planning.plan import Plan
 
 _SHORTEST_S = 10  # a shorter run says more about Python than about the device
 

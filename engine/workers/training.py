@@ -19,7 +19,7 @@ from trickletune.engine.data.summary import Summary
 from trickletune.engine.errors import BrokeDown, Overflowed, Paused, Stopped, UserError
 from trickletune.engine.hardware.imports import importing_torch
 from trickletune.engine.hardware.ownership import exclusive_device
-from trickletune.engine.observer import phase
+from trickletune.engine.observer import Observer, phase
 from trickletune.engine.planning.estimate import exact_planner, planned_split, planner_for_store, preflight, sides_text
 from trickletune.engine.planning.planner import Planner
 from trickletune.engine.runs import examples
@@ -28,6 +28,7 @@ from trickletune.engine.runs.folder import Run
 from trickletune.engine.runs.history import record_history
 from trickletune.engine.runs.repair import check_starting_point
 from trickletune.engine.runs.result import choose_earlier_result
+from trickletune.engine.settings import Settings
 from trickletune.engine.training.checkpoints import Int8Choice, State
 from trickletune.engine.workers.calibration import calibrate
 from trickletune.engine.workers.faults import explain
@@ -169,36 +170,30 @@ def _planner(run: Run, observer: RunObserver, checkpoint: Path | None, int8: Int
     examples.record_examples(run)
     store = TokenStore(run.data_folder)
     planner = planner_for_store(run.settings, store, Summary.open(run.data_folder), earlier_model_folder(run))
-    planner = _widen_if_unsupported(replace(planner, checkpoint=checkpoint), run, observer)
-    planner = _as_int8_began(planner, int8, observer)
+    planner = _in_earlier_format(replace(planner, checkpoint=checkpoint), run.settings_as_given, int8, observer)
     preflight(planner, store, run.folder, len(run.checkpoints.steps()))
     return replace(planner, earlier_pass_size=_earlier_pass_size(run)) if checkpoint else planner
 
 
-def _widen_if_unsupported(planner: Planner, run: Run, observer: RunObserver) -> Planner:
-    """Use fp32 if the run chose a 16-bit format on another device, and this one lacks it.
+def _in_earlier_format(planner: Planner, given: Settings, int8: Int8Choice | None, observer: Observer) -> Planner:
+    """Keep the number format that the run chose, or say what it goes on with on a device that lacks it.
 
     fp32 holds every 16-bit value and every device has it. The stored format stays, for a return to the first device.
     """
-    dtype, target = planner.settings.dtype, planner.target
-    if planner.settings.float_dtype == "auto" or run.settings_as_given.float_dtype != "auto" or target.supports(dtype):
+    settings, target = planner.settings, planner.target
+    int8 = int8 if settings.dtype == "int8" else None
+    dtype = int8.float_dtype if int8 else settings.float_dtype
+    if dtype == "auto" or given.float_dtype != "auto":  # it is still open, or the user insists on it
         return planner
-    observer.emit(events.Note(message=f"The run began in {dtype}, which {target.name} lacks, so it goes on in fp32."))
-    return replace(planner, settings=replace(planner.settings, dtype="fp32"))
-
-
-def _as_int8_began(planner: Planner, choice: Int8Choice | None, observer: RunObserver) -> Planner:
-    """Have a run in int8 keep its floating-point format, or say what it goes on with on a device that lacks either."""
-    if choice is None or planner.settings.dtype != "int8":
-        return planner
-    target, dtype = planner.target, choice.float_dtype
     if not target.supports(dtype):
-        observer.emit(events.Note(message=f"The run began in {dtype}, which {target.name} lacks, so it uses fp32."))
+        note = f"The run began in {dtype}, which {target.name} lacks, so it goes on in fp32."
+        observer.emit(events.Note(message=note))
         dtype = "fp32"
-    if target.traits.has_integer_products:
+    if int8 and target.traits.has_integer_products:
         return replace(planner, target=replace(target, fast_dtype=dtype))
-    observer.emit(events.Note(message=f"{target.name} has no products in int8, so the run goes on in {dtype}."))
-    return replace(planner, settings=replace(planner.settings, dtype=dtype))
+    if int8:
+        observer.emit(events.Note(message=f"{target.name} has no products in int8, so the run goes on in {dtype}."))
+    return replace(planner, settings=replace(settings, dtype=dtype))
 
 
 def _earlier_pass_size(run: Run) -> tuple[int, int] | None:

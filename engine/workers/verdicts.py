@@ -17,7 +17,8 @@ from trickletune.engine.planning.estimate import planner_for
 from trickletune.engine.planning.footprint import copy_bytes, int8_bytes, model_bytes, run_bytes
 from trickletune.engine.planning.matching import require_matching_weights
 from trickletune.engine.planning.notes import no_gguf_text
-from trickletune.engine.planning.planner import Plan, Planner
+from trickletune.engine.planning.plan import Plan
+from trickletune.engine.planning.planner import Planner
 from trickletune.engine.planning.shapes import FAMILIES, ModelShape
 from trickletune.engine.planning.starting_point import require_learning, starting_notes
 from trickletune.engine.settings import Settings

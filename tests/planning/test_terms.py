@@ -12,6 +12,7 @@ from trickletune.engine.planning.configs import shape_from_config
 from trickletune.engine.planning.layout import Layout
 from trickletune.engine.planning.memory import device_terms, host_terms, phase_peaks, scratch_bytes
 from trickletune.engine.planning.planner import Planner
+from trickletune.engine.planning.update import describe_update
 from trickletune.engine.settings import Settings
 from trickletune.engine.units import GIB
 
@@ -44,7 +45,7 @@ def workload(**values):
 
 
 def update(target=CPU, method="lora", **layout):
-    return speed.describe_update(workload(method=method), replace(STREAMED, **layout), target)
+    return describe_update(workload(method=method), replace(STREAMED, **layout), target)
 
 
 @pytest.mark.parametrize(

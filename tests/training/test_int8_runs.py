@@ -23,7 +23,7 @@ from trickletune.engine.training.replica import Replica
 from trickletune.engine.units import GIB
 from trickletune.engine.weights.int8 import Int8Matrix
 from trickletune.engine.workers.measuring import measure
-from trickletune.engine.workers.training import _as_int8_began
+from trickletune.engine.workers.training import _in_earlier_format
 
 from tests.support.commands import events, trickletune
 from tests.support.exports import save_chat_model
@@ -124,7 +124,7 @@ def test_two_processes_both_compute_in_int8(chat_model, questions, tmp_path):
 def test_a_run_goes_on_with_what_another_device_has(tiny, device, began_in, dtypes, said):
     there, recorder = replace(target(None, device), fast_dtype="fp16"), Recorder()
     planner = Planner(Settings(model="m", dtype="int8"), load_shape(str(tiny("llama"))), there)
-    plan = _as_int8_began(planner, Int8Choice(began_in, ()), recorder).require_fit()
+    plan = _in_earlier_format(planner, planner.settings, Int8Choice(began_in, ()), recorder).require_fit()
     assert (plan.settings.dtype, plan.layout.dtype) == dtypes
     assert [note[: len(said)] for note in recorder.of("note", "message")] == ([said] if said else [])
 

@@ -1,7 +1,7 @@
 """Says what each setting that is left open comes to, for the chosen data and model."""
 
 from trickletune.engine.planning.estimate import counted_chat_format
-from trickletune.engine.planning.planner import Plan
+from trickletune.engine.planning.plan import Plan
 from trickletune.engine.settings import Settings
 
 WHEN_EMPTY = {

@@ -7,7 +7,8 @@ from typing import Any
 import gradio as gr
 from trickletune.engine.errors import UserError
 from trickletune.engine.methods import LORA
-from trickletune.engine.planning.planner import Plan, Planner
+from trickletune.engine.planning.plan import Plan
+from trickletune.engine.planning.planner import Planner
 from trickletune.engine.planning.remedies import remedy_text
 from trickletune.ui import markup
 from trickletune.ui.charts import chart, memory_figure

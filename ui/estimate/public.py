@@ -10,7 +10,8 @@ from trickletune.engine.errors import UserError
 from trickletune.engine.hardware.data_sheets import described_target
 from trickletune.engine.planning.catalogue import CatalogueModel, catalogue, public_shape, size_label
 from trickletune.engine.planning.outlook import EXAMPLES, LENGTH
-from trickletune.engine.planning.planner import Plan, Planner
+from trickletune.engine.planning.plan import Plan
+from trickletune.engine.planning.planner import Planner
 from trickletune.engine.projects.goals import FIRST_MODEL
 from trickletune.engine.settings import Rule
 from trickletune.ui.estimate.panel import Estimator

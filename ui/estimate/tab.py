@@ -5,7 +5,8 @@ from typing import Any
 import gradio as gr
 from trickletune.engine.hardware.target import count_gpus
 from trickletune.engine.planning.estimate import planner_for
-from trickletune.engine.planning.planner import Plan, Planner
+from trickletune.engine.planning.plan import Plan
+from trickletune.engine.planning.planner import Planner
 from trickletune.engine.weights.finding import is_on_disk
 from trickletune.engine.workers.verdicts import checked_plan
 from trickletune.ui.estimate.gallery import Gallery

@@ -3,7 +3,8 @@
 from dataclasses import replace
 
 import gradio as gr
-from trickletune.engine.planning.planner import Plan, Planner
+from trickletune.engine.planning.plan import Plan
+from trickletune.engine.planning.planner import Planner
 from trickletune.engine.planning.workload import int8_copy_bytes
 from trickletune.engine.units import size_text
 from trickletune.ui.form import Form, Values

@@ -6,7 +6,7 @@ from typing import Any
 import gradio as gr
 from trickletune.engine.errors import UserError
 from trickletune.engine.planning.estimate import planner_for
-from trickletune.engine.planning.planner import Plan
+from trickletune.engine.planning.plan import Plan
 from trickletune.engine.planning.starting_point import starting_notes
 from trickletune.engine.projects.labels import label_of
 from trickletune.engine.projects.project import project_of, projects_locked

@@ -29,6 +29,10 @@ def leave_dtype_open(run, planned):
     write_jsonl(run.events_file, records)
 
 
+def resumed_planner(run):
+    return training._planner(run, training.RunObserver(run, lambda event: None), run.last_checkpoint, int8=None)
+
+
 def test_a_run_of_the_release_keeps_the_number_format_of_its_last_update(runs):
     run = Run(runs / "lora-paused")
     leave_dtype_open(run, "bf16")
@@ -45,7 +49,7 @@ def test_a_resume_keeps_its_number_format_although_another_is_faster_now(paused,
     faster = "bf16" if chosen == "fp32" else "fp32"
     monkeypatch.setattr(training, "planner_for_store", with_fast_dtype(training.planner_for_store, faster))
     rewind(paused)
-    planner = training._planner(paused, training.RunObserver(paused, lambda event: None), paused.last_checkpoint)
+    planner = resumed_planner(paused)
     assert planner.plan().layout.dtype == chosen
     assert replace(planner, settings=replace(planner.settings, dtype="auto")).plan().layout.dtype == faster
 
@@ -64,6 +68,6 @@ def test_a_resume_changes_its_number_format_only_where_the_device_lacks_it(runs,
     leave_dtype_open(run, "bf16")
     rewind(run)
     monkeypatch.setattr(Target, "supports", lambda target, dtype: supported)
-    planner = training._planner(run, training.RunObserver(run, lambda event: None), run.last_checkpoint)
+    planner = resumed_planner(run)
     assert (planner.plan().layout.dtype, run.settings.dtype) == (used, "bf16")
     assert ("goes on in fp32" in notes(run.folder)) == (not supported)
