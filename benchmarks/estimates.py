@@ -36,7 +36,7 @@ _RUNS: list[tuple[str, str, str, int, int, int, dict[str, Any]]] = [
     ("360M", "lora", _ALPACA, 96, 6, 2, {"memory_gib": 1.3}),
     ("360M", "qlora", _TEXT, 256, 1, 2, {"memory_gib": _SMALLEST}),
     ("1.7B", "lora", _TEXT, 192, 1, 1, {"memory_gib": 1.7}),
-    ("1.7B", "lora", _TEXT, 160, 1, 1, {"memory_gib": 1.25, "dtype": "int8"}),
+    ("1.7B", "lora", _GSM8K, 256, 1, 1, {"memory_gib": 1.25, "dtype": "int8"}),
 ]
 
 

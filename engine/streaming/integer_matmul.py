@@ -4,18 +4,15 @@ A token's result therefore depends on no other token, and packing examples diffe
 """
 
 import weakref
-from collections import defaultdict
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from trickletune.engine.hardware.allocation import empty
 from trickletune.engine.hardware.integer_kernels import LARGEST_ACTIVATION, IntegerKernel
+from trickletune.engine.streaming.sensitivity import Sensitivity
 from trickletune.engine.weights.int8 import Int8Matrix, Operand, rotate, round_to_int8_, scales_of
-from trickletune.engine.weights.int8_format import ROTATION_WIDTH
 from trickletune.engine.weights.matrices import Fetch
-
-_ROUNDING_VARIANCE = 1 / 12  # of rounding to a whole number
 
 
 class _Quantised(NamedTuple):
@@ -31,22 +28,26 @@ class IntegerMatmul:
     def __init__(self, fetch: Fetch, kernel: IntegerKernel) -> None:
         self._fetch, self._kernel = fetch, kernel
         self._latest: tuple[object, _Quantised] | None = None
-        self.noise: defaultdict[str, list[float]] | None = None
-        """If it is set, each product adds the variance that rounding gave its result, relative to the result."""
+        self.sensitivity: Sensitivity | None = None
+        """If it is set, it is shown every product."""
 
     def multiply(self, x: Tensor, matrix: Int8Matrix, transposed: bool) -> Tensor:
         """Return x @ matrix.T if `transposed`, and otherwise x @ matrix, in the number format of x."""
         width = matrix.shape[0 if transposed else 1]
         if not len(x):
             return x.new_empty(0, width)
+        if self.sensitivity and transposed:
+            operands = (tile.transposed for _, tile in matrix.tiles(self._fetch))
+            self.sensitivity.note_forward(matrix.name, *self._quantise_once(x, matrix.smoothing), operands)
+        elif self.sensitivity:
+            self.sensitivity.note_backward(matrix.name, x)
         result = None
         for rows, tile in matrix.tiles(self._fetch):
             if transposed:  # each tile gives some of the result's columns
-                part, scales = self._product(
-                    self._quantise_once(x, matrix.smoothing), matrix, tile.transposed, rows.stop - rows.start
-                )
+                columns = rows.stop - rows.start
+                part, scales = self._product(self._quantise_once(x, matrix.smoothing), tile.transposed, columns)
             else:  # each tile gives a term of the whole result
-                part, scales = self._product(self._quantise(x[:, rows]), matrix, tile.straight, width)
+                part, scales = self._product(self._quantise(x[:, rows]), tile.straight, width)
             if result is None and part.shape[1] == width and part.is_contiguous():
                 result = part.mul_(scales)
             elif transposed:
@@ -60,12 +61,9 @@ class IntegerMatmul:
             result.addr_(x.sum(1, dtype=result.dtype), matrix.centre)
         return result.to(x.dtype)
 
-    def _product(self, x: _Quantised, matrix: Int8Matrix, weight: Operand, width: int) -> tuple[Tensor, Tensor]:
+    def _product(self, x: _Quantised, weight: Operand, width: int) -> tuple[Tensor, Tensor]:
         """Return the product without its padding, and the tokens' scales, which are still to be applied to it."""
-        part = self._kernel.product(x.values, weight.values, weight.scales)[:, :width]
-        if self.noise is not None:
-            self.noise[matrix.name].append(_relative_noise(x.values, weight, part))
-        return part, x.scales
+        return self._kernel.product(x.values, weight.values, weight.scales)[:, :width], x.scales
 
     def _quantise(self, x: Tensor) -> _Quantised:
         rotated = rotate(x).float()
@@ -80,11 +78,3 @@ class IntegerMatmul:
             self._latest = None  # freed first
             self._latest = identity, self._quantise(x if smoothing is None else torch.mul(x, smoothing, out=empty(x)))
         return self._latest[1]
-
-
-def _relative_noise(x: Tensor, weight: Operand, product: Tensor) -> float:
-    """Return the variance that rounding both sides adds to a product, as a share of its square, for the mean token."""
-    from_x = sum(rows.mul(weight.scales).square_().sum() for rows in weight.values.split(ROTATION_WIDTH))
-    from_weight = x.float().square_().sum(1) * weight.scales.square().sum()
-    squares = torch.linalg.vector_norm(product, dim=1).square_()
-    return float((_ROUNDING_VARIANCE * (from_x + from_weight) / squares)[squares > 0].sum()) / len(x)

@@ -1,13 +1,11 @@
 """Before a run in int8 trains, compares its gradient with the exact one, on the real model and the first examples.
 
 How much rounding harms a gradient depends on the model's real weights, so the self-check's miniature cannot show it.
-If the two gradients point too far apart, ever more of the layers with the noisiest products are kept in floating point.
+If the two gradients point too far apart, ever more of the most sensitive layers are kept in floating point.
 If half of them are not enough, little speed would be left to gain, and the whole run is exact.
 """
 
 import math
-import statistics
-from collections import defaultdict
 from collections.abc import Sequence
 from itertools import accumulate
 
@@ -20,6 +18,7 @@ from trickletune.engine.observer import Observer, phase
 from trickletune.engine.planning.arithmetic import MOST_CHECKED_TOKENS
 from trickletune.engine.streaming.model import StreamedModel
 from trickletune.engine.streaming.selfcheck import CHECK_LOSS_SCALE
+from trickletune.engine.streaming.sensitivity import Sensitivity
 from trickletune.engine.training.checkpoints import Int8Choice
 from trickletune.engine.training.replica import Replica
 from trickletune.engine.weights.int8_copy import discard_if_damaged
@@ -67,9 +66,10 @@ def choose_exact_layers(replica: Replica, samples: Sequence[Sample]) -> tuple[tu
     reference = [gradient.to("cpu", torch.bfloat16) for gradient in _gradients(replica, samples, None)]
     if (cosine := _cosine(_gradients(replica, samples, ()), reference)) >= LEAST_COSINE:
         return (), cosine
-    ranked = _noisiest_first(replica, samples)
+    sensitivity = _measure_sensitivity(replica, samples)
+    ranked = sensitivity.worst_first()
     for share in _EXACT_SHARES:
-        exact_layers = tuple(ranked[: math.ceil(share * len(ranked))])
+        exact_layers = (*sensitivity.unmeasured(), *ranked[: math.ceil(share * len(ranked))])
         if (cosine := _cosine(_gradients(replica, samples, exact_layers), reference)) >= LEAST_COSINE:
             return exact_layers, cosine
     return None, cosine
@@ -91,15 +91,14 @@ def _cosine(gradients: Sequence[Tensor], reference: Sequence[Tensor]) -> float:
     return float(sums[0] / (sums[1] * sums[2]).sqrt())
 
 
-def _noisiest_first(replica: Replica, samples: Sequence[Sample]) -> list[str]:
-    """Return the layers' names, ordered by the noise that rounding adds to their products."""
-    noise: defaultdict[str, list[float]] = defaultdict(list)
-    replica.model.matmul.integers.noise = noise
+def _measure_sensitivity(replica: Replica, samples: Sequence[Sample]) -> Sensitivity:
+    integers = replica.model.matmul.integers
+    integers.sensitivity = sensitivity = Sensitivity()
     try:
         _gradients(replica, samples, ())
     finally:
-        replica.model.matmul.integers.noise = None
-    return sorted(noise, key=lambda name: -statistics.fmean(noise[name]))
+        integers.sensitivity = None
+    return sensitivity
 
 
 def _verdict(exact_layers: Sequence[str] | None, cosine: float, dtype: str) -> str:

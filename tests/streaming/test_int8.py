@@ -28,6 +28,7 @@ from trickletune.engine.streaming.devices import Device
 from trickletune.engine.streaming.integer_matmul import IntegerMatmul
 from trickletune.engine.streaming.linear import StreamedLinear
 from trickletune.engine.streaming.model import StreamedModel
+from trickletune.engine.streaming.sensitivity import Sensitivity
 from trickletune.engine.streaming.smoothing import smoothing_factors
 from trickletune.engine.weights import int8, int8_format
 from trickletune.engine.weights.checkpoint import Span, read_header
@@ -129,6 +130,20 @@ def test_the_heads_common_part_survives_probabilities_that_round_to_zero(tiny, t
     model, probabilities = in_int8(streamed(tmp_path / "model")).model, (4 * random(9, 320)).softmax(1)
     (head,), matmul = model.head.pieces, IntegerMatmul(read_span, integer_kernel("cpu"))
     assert error(matmul.multiply(probabilities, head, False) - 3, probabilities @ tensors["lm_head.weight"] - 3) < 0.03
+
+
+def test_a_layers_sensitivity_is_what_its_rounding_really_does_to_the_loss(tmp_path):
+    weight, x, gradient = random(256, 128), random(2000, 128, seed=1), random(2000, 256, seed=2)
+    x[::2] *= 100  # these tokens get large errors, which nothing depends on
+    gradient[::2] = 0
+    matrix, matmul = converted(weight, tmp_path, 64), IntegerMatmul(read_span, integer_kernel("cpu"))
+    matmul.sensitivity = sensitivity = Sensitivity()
+    errors = matmul.multiply(x, matrix, transposed=True) - x @ weight.T
+    assert (sensitivity.unmeasured(), sensitivity.worst_first()) == (["weight"], [])
+    matmul.multiply(gradient, matrix, transposed=False)
+    changes_of_the_loss = (errors * gradient).sum(1)
+    assert sensitivity.loss_variances == {"weight": pytest.approx(float(changes_of_the_loss.square().sum()), rel=0.15)}
+    assert sensitivity.unmeasured() == []
 
 
 def test_the_path_for_cuda_gives_cublas_only_what_it_takes(monkeypatch):

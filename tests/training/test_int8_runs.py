@@ -31,7 +31,8 @@ from tests.support.ggufs import gguf_contents, in_types, write_gguf
 from tests.support.observer import Recorder, trainer
 from tests.support.outliers import with_outlier
 
-SENSITIVE = [f"model.layers.1.mlp.{name}_proj" for name in ("gate", "up")]
+UNMEASURED = [f"model.layers.0.self_attn.{name}_proj" for name in "kqv"]  # they have no backward product
+SENSITIVE = UNMEASURED + [f"model.layers.1.mlp.{name}_proj" for name in ("gate", "up")]
 
 
 def trained(folder, scratch, **values):
@@ -58,7 +59,7 @@ def test_the_layers_that_spoil_the_gradient_are_kept_exact(tiny, tmp_path):
     assert sorted(run.state.int8.exact_layers) == SENSITIVE
     mlp = model.blocks[1].mlp
     assert [isinstance(each.forward.matrix, Int8Matrix) for each in (mlp.up_proj, mlp.down_proj)] == [False, True]
-    assert "2 of its layers, the most sensitive, stay in fp32" in recorder.of("note", "message")[0]
+    assert "5 of its layers, the most sensitive, stay in fp32" in recorder.of("note", "message")[0]
 
 
 def test_a_model_that_int8_does_not_suit_trains_exactly_and_says_so(tiny, tmp_path):
