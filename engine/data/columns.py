@@ -195,7 +195,7 @@ def _spells_structure(head: _Head, name: str, is_answer: bool) -> bool:
     Answers that are valid JSON are taken as they are typed, since a format is often what is being taught.
     """
     texts = [cell for cell in head.filled[name] if isinstance(cell, str)]
-    spelled = [text for text in texts if parsed(text) is not text]
+    spelled = [text for text in texts if parsed(text) not in (text, {})]
     if len(spelled) <= _MOSTLY * len(texts):
         return False
     is_plural = head.written[name].lower() != name

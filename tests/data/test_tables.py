@@ -10,6 +10,7 @@ import pyarrow.parquet
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from trickletune.engine.data.cells import parsed
 from trickletune.engine.data.formats import tables
 from trickletune.engine.errors import UserError
 
@@ -23,6 +24,9 @@ awkward = st.sampled_from(
 )
 western = st.text("abc XYZ 019,;|\t\"'\n?.", min_size=1, max_size=30).map("Café {}".format)
 anything = st.text(st.characters(exclude_categories=["Cs", "Cc"]), min_size=1, max_size=30).filter(str.strip)
+# Without a byte order mark, only what the bytes would spell can tell the two orders of UTF-16 apart.
+assigned = st.text(st.characters(exclude_categories=["Cs", "Cc", "Cn", "Co"]), min_size=1, max_size=30)
+UNUSUAL_CELLS = {"cp1252": st.nothing(), **dict.fromkeys(("utf-16-le", "utf-16-be"), assigned.filter(str.strip))}
 
 
 def written(rows, separator=",", line_end="\n", quoting=csv.QUOTE_MINIMAL):
@@ -43,8 +47,10 @@ def written(rows, separator=",", line_end="\n", quoting=csv.QUOTE_MINIMAL):
     hint=st.booleans(),
 )
 def test_tables_round_trip(tmp_path_factory, data, encoding, separator, line_end, quoting, header, above, hint):
-    cell = awkward | western if encoding == "cp1252" else awkward | western | anything
-    pairs = data.draw(st.lists(st.tuples(cell, cell), min_size=1, max_size=6))
+    cell = awkward | western | UNUSUAL_CELLS.get(encoding, anything)
+    # Under `answers`, a list or an object with something in it holds the answers. test_meaning.py covers those.
+    answer = cell.filter(lambda text: parsed(text) in (text, {})) if header[1] == "answers" else cell
+    pairs = data.draw(st.lists(st.tuples(cell, answer), min_size=1, max_size=6))
     rows = [*above, header, *(row for pair in pairs for row in (pair, ["", ""]))]
     path = tmp_path_factory.getbasetemp() / "table.csv"
     path.write_bytes(
@@ -54,6 +60,13 @@ def test_tables_round_trip(tmp_path_factory, data, encoding, separator, line_end
     examples, report = read(path, encoding=encoding if encoding == "cp1252" else None)
     assert examples == [exchange(*pair) for pair in pairs]
     assert report.rows == len(pairs)
+
+
+@pytest.mark.parametrize("answers", [["{}"], ["Yes.", "{}"], ["Yes.", "No.", '{"name": "Ada"}']], ids=str)
+def test_an_object_among_answers_that_are_text_stays_text(tmp_path, answers):
+    pairs = [(f"Question {number}?", answer) for number, answer in enumerate(answers)]
+    (tmp_path / "table.csv").write_text(written([("questions", "answers"), *pairs]))
+    assert read(tmp_path / "table.csv")[0] == [exchange(*pair) for pair in pairs]
 
 
 @pytest.mark.parametrize(
