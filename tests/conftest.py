@@ -22,6 +22,9 @@ os.environ["TRICKLETUNE_USER_FOLDER"] = os.devnull  # nor the models in their Ol
 os.environ.pop("OLLAMA_MODELS", None)
 # A shell starts a background job with Ctrl-C ignored, which the commands under test would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# Hypothesis also draws the constants of whichever of our modules happen to be imported. Even with a seed, its examples
+# would then depend on the tests that ran before, and on every edit of the source. It has no setting for this.
+mock.patch("hypothesis.internal.conjecture.providers.is_local_module_file", return_value=False).start()
 
 
 @pytest.fixture(autouse=True)
