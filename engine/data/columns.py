@@ -192,7 +192,8 @@ def _with_details(head: _Head, mapping: ColumnMapping) -> ColumnMapping:
 def _spells_structure(head: _Head, name: str, is_answer: bool) -> bool:
     """Return whether a column's texts are lists or objects that were written out when the table was saved.
 
-    Answers that are valid JSON are taken as they are typed, since a format is often what is being taught.
+    Answers that are valid JSON are taken as they are typed, since a format is often what is being taught. An
+    empty object holds nothing to take apart, so it counts as text.
     """
     texts = [cell for cell in head.filled[name] if isinstance(cell, str)]
     spelled = [text for text in texts if parsed(text) not in (text, {})]

@@ -30,9 +30,10 @@ _LONGEST_TITLE = 300
 def flattened(records: Iterable[Record]) -> Iterator[Record]:
     """Yield a record for each question in a nested list of questions and answers, with the values from around it."""
     for record in records:
-        fields = record.fields | {name: parsed(record.fields[name]) for name in _NESTING if name in record.fields}
-        if isinstance(fields.get("answers"), dict):  # it nests no examples, and its column shows whether it is text
-            fields["answers"] = record.fields["answers"]
+        spelled = {name: parsed(record.fields[name]) for name in _NESTING if name in record.fields}
+        if isinstance(spelled.get("answers"), dict):  # it nests no examples, and its column shows whether it is text
+            del spelled["answers"]
+        fields = record.fields | spelled
         if any(isinstance(value, list | dict) for value in fields.values()):
             yield from (Record(record.number, each) for each in _flatten(fields))
         else:

@@ -50,8 +50,14 @@ class _Checked(NamedTuple):
     error: float = 0.0
     kernel_bytes: int = 0
     """What the check has left in oneDNN's kernel cache, which the memory model counts by itself."""
+    code_bytes: int = 0
+    """The code that only the check of 4-bit weights imports, which the memory model also counts by itself."""
     least_bytes: int = 0
     """The size that the process would have if a check that was on record had been run."""
+
+    def library_bytes(self) -> int:
+        """Measure this process, leaving out what has its own term in the memory model."""
+        return max(_bytes_in_use() - self.kernel_bytes, self.least_bytes) - self.code_bytes + _STILL_TO_LOAD
 
 
 def open_model(planner: Planner, model_source: Path | ModelSource, observer: Observer, frozen: bool = False) -> Opened:
@@ -83,9 +89,7 @@ def open_model(planner: Planner, model_source: Path | ModelSource, observer: Obs
 
     phase(observer, "load", "Opening the model")
     measured = measure_weights(source, first.trained_weights if generating else None)
-    library_bytes = max(_bytes_in_use() - checked.kernel_bytes, checked.least_bytes) + _STILL_TO_LOAD
-    if first.method.quantises_base and not generating:  # the memory model counts this code by itself
-        library_bytes -= FOUR_BIT_CHECK_BYTES
+    library_bytes = checked.library_bytes()
     planner = replace(
         planner,
         settings=replace(planner.settings, matmul=matmul),
@@ -108,8 +112,9 @@ def _check_once(source: ModelSource, device: Device, variant: Variant) -> _Check
     A run is planned with the same size of the libraries either way, so that the record does not change its passes.
     """
     record, at_start, kernel_bytes = CheckRecord(source, device, variant), _bytes_in_use(), 0
+    code_bytes = FOUR_BIT_CHECK_BYTES if variant.four_bit else 0
     if earlier := record.read():
-        return _Checked(earlier.error, least_bytes=at_start + earlier.loaded_bytes)
+        return _Checked(earlier.error, code_bytes=code_bytes, least_bytes=at_start + earlier.loaded_bytes)
     error = self_check(source, device, variant)
     if variant.dtype != "fp32":
         before = _bytes_in_use()
@@ -117,7 +122,7 @@ def _check_once(source: ModelSource, device: Device, variant: Variant) -> _Check
         if device.traits.is_cpu:
             kernel_bytes = min(max(0, _bytes_in_use() - before), KERNEL_CACHE_BYTES)
     record.write(PassedCheck(error, loaded_bytes=max(0, _bytes_in_use() - kernel_bytes - at_start)))
-    return _Checked(error, kernel_bytes)
+    return _Checked(error, kernel_bytes, code_bytes)
 
 
 def _bytes_in_use() -> int:
