@@ -9,17 +9,18 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import asdict, replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
-from trickletune.engine.api.job import TrainingJob, add_run_to_ollama, export_run, new_run, raise_if_failed
+from trickletune.engine.api.job import TrainingJob, new_run, raise_if_failed
 from trickletune.engine.api.models import local_models
 from trickletune.engine.check.checking import run_checks
 from trickletune.engine.check.report import CheckReport
+from trickletune.engine.commands.chat import add_chat_command
+from trickletune.engine.commands.export import add_export_command
+from trickletune.engine.commands.projects import add_project_commands
 from trickletune.engine.console import (
     RunPrinter,
     StatusPrinter,
-    interrupted_by_signals,
     print_computer,
     print_models,
     print_plan,
@@ -30,17 +31,17 @@ from trickletune.engine.console import (
 from trickletune.engine.data.report import Report
 from trickletune.engine.errors import UserError, error_text
 from trickletune.engine.events import RunFinished
-from trickletune.engine.export.request import FORMATS, QUANT_BYTES, Request, Status
+from trickletune.engine.export.request import Status
 from trickletune.engine.flags import (
     SOURCE_FLAGS,
     add_command,
     add_flags,
+    add_run,
     add_settings,
     settings_from_file_and_flags,
     settings_from_flags,
     with_reading_flags,
 )
-from trickletune.engine.generation.options import Sampling
 from trickletune.engine.hardware.computer import describe_computer
 from trickletune.engine.hardware.data_sheets import described_target
 from trickletune.engine.hardware.diagnoses import diagnose
@@ -48,21 +49,18 @@ from trickletune.engine.hardware.gpus import read_nvidia
 from trickletune.engine.hardware.ownership import tested_when_idle
 from trickletune.engine.hardware.ranks import torchrun_rank
 from trickletune.engine.hardware.target import find_target
-from trickletune.engine.inference.chat import open_answerer
 from trickletune.engine.planning.catalogue import load_shape
 from trickletune.engine.planning.outlook import outlook
 from trickletune.engine.planning.plan import Plan
 from trickletune.engine.planning.stock import Stack, StockPlan, stock_plan
-from trickletune.engine.project_commands import add_project_commands
 from trickletune.engine.projects.project import Project
 from trickletune.engine.projects.registry import project_named
 from trickletune.engine.runs.fingerprint import relocate_model
 from trickletune.engine.runs.folder import Run
-from trickletune.engine.runs.repair import check_before_use, repair_finished_run
-from trickletune.engine.runs.result import result_of
+from trickletune.engine.runs.repair import repair_finished_run
 from trickletune.engine.runs.resuming import rewind
 from trickletune.engine.settings import RULES, Settings, Source, rules_of
-from trickletune.engine.units import GIB, size_text
+from trickletune.engine.units import GIB
 from trickletune.engine.workers.ranks import serve_rank
 from trickletune.engine.workers.training import work
 
@@ -114,7 +112,9 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(metavar="COMMAND")
     command = partial(add_command, commands)
     hardware, check, estimate, data = map(command, (_hardware, _check, _estimate, _data))
-    train, resume, chat, exporting = map(command, (_train, _resume, _chat, _export))
+    train, resume = map(command, (_train, _resume))
+    add_chat_command(commands)
+    add_export_command(commands)
     models = command(_models)
     add_project_commands(commands)
     for sub in (hardware, check, estimate, models):
@@ -131,25 +131,8 @@ def _parser() -> argparse.ArgumentParser:
     data.add_argument("path", nargs="*", metavar="FILE", help="files, or folders of files")
     data.add_argument("--ids", action="store_true", help="give each example the id that --leave-out takes")
     add_flags(data, SOURCE_FLAGS | {"system_prompt": RULES["system_prompt"]})
-    for sub in (resume, chat):
-        sub.add_argument("run", type=Path, help="the run's folder")
-        add_flags(sub, {name: RULES[name] for name in ("device", "memory_gib")})
-    add_flags(resume, {"processes": RULES["processes"]})
+    add_run(resume, "device", "memory_gib", "processes")
     resume.add_argument("--model", dest="moved_model", metavar="FOLDER", help="where the run's model has been moved to")
-    chat.add_argument("--prompt", required=True)
-    chat.add_argument("--base", action="store_true", help="reply as the model did before training")
-    chat.add_argument("--max-new-tokens", type=int, default=256, metavar="N")
-    sampling = chat.add_argument_group("sampling", "Without these, each token is the most likely one.")
-    sampling.add_argument("--temperature", type=float, metavar="T", help="higher is more varied; 0 is greedy")
-    sampling.add_argument("--top-p", type=float, metavar="P", help="draw from the likeliest tokens that add up to P")
-    sampling.add_argument("--seed", dest="sampling_seed", type=int, metavar="N", help="makes sampling repeatable")
-    exporting.add_argument("run", type=Path, help="the run's folder")
-    exporting.add_argument("--format", choices=FORMATS)
-    exporting.add_argument("--out", type=Path, metavar="DIR", help="a new folder, or an adapter's .zip")
-    exporting.add_argument("--ollama", metavar="NAME", help="add it to Ollama; then --format and --out are optional")
-    exporting.add_argument("--quant", type=str.lower, choices=QUANT_BYTES, help="for gguf; f16 unless set")
-    for sub in (chat, exporting):
-        sub.add_argument("--step", type=int, metavar="N", help="that update's checkpoint, instead of the run's result")
     return parser
 
 
@@ -288,36 +271,3 @@ def _work(run: Run) -> int:
         print(fault, file=sys.stderr)
         return 1
     return 0 if isinstance(ending, RunFinished) else _INTERRUPTED
-
-
-def _chat(arguments: argparse.Namespace) -> None:
-    """Print the tuned model's reply: the most likely one, or a sample."""
-    if arguments.max_new_tokens < 1:
-        raise UserError("--max-new-tokens must be 1 or more.")
-    sampling = Sampling(temperature=arguments.temperature, top_p=arguments.top_p, seed=arguments.sampling_seed)
-    run = Run(arguments.run)
-    for repair in check_before_use(run, result=not arguments.base and arguments.step is None):
-        print(repair, file=sys.stderr)
-    result = None if arguments.base else result_of(run, arguments.step)
-    answerer = open_answerer(run, result, **settings_from_flags(arguments))
-    [reply] = answerer.answer([[{"role": "user", "content": arguments.prompt}]], arguments.max_new_tokens, sampling)
-    if result:
-        print(f"The reply is from {result.description}.", file=sys.stderr)
-    print(reply)
-
-
-def _export(arguments: argparse.Namespace) -> None:
-    """Write a run's adapter, a whole model or a GGUF for Ollama and LM Studio, and check it."""
-    name, choices = arguments.ollama, {key: getattr(arguments, key) for key in ("format", "out", "quant", "step")}
-    if name is None and not (arguments.format and arguments.out):
-        raise UserError("Give --format and --out to export to a folder, or --ollama NAME to add the run to Ollama.")
-    with interrupted_by_signals(), closing(StatusPrinter()) as printer:
-        if name is None:
-            exported = export_run(Request(run=arguments.run, **choices), printer)
-        else:
-            exported = add_run_to_ollama(Run(arguments.run), name, **choices, on_status=printer)
-    if arguments.out:
-        print(f"Wrote {size_text(exported.size)} to {exported.path}")
-    if name is not None:
-        print(f"Added {name} to Ollama. Chat with it there: ollama run {name}")
-    print(*exported.checks, *exported.notes, sep="\n")

@@ -43,6 +43,16 @@ def add_flags(parser: argparse._ActionsContainer, rules: dict[str, Rule]) -> Non
             parser.add_argument(flag, type=rule.kind, metavar="|".join(rule.choices) or None, help=rule.help)
 
 
+def add_run(parser: argparse.ArgumentParser, *settings: str) -> None:
+    """Add the run's folder as an argument, and a flag for each of its settings that the command may change."""
+    parser.add_argument("run", type=Path, help="the run's folder")
+    add_flags(parser, {name: RULES[name] for name in settings})
+
+
+def add_step(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--step", type=int, metavar="N", help="that update's checkpoint, instead of the run's result")
+
+
 def add_settings(parser: argparse.ArgumentParser) -> None:
     """Add `--settings`, a flag for every setting, and flags for how the data is read."""
     parser.add_argument("--settings", type=Path, metavar="FILE", help="a JSON file of settings; flags override it")

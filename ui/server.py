@@ -95,7 +95,7 @@ def _launch(page: gr.Blocks, port: int | None, guards: list[Middleware], on_spac
             },
             max_file_size=MAX_FILE_BYTES,
             theme=gr.themes.Soft(primary_hue="teal", font=_FONTS, font_mono=("ui-monospace", "monospace")),
-            css_paths=ASSETS / "app.css",
+            css_paths=sorted(ASSETS.glob("*.css")),
             head=scripts + plotly_head(),
             favicon_path=ASSETS / "icon.png",
             pwa=True,

@@ -3,18 +3,16 @@
 import logging
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from dataclasses import replace
+from contextlib import contextmanager
 from pathlib import Path
 
+from trickletune.engine.api.exporting import add_run_to_ollama, export_run
 from trickletune.engine.errors import UserError
 from trickletune.engine.events import Event, Note, RunFailed
-from trickletune.engine.export.destination import passing_export
-from trickletune.engine.export.exporting import export
-from trickletune.engine.export.request import OLLAMA_QUANT, Exported, OnStatus, Request, plain_name
+from trickletune.engine.export.request import Exported, Request
 from trickletune.engine.generation.options import Sampling
 from trickletune.engine.inference.tasks import answer
-from trickletune.engine.places import damaged_places_warning, exports_folder, home
+from trickletune.engine.places import damaged_places_warning, home
 from trickletune.engine.planning.estimate import exact_planner, preflight
 from trickletune.engine.planning.plan import Plan
 from trickletune.engine.projects.project import Project
@@ -166,34 +164,6 @@ def new_run(
         for note in notes:
             run.event_log.append(Note(message=note))
         yield run
-
-
-def export_run(request: Request, on_status: OnStatus = lambda status: None) -> Exported:
-    """Check the files that an export reads, repairing what can be repaired, and then export."""
-    repairs = check_before_use(Run(request.run), result=request.step is None, exporting=True)
-    exported = export(request, on_status)
-    return replace(exported, notes=[*repairs, *exported.notes])
-
-
-def add_run_to_ollama(
-    run: Run,
-    name: str,
-    format: str | None,
-    out: Path | None,
-    quant: str | None,
-    step: int | None,
-    on_status: OnStatus = lambda status: None,
-) -> Exported:
-    """Export a run in the form that suits Ollama, and add it there. Without `out`, the export is then deleted."""
-    # Ollama's client takes a fifth of a second to import, which other commands should not wait for.
-    from trickletune.engine.export.for_ollama import export_for_ollama, format_for_ollama
-
-    _ = run.settings  # refuses a folder that is not a run
-    format = format or ("gguf" if quant else format_for_ollama(run))
-    quant = quant or (OLLAMA_QUANT if format == "gguf" else None)
-    with nullcontext(out) if out else passing_export(exports_folder(), plain_name(name)) as folder:
-        request = Request(run=run.folder, format=format, out=folder, quant=quant, step=step)
-        return export_for_ollama(request, name, export_run, on_status)
 
 
 def raise_if_failed(ending: Event) -> None:

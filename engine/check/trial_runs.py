@@ -11,7 +11,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from trickletune.engine import events
-from trickletune.engine.api.job import export_run, new_run
+from trickletune.engine.api.exporting import export_run
+from trickletune.engine.api.job import new_run
 from trickletune.engine.check.report import Check, Checking, failing_as, percent
 from trickletune.engine.errors import UserError
 from trickletune.engine.export.request import Request

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from trickletune.engine.api.job import export_run
+from trickletune.engine.api.exporting import export_run
 from trickletune.engine.errors import UserError
 from trickletune.engine.export import ollama
 from trickletune.engine.export.adapter import zip_folder

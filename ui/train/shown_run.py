@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any, Literal
 
 import gradio as gr
-from trickletune.engine.api.job import export_run
+from trickletune.engine.api.exporting import export_run
 from trickletune.engine.errors import UserError
 from trickletune.engine.events import RunStopped
 from trickletune.engine.export.request import Request, plain_name

@@ -1,0 +1,48 @@
+"""Implements `trickletune export`."""
+
+import argparse
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from trickletune.engine.api.exporting import add_run_to_ollama, export_run
+from trickletune.engine.console import (
+    StatusPrinter,
+    interrupted_by_signals,
+)
+from trickletune.engine.errors import UserError
+from trickletune.engine.export.request import FORMATS, QUANT_BYTES, Request
+from trickletune.engine.flags import (
+    add_command,
+    add_run,
+    add_step,
+)
+from trickletune.engine.runs.folder import Run
+from trickletune.engine.units import size_text
+
+
+def add_export_command(commands: "argparse._SubParsersAction[Any]") -> None:
+    exporting = add_command(commands, _export)
+    add_run(exporting)
+    add_step(exporting)
+    exporting.add_argument("--format", choices=FORMATS)
+    exporting.add_argument("--out", type=Path, metavar="DIR", help="a new folder, or an adapter's .zip")
+    exporting.add_argument("--ollama", metavar="NAME", help="add it to Ollama; then --format and --out are optional")
+    exporting.add_argument("--quant", type=str.lower, choices=QUANT_BYTES, help="for gguf; f16 unless set")
+
+
+def _export(arguments: argparse.Namespace) -> None:
+    """Write a run's adapter, a whole model or a GGUF for Ollama and LM Studio, and check it."""
+    name, choices = arguments.ollama, {key: getattr(arguments, key) for key in ("format", "out", "quant", "step")}
+    if name is None and not (arguments.format and arguments.out):
+        raise UserError("Give --format and --out to export to a folder, or --ollama NAME to add the run to Ollama.")
+    with interrupted_by_signals(), closing(StatusPrinter()) as printer:
+        if name is None:
+            exported = export_run(Request(run=arguments.run, **choices), printer)
+        else:
+            exported = add_run_to_ollama(Run(arguments.run), name, **choices, on_status=printer)
+    if arguments.out:
+        print(f"Wrote {size_text(exported.size)} to {exported.path}")
+    if name is not None:
+        print(f"Added {name} to Ollama. Chat with it there: ollama run {name}")
+    print(*exported.checks, *exported.notes, sep="\n")
