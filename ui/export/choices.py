@@ -24,6 +24,7 @@ class Choices:
     name: str = ""
     step: int = 0
     save_in: str = ""
+    strength: float = 1.0
 
     @property
     def stem(self) -> str:

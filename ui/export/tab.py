@@ -95,6 +95,7 @@ class ExportTab:
                     "", label="Save in", placeholder="the app's own folder", max_length=1000, scale=2
                 )
                 self._step = checkpoint.add_list(scale=3)
+            self._strength = checkpoint.add_slider(elem_id="export-strength")
             self._plan = gr.HTML(elem_id="export-plan")
         self._timer = gr.Timer(_REDRAW_S, active=False)
         self._shown = gr.State(_Shown())
@@ -114,12 +115,13 @@ class ExportTab:
                 self._upload = gr.Button("Upload", scale=0, min_width=110, elem_classes="aside")
 
     def connect(self, tab: gr.Tab) -> None:
-        choices = [self._format, self._quant, self._name, self._step, self._parent]
+        choices = [self._format, self._quant, self._name, self._step, self._parent, self._checkpoint.strength]
         buttons = [self._back, self._cancel, self._save, self._studio, self._ollama, self._open_folder]
         drawn = [self._status, self._results, self._note, self._published, self._repository, *buttons]
         drawn += [self._download.button, self._form, self._quant, self._plan, self._timer]
         chosen, each_time = [self._shown, *choices], _IN_ORDER | {"trigger_mode": "multiple"}
         self._checkpoint.connect(self._step)
+        self._checkpoint.connect_slider(self._strength)
         for trigger in (tab.select, self._frame.runs_changed.change):
             self._checkpoint.fill_on(trigger).then(
                 self._turn_to_run,
