@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from trickletune.engine.hardware.devices import traits_of
 from trickletune.engine.hardware.gpus import FreeMemory
+from trickletune.engine.hardware.loans import lent_gpu_bytes, lent_ram_bytes
 from trickletune.engine.hardware.kernels import one_thread
 
 TORCH_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -43,7 +44,7 @@ def _cuda_gpu(index: int) -> dict[str, Any]:
     return {
         "device": f"cuda:{index}",
         "name": torch.cuda.get_device_name(index),
-        "free_bytes": nvml.at_most(torch.cuda.mem_get_info(index)[0]),
+        "free_bytes": nvml.at_most(torch.cuda.mem_get_info(index)[0]) + lent_gpu_bytes(f"cuda:{index}"),
         "fast_dtype": gpu_dtype(torch.cuda.get_device_capability(index), rocm),
         "fused_attention": not rocm,  # ROCm has fused kernels for some GPUs only
     }
@@ -56,7 +57,7 @@ def _apple_gpu() -> dict[str, Any]:
     return {
         "device": "mps",
         "name": "Apple GPU",
-        "free_bytes": min(torch.mps.recommended_max_memory(), ram()[1]),
+        "free_bytes": min(torch.mps.recommended_max_memory(), ram()[1] + lent_ram_bytes()),
         "fast_dtype": "bf16",  # torch needs macOS 14, which has it
         "fused_attention": False,
     }

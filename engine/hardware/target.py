@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from trickletune.engine.errors import UserError
 from trickletune.engine.hardware.computer import cpu_has_bf16, cpu_name, ram, torch_build
 from trickletune.engine.hardware.devices import DeviceTraits, traits_of
+from trickletune.engine.hardware.loans import lent_ram_bytes
 from trickletune.engine.hardware.probing import GpuSurvey, fastest_dtype, forget_timings, survey_gpus
 from trickletune.engine.hardware.ranks import ALONE, Rank
 from trickletune.engine.hardware.rates import Rates
@@ -30,7 +31,10 @@ class Target:
     name: str
     """The device's model name, under which its measurements are recorded."""
     free_bytes: int
-    """The free memory that a budget comes out of: the GPU's own on CUDA, and RAM elsewhere."""
+    """The free memory that a budget comes out of: the GPU's own on CUDA, and RAM elsewhere.
+
+    What a loaded chat holds counts as free, because it gives way to whatever takes the device.
+    """
     host_free_bytes: int
     """The free RAM, which also serves as the page cache for streamed weights."""
     fast_dtype: str
@@ -125,7 +129,7 @@ def _survey(device: str) -> GpuSurvey:
 def _find(device: str, rank: Rank) -> Target:
     """Describe the device that the setting selects: the rank's own GPU, or else the freest GPU, or else the CPU."""
     build = torch_build() or "cpu"
-    free = ram()[1] // rank.local_size
+    free = (ram()[1] + lent_ram_bytes()) // rank.local_size
     libraries = _UNMEASURED_LIBRARY_BYTES if build in ("cpu", "mps") else GPU_BUILD_LIBRARY_BYTES
     survey = _survey(device)
     if gpus := survey.gpus:

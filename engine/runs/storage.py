@@ -10,6 +10,7 @@ from pathlib import Path
 import huggingface_hub as hf
 from trickletune.engine.errors import UserError
 from trickletune.engine.files import delete_folder
+from trickletune.engine.hardware.loans import recall_loan
 from trickletune.engine.hardware.ownership import any_device_in_use
 from trickletune.engine.places import exports_folder, homes
 from trickletune.engine.runs.folder import Run, past_runs
@@ -51,6 +52,7 @@ class Stored:
         """Delete it, unless a run or a chat is at work."""
         if any_device_in_use() or any(map(Run.has_worker, past_runs())):
             raise UserError("A run or a chat is at work, and may need these files. Let it finish, or pause it first.")
+        recall_loan()  # a loaded chat has its model's files open
         self.remove()
 
 

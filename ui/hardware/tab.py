@@ -10,6 +10,7 @@ import psutil
 from trickletune.engine.errors import UserError
 from trickletune.engine.hardware.computer import describe_computer
 from trickletune.engine.hardware.diagnoses import Diagnosis, diagnose
+from trickletune.engine.hardware.loans import recall_loan
 from trickletune.engine.hardware.ownership import any_device_in_use, tested_when_idle
 from trickletune.engine.hardware.target import Target, find_target, speed_facts
 from trickletune.engine.hardware.torch_builds import install_cuda_build
@@ -103,6 +104,7 @@ class HardwareTab:
             if computer.torch_build == "cpu" and computer.nvidia.cards:
                 if any_device_in_use():
                     raise UserError("A run or a chat is using PyTorch. Let it finish or pause it, and click again.")
+                recall_loan()  # a loaded chat has PyTorch's files open
                 waiting = markup.verdict(
                     "info", "Installing PyTorch for your card. Leave the app open; it takes minutes."
                 )
