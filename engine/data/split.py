@@ -14,9 +14,9 @@ from trickletune.engine.errors import UserError
 TRAITS = np.dtype([("family", "<u8"), ("fact", "i1"), ("replayed", "?"), ("side", "i1")])
 """What the split knows of each sample: its family of near-twins, the kind of fact that it states, whether it was taken
 over from the run that this one continues, and the side that is settled for its family: by that run, or because the
-user gave it as a test set."""
+user gave it as a test set or as a correction."""
 NO_FACT, LONG_FACT, BRIEF_FACT = range(3)
-UNSEEN, LEARNED, HELD_OUT, TEST_SET = range(4)
+UNSEEN, LEARNED, HELD_OUT, TEST_SET, CORRECTION = range(5)
 MOST_TESTED = 100
 """A run evaluates many times, so it takes no more than this from a test set, and by default holds out no more."""
 

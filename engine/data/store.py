@@ -32,7 +32,7 @@ from numpy.typing import NDArray
 from trickletune.engine.app_files import DamagedFile, read_app_file
 from trickletune.engine.data.order import Indices, Order
 from trickletune.engine.data.packing import Sample
-from trickletune.engine.data.split import BRIEF_FACT, TEST_SET, TRAITS, split_by_content, split_by_shuffling
+from trickletune.engine.data.split import BRIEF_FACT, CORRECTION, TEST_SET, TRAITS, split_by_content, split_by_shuffling
 from trickletune.engine.errors import UserError, failed_file, shown_path
 from trickletune.engine.files import file_digest, write_json
 from trickletune.engine.settings import Settings
@@ -138,6 +138,7 @@ class TokenStore:
         self.facts: NDArray[np.int8] = traits["fact"]
         self.replayed: NDArray[np.bool_] = traits["replayed"]
         self.in_test_set: NDArray[np.bool_] = traits["side"] == TEST_SET
+        self.is_correction: NDArray[np.bool_] = traits["side"] == CORRECTION
 
     def __len__(self) -> int:
         return len(self.lengths)
