@@ -9,12 +9,23 @@ from trickletune.engine.data.hashing import hash64
 from trickletune.engine.data.rows import Row
 
 TINY_CLASS = 5
-_MOST_LABELS = 300
+MOST_LABELS = 300
 _LONGEST_LABEL, _MOST_WORDS = 60, 6
 _LEAST_ROWS_PER_LABEL = 4  # without a column such as `label`, this is what tells labels from short answers
 _MOSTLY = 0.95
 _TWIN_SIMILARITY = 0.87  # which one wrong letter in eight reaches
 _LISTED = 5
+
+
+def could_be_a_label(answer: str) -> bool:
+    return 0 < len(answer) <= _LONGEST_LABEL and len(answer.split()) <= _MOST_WORDS
+
+
+def are_labels(answers: Counter[str]) -> bool:
+    """Return whether counted answers are labels, going by nothing but their lengths and how often they recur."""
+    short = [count for answer, count in answers.items() if could_be_a_label(answer)]
+    enough = max(_MOSTLY * answers.total(), _LEAST_ROWS_PER_LABEL * len(short))
+    return len(short) > 1 and len(answers) <= MOST_LABELS and sum(short) >= enough
 
 
 class LabelTally:
@@ -30,10 +41,10 @@ class LabelTally:
     def add(self, row: Row) -> None:
         self._rows += 1
         turns = [turn for turn in (row.example or {}).get("messages", []) if turn["role"] != "system"]
-        if len(turns) != 2 or len(self._counts) > _MOST_LABELS:
+        if len(turns) != 2 or len(self._counts) > MOST_LABELS:
             return
         text, label = turns[0]["content"], turns[1]["content"]
-        if not label or len(label) > _LONGEST_LABEL or len(label.split()) > _MOST_WORDS:
+        if not could_be_a_label(label):
             return
         self._counts[label] += 1
         self._in_a_class_column += row.has_class_column
@@ -54,8 +65,8 @@ class LabelTally:
         """Each label with its number of rows, the commonest first, or nothing if the answers are not labels."""
         labelled, labels = self._counts.total(), len(self._counts)
         recur = labelled >= _LEAST_ROWS_PER_LABEL * labels or self._in_a_class_column >= _MOSTLY * labelled
-        are_labels = 1 < labels <= _MOST_LABELS and labelled >= _MOSTLY * self._rows and recur
-        return self._counts.most_common() if are_labels else []
+        is_labelled = 1 < labels <= MOST_LABELS and labelled >= _MOSTLY * self._rows and recur
+        return self._counts.most_common() if is_labelled else []
 
     def cautions(self) -> list[str]:
         """Return a sentence each on labels that are near-twins, on tiny classes, and on texts with two labels."""

@@ -77,6 +77,8 @@ class Report:
     """Those that were replaced."""
     labels: list[tuple[str, int]] = field(default_factory=list)
     """If the answers are labels, each with its number of rows, the commonest first."""
+    tool_calls: int = 0
+    """The number of examples in which a reply calls a tool."""
     cautions: list[str] = field(default_factory=list)
     """Sentences about faults in the labels."""
     template_system_prompt: str = ""
@@ -160,6 +162,7 @@ class Report:
         if (key := hash64(row.identity)) in seen:
             self.add("duplicate", "the same as an earlier row; kept, and never held out apart from it", row.number)
         seen.add(key)
+        self.tool_calls += any(turn.get("tool_calls") for turn in row.example.get("messages", ()))
         self.text_characters += len(row.example.get("text", ""))
         counts = self.masked if source.mask_private else self.private
         for kind, count in row.private.items():

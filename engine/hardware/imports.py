@@ -65,7 +65,9 @@ def _skip_unwrapping(modeling_utils: ModuleType) -> None:
 def _lighten_transformers(import_utils: ModuleType) -> None:
     """Cache transformers' index, and have it work as on a build of torch without `torch.distributed`.
 
-    The engine's own data parallelism asks torch directly, and so still finds it.
+    The engine's own data parallelism asks torch directly, and so still finds it. SciPy, where it is installed, would
+    be imported only for the losses of object detection.
     """
     cache_index(import_utils)
     vars(import_utils)["is_torch_distributed_available"] = lambda: False
+    vars(import_utils)["is_scipy_available"] = lambda: False

@@ -54,6 +54,13 @@ GOALS = {
         "Formats are learned quickly and well. Give about a hundred varied inputs, each with the exact output.",
         rank=8,
     ),
+    "categories": Goal(
+        "Sort into categories",
+        "tickets.csv",
+        "Even a small model learns to sort well. Give a table of texts, each with its label, and at least 20 of each "
+        "label. The scorecard then says how many it gets right.",
+        rank=8,
+    ),
     "documents": Goal(
         "Documents",
         "lighthouse.txt",
@@ -77,6 +84,7 @@ class Example:
 EXAMPLES = {
     "voice": Example("A ship's captain", "It answers like an old sailor."),
     "format": Example("Notes to JSON", "It turns a diary note into tidy fields."),
+    "categories": Example("A shop's inbox", "It sorts customers' messages into six kinds."),
     "documents": Example("A lighthouse diary", "It writes on in the keeper's style."),
 }
 """The ready-made projects, by goal."""

@@ -32,7 +32,7 @@ from trickletune.engine.weights.names import hub_id, ollama_name
 
 _BYTES_PER_ENTRY = 1024  # more than a ZIP file's two headers for it
 _RUNS_OWN_ENTRY = re.compile(
-    r"(run|model|data|history|answers)\.json|events\.jsonl|data|checkpoints|store|(adapter|model)(-set-aside.*)?"
+    r"(run|model|data|history|answers)\.json|events\.jsonl|data|checkpoints|scores|store|(adapter|model)(-set-aside.*)?"
 )
 """The user may keep other things in a run's folder, above all in one that they named."""
 _PRIVACY = (

@@ -1,0 +1,105 @@
+"""Recognises what kind of task a run was taught, from its replies. The scorecard, apply and the exports go by it."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from trickletune.engine.app_files import read_cache_file
+from trickletune.engine.data.labels import MOST_LABELS, are_labels, could_be_a_label
+from trickletune.engine.data.store import DETAILS_FILE, TokenStore
+from trickletune.engine.data.summary import Summary
+from trickletune.engine.errors import UserError
+from trickletune.engine.files import write_json
+from trickletune.engine.inference.scoring.parsing import ends_in_a_number, json_in
+from trickletune.engine.inference.scoring.tasks import decode_replies
+from trickletune.engine.runs.folder import Run
+from trickletune.engine.runs.scorecard import TASKS, TaskKind, scores_folder
+from trickletune.engine.tasks import run_task
+
+_MOSTLY = 0.9
+_LEAST_SHARE_WITH_CALLS = 0.25  # data on tools also shows when not to call one
+_CHOICE_FILE = "task.json"
+
+
+@dataclass(frozen=True)
+class Task:
+    """What a run's replies are."""
+
+    kind: TaskKind
+    labels: tuple[str, ...] = ()
+    """For the kind "label", every label of the run's examples, the commonest first."""
+    other_sources: frozenset[int] = frozenset()
+    """The indices of the run's sources that teach something else, such as general questions. They are not scored."""
+
+
+@dataclass(frozen=True)
+class _Choice:
+    """The content of task.json."""
+
+    kind: TaskKind
+
+
+def task_of(run: Run, kind: str | None = None) -> Task:
+    """Return the run's task: of that kind, or else as the user chose it, or else as its replies show."""
+    if kind is not None and kind not in TASKS:
+        raise UserError(f"There is no task {kind!r}. Choose one of {', '.join(TASKS)}.")
+    stored = read_cache_file(scores_folder(run) / _CHOICE_FILE, _Choice)
+    chosen = next((each for each in TASKS if each == kind), stored.kind if stored else None)
+    summary = Summary.open(run.data_folder)
+    if chosen is None and summary.report.tool_calls >= _LEAST_SHARE_WITH_CALLS * max(1, summary.report.used):
+        return Task("tools")
+    store, named_labels = TokenStore(run.data_folder), {label for label, _ in summary.report.labels}
+    replies = _replies_by_source(run, store)
+    kinds = {source: _kind_of(counts, named_labels) for source, counts in replies.items()}
+    own_sources = Counter(store.sources[~store.replayed & ~store.in_test_set].tolist())
+    examples: Counter[TaskKind] = Counter()
+    for source, count in own_sources.items():
+        examples[kinds[source]] += count
+    chosen = chosen or max(examples, key=examples.__getitem__, default="text")
+    others = frozenset(source for source in own_sources if kinds[source] != chosen) if examples[chosen] else frozenset()
+    if chosen != "label":
+        return Task(chosen, other_sources=others)
+    labels: Counter[str] = Counter()
+    for source, counts in replies.items():
+        if source in own_sources and not examples[chosen]:  # the user says that these are labels, however long
+            labels += counts
+        elif kinds[source] == "label" or all(map(could_be_a_label, counts)):  # as a few corrections are
+            labels += Counter({reply: count for reply, count in counts.items() if could_be_a_label(reply)})
+    if not (1 < len(labels) <= MOST_LABELS and all(labels)):
+        raise UserError(
+            f"The run's replies are not labels, of which there must be 2 to {MOST_LABELS} different ones. "
+            "Choose another task."
+        )
+    return Task(chosen, tuple(label for label, _ in labels.most_common()), others)
+
+
+def choose_task(run: Run, kind: str) -> Task:
+    """Have the run's replies be taken as this kind of task from now on."""
+    task = task_of(run, kind)
+    scores_folder(run).mkdir(exist_ok=True)
+    write_json(scores_folder(run) / _CHOICE_FILE, {"kind": task.kind})
+    return task
+
+
+def _replies_by_source(run: Run, store: TokenStore) -> dict[int, Counter[str]]:
+    """Count each source's replies, apart from a test set's. Of too many to be labels, only the first are counted."""
+    answers: Iterable[str | None]
+    if (run.data_folder / DETAILS_FILE).exists():
+        answers = (details.answer for details in store.details())
+    else:  # version 1 kept only the tokens
+        answers = run_task(decode_replies, run.folder)
+    replies: dict[int, Counter[str]] = {}
+    for source, is_tested, answer in zip(store.sources.tolist(), store.in_test_set, answers, strict=True):
+        if not is_tested and len(counts := replies.setdefault(source, Counter())) <= MOST_LABELS:
+            counts[(answer or "").strip()] += 1
+    return replies
+
+
+def _kind_of(replies: Counter[str], named_labels: set[str]) -> TaskKind:
+    """Say what most of a source's replies are. `named_labels` are those that reading the data took for labels."""
+    enough = _MOSTLY * replies.total()
+    if sum(count for reply, count in replies.items() if json_in(reply) is not None) >= enough:
+        return "json"
+    if are_labels(replies) or replies.keys() <= named_labels:
+        return "label"
+    return "number" if sum(count for reply, count in replies.items() if ends_in_a_number(reply)) >= enough else "text"
