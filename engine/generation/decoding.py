@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from torch import Tensor
+from trickletune.engine.generation.choosing import Search
 from trickletune.engine.generation.forward import next_logits
 from trickletune.engine.generation.kv_cache import KeyValueCache
 from trickletune.engine.generation.options import GREEDY, Sampling
@@ -33,6 +34,8 @@ class Reply:
     """The tokens so far, without the stop token."""
     stopped: bool = False
     """True if it met a stop token, or the caller ended it. A reply that only reached its limit has not stopped."""
+    search: Search | None = None
+    """If given, it finds the likeliest of some replies. `ids` is then the prefix that it is looking at."""
 
     @property
     def tokens_left(self) -> int:
@@ -60,7 +63,7 @@ def generate(backbone: Backbone, replies: Sequence[Reply], stop_ids: Collection[
     samplers: dict[Reply, Sampler] = {}
     while True:
         for row, reply in list(running.items()):
-            if reply.tokens_left and rows.can_extend(row):
+            if reply.tokens_left and rows.can_extend(row) and not (reply.search and reply.search.has_turned_back):
                 rows.extend(row, reply.ids[-1], reply.context)
                 continue
             rows.release(row)
@@ -78,11 +81,16 @@ def generate(backbone: Backbone, replies: Sequence[Reply], stop_ids: Collection[
         if not running:
             return
         feeds, batch = rows.take_feeds(), [running[row] for row in sorted(running)]
-        for reply, token in zip(batch, _choose(next_logits(backbone, cache, feeds), batch, samplers), strict=True):
-            if token in stop_ids:
+        logits = next_logits(backbone, cache, feeds)
+        for index, (reply, token) in enumerate(zip(batch, _choose(logits, batch, samplers), strict=True)):
+            if reply.search:
+                reply.search.advance(logits[index])
+                reply.ids, reply.stopped = list(reply.search.prefix or ()), reply.search.prefix is None
+            elif token in stop_ids:
                 reply.stopped = True
             else:
                 reply.ids.append(token)
+        del logits  # the next pass needs their memory
         yield Advance(batch, sum(len(feed.ids) for feed in feeds))
 
 
