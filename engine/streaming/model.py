@@ -18,7 +18,7 @@ from trickletune.engine.planning.workload import Sizes
 from trickletune.engine.streaming import attention
 from trickletune.engine.streaming.adapter import Adapter, AdapterSpec
 from trickletune.engine.streaming.block_analysis import BlockAnalysis, analyse_block
-from trickletune.engine.streaming.context import ActiveContext, ForwardContext
+from trickletune.engine.streaming.context import NO_ADAPTER, ActiveContext, ForwardContext
 from trickletune.engine.streaming.devices import Device
 from trickletune.engine.streaming.embeddings import Lora, RowLookup, TrainedRows, placeholder
 from trickletune.engine.streaming.experts import Expert, StreamedExperts
@@ -162,6 +162,10 @@ class StreamedModel:
     def context(self, dropout_key: str | None = None) -> ForwardContext:
         """Return the context for the model as it is being trained, with its adapter if it has one."""
         return ForwardContext(adapter=self.adapter, dropout_key=dropout_key)
+
+    def variant(self, base: bool, strength: float) -> ForwardContext:
+        """Return the context for a reply: without the adapter for the `base` model, and else at that strength."""
+        return NO_ADAPTER if base else ForwardContext(adapter=self.adapter, strength=strength)
 
     @property
     def parameters(self) -> dict[str, nn.Parameter]:
