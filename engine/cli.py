@@ -13,11 +13,13 @@ from typing import Any
 
 from trickletune.engine.api.job import TrainingJob, new_run, raise_if_failed
 from trickletune.engine.api.models import local_models
+from trickletune.engine.api.queueing import queue_new_run, queue_run
 from trickletune.engine.check.checking import run_checks
 from trickletune.engine.check.report import CheckReport
 from trickletune.engine.commands.chat import add_chat_command
 from trickletune.engine.commands.export import add_export_command
 from trickletune.engine.commands.projects import add_project_commands
+from trickletune.engine.commands.queue import add_queue_commands, print_queued
 from trickletune.engine.console import (
     RunPrinter,
     StatusPrinter,
@@ -83,6 +85,8 @@ def main(open_app: OpenApp, argv: Sequence[str] | None = None) -> int:
         if arguments.command is None:
             open_app(arguments.port, not arguments.no_browser, arguments.estimator_only)
             return 0
+        if arguments.command in (_train, _resume) and arguments.queue and torchrun_rank():
+            raise UserError("The queue starts its own processes. Leave torchrun out, and give --processes instead.")
         if arguments.command in (_train, _resume) and (rank := torchrun_rank()) and rank.number:
             # Under torchrun every rank runs the same command. Rank 0 owns the run, and the others only compute.
             return 0 if serve_rank(rank) else _INTERRUPTED
@@ -117,11 +121,14 @@ def _parser() -> argparse.ArgumentParser:
     add_export_command(commands)
     models = command(_models)
     add_project_commands(commands)
+    add_queue_commands(commands)
     for sub in (hardware, check, estimate, models):
         sub.add_argument("--json", action="store_true", help="print JSON")
     for sub in (estimate, train):
         sub.add_argument("--project", metavar="NAME", help="use this project's choices; other settings override them")
         add_settings(sub)
+    for sub in (train, resume):
+        sub.add_argument("--queue", action="store_true", help="train in the background, after the runs that come first")
     train.add_argument("--name", metavar="RUN_NAME", help="the run's name in its project; Run N unless set")
     hardware.add_argument("--retest", action="store_true", help="repeat the speed test")
     hardware.add_argument("--unload-ollama", action="store_true", help="first have Ollama free its models' memory")
@@ -238,6 +245,11 @@ def _train(arguments: argparse.Namespace) -> int:
     if arguments.name is not None and project is None:
         raise UserError("--name names a run in its project. Add --project NAME.")
     settings = Settings.from_json(_chosen_settings(arguments, project))
+    if arguments.queue:
+        with progress_bar("Reading your examples", " rows") as on_progress:
+            run = queue_new_run(settings, project, arguments.name, on_progress, say)
+        print_queued(run)
+        return 0
     with ExitStack() as reservation:
         with progress_bar("Reading your examples", " rows") as on_progress:
             run = reservation.enter_context(new_run(settings, on_progress, say, project, arguments.name))
@@ -255,6 +267,10 @@ def _resume(arguments: argparse.Namespace) -> int:
         say(note)
     if run.is_finished:
         print(f"This run has already finished. {where_it_is(run)}", file=sys.stderr)
+        return 0
+    if arguments.queue:
+        queue_run(run, **settings_from_flags(arguments))
+        print_queued(run)
         return 0
     with run.reserved():
         for note in rewind(run, **settings_from_flags(arguments)):

@@ -35,7 +35,8 @@ OLDEST_TORCH = (2, 6)
 _KEPT_FOLDERS = ("runs", "exports", "added", "projects")
 _LOG_LINES_SHOWN = 15
 _IS_TRAINING = (
-    "from trickletune.engine.runs.folder import past_runs; print(any(run.is_being_trained() for run in past_runs()))"
+    "from trickletune.engine.runs.folder import past_runs; from trickletune.engine.workers.queue import has_driver; "
+    "print(has_driver() or any(run.is_being_trained() for run in past_runs()))"
 )
 
 

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from trickletune.engine.api.job import TrainingJob
     from trickletune.engine.api.models import local_models
     from trickletune.engine.api.project import Project
+    from trickletune.engine.api.queue import Queue
     from trickletune.engine.check.checking import check_computer
     from trickletune.engine.errors import UserError
     from trickletune.engine.hardware.ollama_server import unload_ollama
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Project",
+    "Queue",
     "Settings",
     "TrainingJob",
     "UserError",
@@ -43,6 +45,10 @@ def __getattr__(name: str) -> object:
         from trickletune.engine.api.project import Project
 
         return Project
+    if name == "Queue":
+        from trickletune.engine.api.queue import Queue
+
+        return Queue
     if name == "Settings":
         from trickletune.engine.settings import Settings
 

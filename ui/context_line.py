@@ -10,6 +10,7 @@ from trickletune.engine.errors import UserError, error_text
 from trickletune.engine.projects.labels import label_of
 from trickletune.engine.projects.project import Project, project_of
 from trickletune.engine.projects.summaries import data_label, summarise
+from trickletune.engine.runs.queue_file import read_queue
 from trickletune.engine.weights.names import model_label
 from trickletune.ui import markup
 from trickletune.ui.events import on_any
@@ -51,7 +52,7 @@ class ContextLine:
         try:
             if visit.is_out_of_date:
                 changed_elsewhere = time.time_ns()
-            parts = _what_is_meant(visit, project, bool(view and not view.ending)) if project else []
+            parts = _what_is_meant(visit, project) if project else []
             runs = [(run.folder, label_of(run)) for run in project.runs] if project else []
         except (UserError, OSError) as error:
             parts, notice = [], error_text(error)
@@ -61,14 +62,18 @@ class ContextLine:
                 name = label_of(running.run).name + ("" if owner == project else f" of {owner.name}")
                 how_far = f"{running.share_done:.0%} done" if running.steps else "starting"
                 notice, address = f"Training {name}: {how_far}", address_of(owner, "train", running.run)
-        state = [runs, running and running.run, view and (view.run, view.ending and view.version)]
+        queue = read_queue()
+        if waiting := len(queue.at("waiting")):
+            queued = f"{waiting} queued{', on pause' if queue.paused else ''}"
+            notice = f"{notice}; {queued}" if notice else f"Runs: {queued}"
+            address = address or (address_of(project, "train") if project else "")
+        state = [runs, queue, running and running.run, view and (view.run, view.ending and view.version)]
         return markup.context_line(parts, notice, address), repr(state), changed_elsewhere
 
 
-def _what_is_meant(visit: Visit, project: Project, is_training: bool) -> list[tuple[str, str]]:
+def _what_is_meant(visit: Visit, project: Project) -> list[tuple[str, str]]:
     """Name the run's own data and model on a tab that shows a run, and those of the next run elsewhere."""
-    is_chosen = is_training or not visit.is_planning
-    shows_a_run = visit.tab in ("try", "export") or (is_chosen and visit.tab not in ("data", "estimate"))
+    shows_a_run = visit.tab in ("try", "export") or (not visit.is_planning and visit.tab not in ("data", "estimate"))
     if shows_a_run and (run := visit.run):
         summary = summarise(run)
         data, model, which = summary.data, summary.model, f"{summary.name}, {summary.state}"

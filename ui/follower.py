@@ -1,4 +1,4 @@
-"""Starts, resumes and deletes runs, and follows their events on background threads.
+"""Starts, queues, resumes and deletes runs, and follows their events on background threads.
 
 There is one follower for the whole app. It knows which run is training, since the computer trains one at a time. Which
 run a page shows is that page's own business, and is in its `Visit`.
@@ -13,13 +13,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
+from trickletune.engine.api.queueing import keep_going, queue_new_run, queue_run
 from trickletune.engine.errors import UserError, error_text, explain_os_error
 from trickletune.engine.events import Event, RunFailed
-from trickletune.engine.projects.labels import label_of
 from trickletune.engine.projects.project import Project
 from trickletune.engine.projects.registry import known_runs
 from trickletune.engine.runs.fingerprint import relocate_model
 from trickletune.engine.runs.folder import Run
+from trickletune.engine.runs.queue_file import read_queue
 from trickletune.engine.runs.repair import restore_adapter
 from trickletune.engine.runs.resuming import continuation, rewind
 from trickletune.engine.settings import Settings
@@ -28,6 +29,7 @@ from trickletune.ui.markup import OWN_FAULT
 from trickletune.ui.run_view import RunView
 
 _ENDED_VIEWS_KEPT = 8
+_QUEUE_CHECK_EVERY_S = 10
 
 LogVersion = tuple[int, int] | None
 """A log's size and time of change, or None if it cannot be found."""
@@ -55,10 +57,23 @@ class Follower:
         """Held for the whole of an action, which may spend minutes on checksums."""
         self._opening_lock = threading.Lock()
         """Held while a run's past events are replayed, so that a run never gets two views."""
+        self._queue_check_at = 0.0
 
     @property
     def is_training(self) -> bool:
         return self.run_in_progress() is not None
+
+    @property
+    def must_queue(self) -> bool:
+        """Whether a run that is started now has to wait for others."""
+        return self.is_training or read_queue().next_to_start is not None
+
+    def keep_queue_going(self) -> None:
+        """Start the queue's process again if it has been killed. One that keeps dying is not started at every poll."""
+        if time.monotonic() >= self._queue_check_at:
+            self._queue_check_at = time.monotonic() + _QUEUE_CHECK_EVERY_S
+            with suppress(OSError):
+                keep_going()
 
     def run_in_progress(self) -> Run | None:
         """Return the run that is training, whether this app, an earlier one or a command started it."""
@@ -80,39 +95,52 @@ class Follower:
         with self._view_lock:
             copy = replace(view, steps=list(view.steps), evals=list(view.evals), notes=list(view.notes))
         copy.activity = run.activity()
+        if copy.ending:
+            copy.place_in_queue, copy.would_be_queued = read_queue().place_of(run.folder), self.must_queue
+            copy.revision = hash((copy.revision, copy.place_in_queue or 0, copy.would_be_queued))
         return copy
 
     def start(self, project: Project, settings: Settings) -> Run:
-        """Create a run in a project, and start its worker."""
+        """Create a run in a project, and start its worker or, if others come first, queue it."""
         project.read()  # which refuses one that has been deleted, before a folder is made
-        with self._action(), Run.reserve(settings) as run:
-            project.adopt(run)
-            return self._train(run)
+        with self._action():
+            if self.must_queue:
+                return queue_new_run(settings, project)
+            with Run.reserve(settings) as run:
+                project.adopt(run)
+                return self._train(run)
 
     def resume(self, run: Run) -> Run:
-        """Take a run back to its newest intact checkpoint, and start a worker for it."""
-        with self._action(), run.reserved():
-            rewind(run)
-            return self._train(run)
+        """Take a run back to its newest intact checkpoint, and start a worker for it, or leave that to the queue."""
+        with self._action():
+            if self.must_queue or read_queue().entry_of(run.folder):
+                queue_run(run)
+                return run
+            with run.reserved():
+                rewind(run)
+                return self._train(run)
 
     def train_more(self, project: Project, earlier: Run, preset: str | None) -> Run:
-        """Start a new run from another's result. Without a preset, it is as long as that one was."""
+        """Start or queue a new run from another's result. Without a preset, it is as long as that one was."""
         with self._action():
             run = continuation(earlier, preset)
             with run.reserved():
                 project.adopt(run)
-                return self._train(run)
+                if not self.must_queue:
+                    return self._train(run)
+            queue_run(run)
+            return run
 
     def relocate_model(self, run: Run, model: str) -> None:
         """Point a run at the folder that its model has been moved to."""
-        with self._action(needs_idle=False):
+        with self._action():
             relocate_model(run, model)
             with self._opening_lock:
                 self._open(run)
 
     def delete(self, run: Run) -> None:
         """Delete a run. One that is training refuses."""
-        with self._action(needs_idle=False):
+        with self._action():
             run.delete()
             with self._view_lock:
                 self._followed.pop(run.folder, None)
@@ -126,14 +154,12 @@ class Follower:
                 view.revision += 1
 
     @contextmanager
-    def _action(self, needs_idle: bool = True) -> Iterator[None]:
+    def _action(self) -> Iterator[None]:
         """Allow one action at a time. A second is refused, since the run that it meant may change while it waits."""
         self.run_in_progress()  # which looks for other programs' runs, as it cannot during an action
         if not self._action_lock.acquire(blocking=False):
             raise UserError("Trickletune is still busy with a run's files. Try again when that is done.")
         try:
-            if needs_idle and (busy := self.run_in_progress()):
-                raise UserError(f"{label_of(busy).name} is already in progress. Let it finish, or pause it first.")
             yield
         finally:
             self._action_lock.release()

@@ -12,7 +12,8 @@ _COPY_JS = "report => { navigator.clipboard?.writeText(report).catch(() => {}); 
 _CLOSED_PAGE = (
     "<!doctype html><meta charset=utf-8><meta name=color-scheme content='light dark'><title>Trickletune</title>"
     "<body style='font-family: system-ui; text-align: center; margin-top: 30vh'><h1>Trickletune has closed.</h1>"
-    "<p>You can close this window. A run that was training carries on; start Trickletune again to see it."
+    "<p>You can close this window. A run that was training carries on, and so does the queue. "
+    "Start Trickletune again to see them."
 )
 # Quit swaps in a static page, so that nothing polls the server.
 _LEAVE_JS = f"() => window.leaveFor(URL.createObjectURL(new Blob([{json.dumps(_CLOSED_PAGE)}], {{type: 'text/html'}})))"

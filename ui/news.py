@@ -11,6 +11,7 @@ from trickletune.engine.projects.project import Project, project_ids, project_of
 from trickletune.engine.projects.registry import known_runs
 from trickletune.engine.projects.summaries import summarise
 from trickletune.engine.runs.folder import Run
+from trickletune.engine.runs.queue_file import read_queue
 from trickletune.ui.follower import Follower, log_version
 
 ASK_TO_NOTIFY_JS = "() => { if (window.Notification?.permission === 'default') Notification.requestPermission(); }"
@@ -22,8 +23,9 @@ _SIGNS = {"finished": "\u2713 ", "failed": "\u2715 ", "interrupted": "\u2715 "}
 
 def latest_news(follower: Follower) -> dict[str, Any]:
     """Return the progress for the browser tab's title, the last run to end, and a version of all that pages show."""
+    follower.keep_queue_going()
     running, ending = follower.run_in_progress(), None
-    shown: list[object] = []
+    shown: list[object] = [read_queue()]
     with suppress(UserError, OSError):  # a drive is gone, or something is being deleted
         shown += [(run.folder, log_version(run), label_of(run)) for run in known_runs()]
         shown += [Project(each).file.stat().st_mtime_ns for each in project_ids()]

@@ -45,6 +45,10 @@ class RunView:
     """Why the log cannot be read just now, if it cannot."""
     activity: tuple[int, bool] | None = None
     """The block at work, and whether it is in the backward pass."""
+    place_in_queue: int | None = None
+    """The run's place among those that wait in the queue, counting from 1, if it waits."""
+    would_be_queued: bool = False
+    """Whether Resume and Train more would queue their run, because others come first."""
     revision: int = field(default_factory=time.time_ns)
     """A number that differs between any two states of any view."""
 
@@ -96,6 +100,8 @@ class RunView:
     @property
     def can_resume(self) -> bool:
         """Whether Resume is worth offering. A run that stopped or failed before any update is started again instead."""
+        if self.place_in_queue:
+            return False
         match self.ending:
             case events.RunPaused():
                 return True

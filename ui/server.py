@@ -43,9 +43,13 @@ def serve(port: int | None, browser: bool, estimator_only: bool = False) -> None
 
     try:
         if instance:
-            from trickletune.ui.page import build_page  # needs libraries that the estimator does without
+            # These need libraries that the estimator does without.
+            from trickletune.engine.api.queueing import keep_going
+            from trickletune.ui.page import build_page
 
             open_transfers()
+            with suppress(OSError):  # the queue on the Train tab is tried again at each poll for news
+                keep_going()
         page = build_page(quitting.set) if instance else build_public_page()
         guards = []
         if not on_space:

@@ -97,9 +97,11 @@ def planner_for_store(
     return replace(planner.for_examples(store), whole_lengths=summary.conversation_lengths())
 
 
-def exact_planner(settings: Settings, on_progress: Progress = no_progress) -> tuple[Planner, TokenStore, Summary]:
+def exact_planner(
+    settings: Settings, on_progress: Progress = no_progress, target: Target | None = None
+) -> tuple[Planner, TokenStore, Summary]:
     """Do as `count_tokens` does, but refuse data of which too little is left."""
-    planner, store, summary = count_tokens(settings, on_progress)
+    planner, store, summary = count_tokens(settings, on_progress, target)
     require_examples(settings, summary, planner.shape.context)
     return planner, store, summary
 
@@ -211,14 +213,15 @@ def counted_chat_format(settings: Settings) -> str | None:
     return None
 
 
-def planner_for(settings: Settings, tokenise: bool = True) -> tuple[Planner, list[str]]:
+def planner_for(settings: Settings, tokenise: bool = True, target: Target | None = None) -> tuple[Planner, list[str]]:
     """Return the best-informed planner that needs no download, and a sentence about each thing that it guessed.
 
     Without `tokenise`, the lengths are exact only if they are in the cache. This alone plans for `settings.computer`:
     whatever is going to train gets its planner from the other functions here, which plan for this computer.
     """
-    settings, target = with_named_base(settings), described_target(settings.computer)
-    settings = replace(settings, device="auto") if target else settings
+    settings = with_named_base(settings)
+    if described := described_target(settings.computer):
+        settings, target = replace(settings, device="auto"), described
     if not settings.all_sources:
         return _planner(settings, target)[0], []
     if has_tokenizer(settings.model):

@@ -16,6 +16,7 @@ from trickletune.engine.projects.registry import all_projects, dismiss_release_c
 from trickletune.engine.runs.dependants import contains, needs
 from trickletune.engine.runs.folder import Run, past_runs
 from trickletune.engine.runs.lineage import derived_runs
+from trickletune.engine.runs.queue_file import leave_queue, read_queue
 from trickletune.engine.runs.storage import folder_size, remove_folders
 from trickletune.engine.settings import Settings
 from trickletune.engine.units import size_text
@@ -40,6 +41,8 @@ def deletion_consequences(project: Project) -> list[str]:
         for run in runs
         if not run.is_in_app_folder
     ]
+    if queued := [label_of(run).name for run in runs if read_queue().place_of(run.folder)]:
+        sentences.append(f"The queue will no longer train {listed(queued)}.")
     sentences += _projects_left_without_a_start(doomed, project)
     sentences += [
         f"{folder} is not connected. Any of its runs that are there stay, and will appear in the first project."
@@ -61,6 +64,7 @@ def delete_project(project: Project, delete_run: Callable[[Run], None] = Run.del
     doomed = [run for run in runs if run.is_in_app_folder]
     _require_not_needed(doomed)
     candidates = _added_data_of_its_own(project, doomed)
+    leave_queue(*(run.folder for run in runs))
     for run in _dependants_first(doomed):
         delete_run(run)
     with projects_locked():

@@ -13,7 +13,7 @@ from typing import Literal
 from trickletune.engine import events
 from trickletune.engine.runs.event_log import EventReader
 
-State = Literal["training", "finished", "stopped", "paused", "failed", "interrupted"]
+State = Literal["queued", "training", "finished", "stopped", "paused", "failed", "interrupted"]
 
 _STATES: dict[type[events.Ending], State] = {
     events.RunFinished: "finished",

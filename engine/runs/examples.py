@@ -5,6 +5,7 @@ The checksum lies outside `data/` so that it outlives that folder, which can the
 """
 
 import shutil
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -25,7 +26,10 @@ from trickletune.engine.data.store import (
 )
 from trickletune.engine.data.summary import Summary
 from trickletune.engine.errors import UserError
+from trickletune.engine.events import Note
 from trickletune.engine.files import atomic_folder, file_digest, read_json_object, write_json
+from trickletune.engine.planning.estimate import planned_split, sides_text
+from trickletune.engine.planning.planner import Planner
 from trickletune.engine.runs.fingerprint import model_folder
 from trickletune.engine.runs.folder import Run
 from trickletune.engine.tasks import Progress, no_progress
@@ -67,6 +71,15 @@ def examples_checksum(run: Run) -> str | None:
     """Return what is equal for two runs only if they have the same examples, or None if that is not recorded."""
     recorded = _recorded(run)
     return recorded.checksum if recorded else None
+
+
+def take_examples(
+    run: Run, planner: Planner, store: TokenStore, summary: Summary, emit: Callable[[Note], None]
+) -> None:
+    """Give a new run its copy of the examples, with the split that the planner chooses, and report what they are."""
+    for line in summary.report.lines(sides_text(planner, store)):
+        emit(Note(message=line))
+    adopt_examples(run, store.folder, planned_split(planner, store)[1].tolist())
 
 
 def adopt_examples(run: Run, store: Path, held_out: list[int] | None = None) -> None:

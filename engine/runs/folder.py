@@ -26,6 +26,7 @@ from trickletune.engine.runs.dependants import require_not_needed
 from trickletune.engine.runs.event_log import EventLog, Record
 from trickletune.engine.runs.lineage import derived_runs, note_if_derived
 from trickletune.engine.runs.naming import LONGEST_INSIDE, make_new_folder
+from trickletune.engine.runs.queue_file import leave_queue, read_queue
 from trickletune.engine.settings import Settings
 from trickletune.engine.training.checkpoints import Checkpoints
 from trickletune.engine.weights.finding import recorded_name
@@ -142,7 +143,7 @@ class Run:
         require_room_below(self.folder, LONGEST_INSIDE, remedy)
 
     def _never_trained(self) -> bool:
-        """Return whether this is an idle run of ours with no update and no checkpoint.
+        """Return whether this is an idle run of ours, outside the queue, with no update and no checkpoint.
 
         The files' names prove nothing, since a user's own folder may also hold a `run.json` and a `data` folder.
         """
@@ -153,7 +154,7 @@ class Run:
         checkpoints = self.folder / "checkpoints"
         has_saved = os.path.lexists(checkpoints) and any(checkpoints.iterdir())
         has_trained = self.event_log.mentions(Step)
-        return is_ours and not (has_saved or has_trained or self.has_worker())
+        return is_ours and not (has_saved or has_trained or self.has_worker() or read_queue().entry_of(self.folder))
 
     @property
     def is_in_app_folder(self) -> bool:
@@ -289,8 +290,15 @@ class Run:
 
     def has_worker(self) -> bool:
         """Return whether a live process holds the run's lock."""
+        return self._is_held(_WORKER_LOCK)
+
+    def is_reserved(self) -> bool:
+        """Return whether a live process is starting, packing or deleting the run."""
+        return self._is_held(_RESERVATION_LOCK)
+
+    def _is_held(self, lock: str) -> bool:
         try:
-            with self.exclusively(timeout=0):
+            with self._holding(lock, timeout=0):
                 return False
         except UserError:
             return True
@@ -313,6 +321,7 @@ class Run:
                     f"{failed_file(error) or 'A file'} is open in a program, or is protected, so nothing was deleted. "
                     "Let any export finish, close the programs that use this run's files, and delete it again."
                 ) from error
+            leave_queue(self.folder)
             shutil.rmtree(doomed)
             self.events_file.unlink(missing_ok=True)  # last, so that a run that is only partly deleted is still listed
         for lock in locks:  # only now, since Windows cannot delete a file that is open

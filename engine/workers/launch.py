@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
+from pathlib import Path
 
 from trickletune.engine.events import Ending, Event, RunFailed
 from trickletune.engine.runs.event_log import EventReader
@@ -13,19 +14,25 @@ from trickletune.engine.tasks import python_command, python_environment
 from trickletune.engine.workers.tasks import train
 
 POLL_S = 0.2
-_INTERRUPTED = "Training was interrupted: the computer was turned off, or ran short of memory or disk space."
+INTERRUPTED = "Training was interrupted: the computer was turned off, or ran short of memory or disk space."
 
 Worker = subprocess.Popen[bytes]
 
 
 def start_worker(run: Run, outlives_caller: bool = True) -> Worker:
-    """Start a worker. It prints to a file, since a pipe that nobody reads would stall it."""
+    """Start a worker."""
+    owner = "" if outlives_caller else str(os.getpid())
+    return start_detached(python_command(train, str(run.folder), owner), run.log_file)
+
+
+def start_detached(command: list[str], log_file: Path) -> Worker:
+    """Start a process that outlives this one. It prints to a file, since a pipe that nobody reads would stall it."""
     flags = 0
     if sys.platform == "win32":
         flags = subprocess.CREATE_NEW_PROCESS_GROUP | subprocess.CREATE_NO_WINDOW
-    with run.log_file.open("ab") as log:
+    with log_file.open("ab") as log:
         return subprocess.Popen(
-            python_command(train, str(run.folder), "" if outlives_caller else str(os.getpid())),
+            command,
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
@@ -63,7 +70,7 @@ class Watcher:
                 if self._worker:
                     self._worker.wait()
                 return events[: position + 1]
-        return events if was_alive else [*events, RunFailed(message=_INTERRUPTED, expected=True)]
+        return events if was_alive else [*events, RunFailed(message=INTERRUPTED, expected=True)]
 
 
 def follow(run: Run, worker: Worker | None = None) -> Iterator[Event]:

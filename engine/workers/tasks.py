@@ -1,6 +1,7 @@
 """The entry points of the worker processes. Each imports torch only in its own process."""
 
 import tempfile
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -34,6 +35,17 @@ def train(run_folder: str, owner: str = "") -> None:
     from trickletune.engine.workers.training import work
 
     work(Run(Path(run_folder)))
+
+
+def train_queued(run_folder: str) -> None:
+    """Be the worker of the queue's next run, which it first takes back to its newest intact checkpoint."""
+    from trickletune.engine.workers.queue import claim
+    from trickletune.engine.workers.training import work
+
+    run = Run(Path(run_folder))
+    with ExitStack() as reservation:
+        if claim(run, reservation):
+            work(run, waits_for_device=True)
 
 
 def measure(publish: Publish[Measurement], settings: Settings) -> Measurement:

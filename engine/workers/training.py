@@ -9,7 +9,7 @@ import time
 import traceback
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,14 +18,16 @@ from trickletune.engine.data.store import TokenStore
 from trickletune.engine.data.summary import Summary
 from trickletune.engine.errors import BrokeDown, Overflowed, Paused, Stopped, UserError
 from trickletune.engine.hardware.imports import importing_torch
+from trickletune.engine.hardware.loans import recall_loan
 from trickletune.engine.hardware.ownership import exclusive_device
 from trickletune.engine.observer import Observer, phase
-from trickletune.engine.planning.estimate import exact_planner, planned_split, planner_for_store, preflight, sides_text
+from trickletune.engine.planning.estimate import exact_planner, planner_for_store, preflight
 from trickletune.engine.planning.planner import Planner
 from trickletune.engine.runs import examples
 from trickletune.engine.runs.fingerprint import earlier_model_folder, model_folder, pin_model
 from trickletune.engine.runs.folder import Run
 from trickletune.engine.runs.history import record_history
+from trickletune.engine.runs.queue_file import note_started
 from trickletune.engine.runs.repair import check_starting_point
 from trickletune.engine.runs.result import choose_earlier_result
 from trickletune.engine.settings import Settings
@@ -67,8 +69,11 @@ class RunObserver:
             raise Paused if request == "pause" else Stopped
 
 
-def work(run: Run, listener: Listener = lambda event: None) -> events.Ending:
-    """Carry the run on in this process, and return the event that says how it ended."""
+def work(run: Run, listener: Listener = lambda event: None, waits_for_device: bool = False) -> events.Ending:
+    """Carry the run on in this process, and return the event that says how it ended.
+
+    If other work has the device, the run fails, unless it `waits_for_device`.
+    """
 
     def stop(number: int, frame: object) -> None:
         signal.signal(number, signal.SIG_DFL)  # a second one ends the process at once
@@ -82,8 +87,9 @@ def work(run: Run, listener: Listener = lambda event: None) -> events.Ending:
     ending: events.Ending
     with run.exclusively(_LOCK_WAIT_S):
         try:
+            note_started(run.folder)
             with keep.running(on_fail="pass"):  # asks the system not to sleep
-                ending = _train(run, observer)
+                ending = _train(run, observer, waits_for_device)
         except Stopped as request:
             ending = events.RunPaused() if isinstance(request, Paused) else events.RunStopped()
         except Exception as error:
@@ -98,7 +104,7 @@ def work(run: Run, listener: Listener = lambda event: None) -> events.Ending:
     return ending
 
 
-def _train(run: Run, observer: RunObserver) -> events.Ending:
+def _train(run: Run, observer: RunObserver, waits_for_device: bool) -> events.Ending:
     """Find the checkpoint, plan, verify the model, train, and write the result. Nothing before training needs torch."""
     checkpoints = run.checkpoints
     state, _ = checkpoints.recover()
@@ -110,8 +116,9 @@ def _train(run: Run, observer: RunObserver) -> events.Ending:
                 observer.emit(events.Note(message=note))
         record_history(run)
     checkpoint = checkpoints.folder(state.step) if state.step else None
+    recall_loan()  # so that the plan sees the memory that is really free
     planner = _planner(run, observer, checkpoint, state.int8)
-    with exclusive_device(planner.target.device):
+    with _holding_device(planner.target.device, observer, waits_for_device):
         try:
             folder = model_folder(run, phase(observer, "download", "Getting the model"))
             pin_model(run, folder, phase(observer, "fingerprint", "Checking the model's files"))
@@ -124,6 +131,21 @@ def _train(run: Run, observer: RunObserver) -> events.Ending:
             gc.collect()
             return events.RunStopped(earlier_result=_write_result(run, observer))
         return events.RunFinished(earlier_result=_write_result(run, observer))
+
+
+def _holding_device(device: str, observer: Observer, waits: bool) -> ExitStack:
+    """Take the device, and return what releases it. Each attempt itself waits for a few seconds."""
+    held, waiting = ExitStack(), None
+    while True:
+        try:
+            held.enter_context(exclusive_device(device))
+        except UserError:
+            if not waits:
+                raise
+            waiting = waiting or phase(observer, "wait", f"Waiting for other work on {device} to end")
+            observer.check()
+        else:
+            return held
 
 
 def _run_engine(run: Run, planner: Planner, folder: Path, observer: RunObserver, state: State) -> None:
@@ -160,9 +182,7 @@ def _planner(run: Run, observer: RunObserver, checkpoint: Path | None, int8: Int
     if not examples.has_had_examples(run):
         planner, store, summary = exact_planner(run.settings, phase(observer, "data", "Reading your examples"))
         preflight(planner, store, run.folder)
-        for line in summary.report.lines(sides_text(planner, store)):
-            observer.emit(events.Note(message=line))
-        examples.adopt_examples(run, store.folder, planned_split(planner, store)[1].tolist())
+        examples.take_examples(run, planner, store, summary, observer.emit)
         return planner
     if problem := examples.examples_problem(run):
         reading = phase(observer, "data", "Reading your examples again")

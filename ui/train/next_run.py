@@ -1,15 +1,16 @@
 """Shows what the next run would train, for how long, and the button that starts it."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 import gradio as gr
+from trickletune.engine.api.queueing import idle_target
 from trickletune.engine.errors import UserError
 from trickletune.engine.planning.estimate import planner_for
 from trickletune.engine.planning.plan import Plan
 from trickletune.engine.planning.starting_point import starting_notes
-from trickletune.engine.projects.labels import label_of
-from trickletune.engine.projects.project import project_of, projects_locked
+from trickletune.engine.projects.project import projects_locked
 from trickletune.engine.projects.summaries import data_label
 from trickletune.engine.settings import Settings
 from trickletune.engine.weights.names import model_label
@@ -26,8 +27,10 @@ from trickletune.ui.ollama_offer import OllamaOffer
 from trickletune.ui.remembering import save_choices
 from trickletune.ui.train.arithmetic import FasterArithmetic
 from trickletune.ui.train.presets import PRESETS, has_own_length, timed_choices
+from trickletune.ui.train.queue import what_comes_first
 from trickletune.ui.visit import Visit
 
+_START, _QUEUE = "Start training", "Add to queue"
 _PRESET_HELP = "Each is scaled to your data."
 _PRESET_IS_REPLACED = "A length that you set under Advanced replaces these."
 
@@ -40,7 +43,7 @@ class NextRun:
         with gr.Column(elem_id="next-run") as self.section:
             with verdict_row():
                 self._plan = gr.HTML(markup.verdict("info", "Working it out..."), elem_id="plan")
-                self._start = gr.Button("Start training", variant="primary", **ACTION)
+                self._start = gr.Button(_START, variant="primary", **ACTION)
                 self._add_data = go_to(gr.Button("Add data", variant="primary", visible=False, **ACTION), "data")
             self._refusal = gr.HTML(elem_id="refusal")
             self._ollama = OllamaOffer("train-ollama")
@@ -71,28 +74,33 @@ class NextRun:
         self._start.click(None, js=ASK_TO_NOTIFY_JS)
         return self._start.click(self._begin, inputs, self._refusal, show_progress="hidden").then
 
-    def _begin(self, values: Values) -> str:
-        """Start a run with the page's choices, in the page's project, and return any refusal."""
+    def _begin(self, values: Values) -> Iterator[str]:
+        """Start or queue a run with the page's choices, in the page's project, and end by yielding any refusal."""
         frame, visit = self._frame, values[self._frame.visit]
         if not visit.is_planning:  # the second half of a double click
-            return ""
+            yield ""
+            return
         try:
             with projects_locked():
                 settings = frame.form.settings(values)
                 save_choices(visit, settings)  # now, or a late save would turn the tab back to the plan
             if visit.is_out_of_date:
                 raise UserError("This project has just been changed elsewhere. Check the plan, and click Start again.")
+            if frame.follower.must_queue:
+                yield markup.waiting("Making the run's own copy of your examples")
             visit.show_run(frame.follower.start(visit.require_project(), settings))
-        except (UserError, OSError) as error:
-            return markup.failure(error)
-        return ""
+        except Exception as error:
+            yield markup.failure(error)
+        else:
+            yield ""
 
     def _describe(self, values: Values) -> Any:
         """Say what Start would train and whether it fits, and time each preset."""
         if values[self._frame.visit].tab != "train":
             return gr.skip()
+        must_queue = self._frame.follower.must_queue
         page: dict[Any, Any] = {
-            self._start: gr.Button(visible=True, interactive=True),
+            self._start: gr.Button(_QUEUE if must_queue else _START, visible=True),
             self._add_data: gr.Button(visible=False),
             self._preset: gr.Radio([(label, name) for name, label in PRESETS.items()], info=_PRESET_HELP),
         }
@@ -101,9 +109,10 @@ class NextRun:
             if not chosen.all_sources:
                 page |= {self._start: gr.Button(visible=False), self._add_data: gr.Button(visible=True)}
                 return page | {self._plan: markup.verdict("info", "This project has no data to learn from yet.")}
-            planner, _ = planner_for(replace(chosen, computer=None), tokenise=False)
+            target = idle_target(chosen) if must_queue else None
+            planner, _ = planner_for(replace(chosen, computer=None), tokenise=False, target=target)
             plan = checked_plan(planner)
-            page[self._plan] = self._verdict(values[self._frame.visit], chosen, plan)
+            page[self._plan] = self._verdict(values[self._frame.visit], chosen, plan, must_queue)
             page[self._arithmetic.box] = self._arithmetic.shown(planner, plan)
         except (UserError, OSError) as error:
             page[self._arithmetic.box] = self._arithmetic.shown_without_a_plan(values)
@@ -116,17 +125,13 @@ class NextRun:
             page[self._preset] = gr.Radio([(label, name) for name, label in PRESETS.items()], info=_PRESET_IS_REPLACED)
         else:
             page[self._preset] = gr.Radio(timed_choices(PRESETS, plan_with), info=_PRESET_HELP)
-        return page | {self._start: gr.Button(visible=True, interactive=not self._frame.follower.is_training)}
+        return page
 
-    def _verdict(self, visit: Visit, chosen: Settings, plan: Plan) -> str:
+    def _verdict(self, visit: Visit, chosen: Settings, plan: Plan, must_queue: bool) -> str:
         """Say what the run would train on this computer, or what stands in its way."""
         project = visit.require_project()
         method = METHOD_TEXTS[plan.settings.method].label
         what = f"{model_label(chosen.model)} on {data_label(chosen.all_sources)} ({method})"
-        if busy := self._frame.follower.run_in_progress():  # which also holds memory that the plan would count on
-            waits_for = f"{label_of(busy).name} of {project_of(busy).name} is training"
-            details = [f"Next: {what}. It is all saved.", "Start it when that run has ended, or pause that run first."]
-            return markup.verdict("info", f"{waits_for}, and the computer trains one run at a time.", details)
         elsewhere = (
             [f"It trains on this computer. The Estimate tab's figures are for {chosen.computer}."]
             if chosen.computer
@@ -137,4 +142,7 @@ class NextRun:
         details = [plan.verdict, *elsewhere, *starting_notes(chosen)]
         if changes := changed_by_user(chosen, project.goal):
             details.append(f"You have changed: {changes_text(changes)}.")
+        if must_queue:
+            first = what_comes_first(self._frame.follower.run_in_progress())
+            return markup.verdict("info", f"Ready to queue: {what}.", [first, *details])
         return markup.verdict("info", f"Ready to train: {what}.", details)

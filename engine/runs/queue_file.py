@@ -1,0 +1,132 @@
+"""Stores the queue: which runs wait to be trained, and in what order. docs/queue.md has the file's format.
+
+A queued run is an ordinary paused run, with its own settings and examples, that this file names. So a run that drops
+out of the file, or is packed and taken elsewhere, can still be resumed by hand.
+"""
+
+import shutil
+import time
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Literal
+
+from filelock import FileLock
+from pydantic import BaseModel
+from trickletune.engine.app_files import DamagedFile, read_app_file
+from trickletune.engine.errors import UserError
+from trickletune.engine.files import sync, write_json
+from trickletune.engine.places import own_folder
+
+QUEUE_VERSION = 1
+
+Stage = Literal["waiting", "training", "paused", "scoring"]
+
+
+class Entry(BaseModel):
+    """A run in the queue."""
+
+    folder: Path
+    stage: Stage = "waiting"
+    """`training` means that a worker has taken the run, and the queue has yet to see how that ended."""
+
+    @property
+    def is_present(self) -> bool:
+        """Whether the run's folder is there. An entry on a drive that is unplugged is passed over, and kept."""
+        return (self.folder / "run.json").exists()
+
+
+class QueueFile(BaseModel):
+    """The content of `queue.json`."""
+
+    format_version: Literal[1] = 1
+    paused: bool = False
+    """Whether no further run is to start until the user says so."""
+    entries: list[Entry] = []
+
+    def entry_of(self, folder: Path) -> Entry | None:
+        return next((entry for entry in self.entries if entry.folder == folder), None)
+
+    def at(self, *stages: Stage) -> list[Entry]:
+        """Return the entries that are at one of these stages, in order."""
+        return [entry for entry in self.entries if entry.stage in stages]
+
+    def place_of(self, folder: Path) -> int | None:
+        """Return a run's place among those that wait, counting from 1, or None if it does not wait."""
+        folders = [entry.folder for entry in self.at("waiting")]
+        return folders.index(folder) + 1 if folder in folders else None
+
+    @property
+    def next_to_start(self) -> Entry | None:
+        return None if self.paused else next((entry for entry in self.at("waiting") if entry.is_present), None)
+
+    @property
+    def has_work(self) -> bool:
+        """Whether the queue needs its process: to start a run, or to see to one that has started."""
+        return bool(self.next_to_start) or any(entry.is_present for entry in self.at("training", "scoring"))
+
+    def remove(self, folders: Collection[Path]) -> None:
+        self.entries = [entry for entry in self.entries if entry.folder not in folders]
+
+    def put_first(self, folder: Path, stage: Stage) -> None:
+        self.remove([folder])
+        self.entries.insert(0, Entry(folder=folder, stage=stage))
+
+
+def queue_path() -> Path:
+    return own_folder() / "queue.json"
+
+
+def queue_lock(name: str) -> Path:
+    """Return the path of one of the queue's locks. Only a device's lock has a name that ends in .lock."""
+    (own_folder() / "locks").mkdir(parents=True, exist_ok=True)
+    return own_folder() / "locks" / name
+
+
+def stored_queue() -> QueueFile:
+    """Return the queue, or raise if its file is damaged or cannot be read."""
+    if not queue_path().exists():
+        return QueueFile()
+    with FileLock(queue_lock("queue"), is_singleton=True):  # Windows cannot open a file while it is being replaced
+        return read_app_file(queue_path(), QueueFile, QUEUE_VERSION) or QueueFile()
+
+
+def read_queue() -> QueueFile:
+    """Return the queue. One that cannot be read counts as empty, so that it hides no run and stops none."""
+    with suppress(UserError, OSError):
+        return stored_queue()
+    return QueueFile()
+
+
+@contextmanager
+def editing_queue() -> Iterator[QueueFile]:
+    """Yield the queue under its lock, and write it back if the block has changed it. Do nothing slow in the block."""
+    with FileLock(queue_lock("queue"), is_singleton=True):
+        try:
+            queue, is_damaged = stored_queue(), False
+        except DamagedFile:
+            queue, is_damaged = QueueFile(), True
+        before = queue.model_copy(deep=True)
+        yield queue
+        if not queue.at("waiting", "paused"):  # a pause with nothing to show for it would hold up a later run unseen
+            queue.paused = False
+        if queue != before:
+            if is_damaged:  # a person may still be able to read the runs' folders in it
+                shutil.copyfile(queue_path(), queue_path().with_suffix(f".damaged-{time.time_ns()}"))
+            write_json(queue_path(), queue.model_dump(mode="json"))
+            sync(own_folder())
+
+
+def note_started(folder: Path) -> None:
+    """Record that a worker has taken a run, if the run is queued. It may also have been resumed by a command."""
+    if read_queue().entry_of(folder):
+        with editing_queue() as queue:
+            if queue.entry_of(folder):
+                queue.put_first(folder, "training")
+
+
+def leave_queue(*folders: Path) -> None:
+    """Take these runs out of the queue, if they are in it."""
+    if any(entry.folder in folders for entry in read_queue().entries):
+        with editing_queue() as queue:
+            queue.remove(folders)
