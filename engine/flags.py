@@ -11,7 +11,8 @@ from trickletune.engine.settings import RULES, SOURCE_RULES, Rule, Settings, Sou
 
 Command = Callable[[argparse.Namespace], int | None]
 
-SOURCE_FLAGS = {name: rule for name, rule in SOURCE_RULES.items() if name not in ("path", "share", "held_out")}
+_NOT_FLAGS = ("path", "share", "held_out", "corrections")
+SOURCE_FLAGS = {name: rule for name, rule in SOURCE_RULES.items() if name not in _NOT_FLAGS}
 _READING_FLAGS = {
     name: rule for name, rule in SOURCE_FLAGS.items() if name not in ("hub", "config", "split") and name not in RULES
 }

@@ -144,6 +144,11 @@ _COMPUTER_HELP = (
 )
 _PROMPT_COLUMN_HELP = "The column that holds the questions."
 _RESPONSE_COLUMN_HELP = "The column that holds the answers."
+_NOT_FOR_CORRECTIONS = (
+    *("share", "held_out", "max_rows", "header", "sheet", "encoding", "speaker"),
+    *("prompt_column", "context_column", "prompt_template", "response_column", "text_column"),
+)
+"""Corrections are all learned, and have a shape of their own, whatever is chosen for the data as a whole."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -159,6 +164,7 @@ class Source:
     )
     share: float | None = setting(None, float, "Its share of the examples seen, from 0 to 1.", low=0.001, high=1)
     held_out: bool | None = setting(None, bool, "Only test on these examples, and never learn them.")
+    corrections: bool | None = setting(None, bool, "Always learn these, in place of other answers to their prompts.")
 
     prompt_column: str | None = setting(None, str, _PROMPT_COLUMN_HELP)
     context_column: Sequence[str] | None = text_list_setting("A column whose text is added below each question.")
@@ -179,6 +185,8 @@ class Source:
         validate(self)
         if bool(self.path) == bool(self.hub):
             raise UserError("A source needs either a path or a hub id, and not both.")
+        for name in _NOT_FOR_CORRECTIONS if self.corrections else ():
+            object.__setattr__(self, name, None)
         if self.held_out:  # it is never learned, so it has no share of what is
             object.__setattr__(self, "share", None)
         if self.hub and self.max_rows is None:
@@ -188,6 +196,11 @@ class Source:
     def name(self) -> str:
         """A short name for the source, for messages."""
         return self.hub or stored_path(self.path or "").name or str(self.path)
+
+    @property
+    def is_mixed_by_share(self) -> bool:
+        """Whether the shares apply to it. They do not to a test set, nor to corrections."""
+        return not (self.held_out or self.corrections)
 
     @property
     def columns(self) -> list[str]:
@@ -233,6 +246,9 @@ class Settings:
     steps: int | None = setting(None, int, "Stop after this many updates.", low=1)
     epochs: float | None = setting(None, float, "How many times to go through the examples.", low=0.001, high=1e4)
     fact_repeats: int | None = setting(None, int, "How often each brief fact comes up in an epoch.", low=1, high=1000)
+    correction_repeats: int | None = setting(
+        None, int, "How often each correction comes up in an epoch.", low=1, high=100_000
+    )
     seq_len: int | None = setting(None, int, "The longest example, in tokens (word pieces).", low=8)
     batch: int | None = setting(None, int, "Examples in each update.", low=1, high=65536)
     holdout: float | None = setting(None, float, "The share of examples kept aside to test on; 0 for none.", high=0.9)
@@ -284,7 +300,7 @@ class Settings:
         if not isinstance(self.sources, list | tuple):
             raise UserError("The setting sources must be a list.")
         object.__setattr__(self, "sources", tuple(map(_as_source, self.sources)))
-        shares = [source.share for source in self.all_sources if not source.held_out]
+        shares = [source.share for source in self.all_sources if source.is_mixed_by_share]
         given = [share for share in shares if share is not None]
         if len(given) < len(shares) and sum(given) > 0.999:
             raise UserError("The shares add up to 100%, which leaves nothing for the sources without one. Lower them.")

@@ -77,10 +77,10 @@ def count_tokens(
     if not settings.all_sources:
         raise UserError("No data was chosen. Give a file of examples to learn from.")
     planner, store, summary = _tokenised(settings, on_progress, target=target)
-    shares = [source.share for source in settings.all_sources if not source.held_out]
+    shares = [source.share for source in settings.all_sources if source.is_mixed_by_share]
     if shares and None not in shares and abs((total := sum(filter(None, shares))) - 1) > 0.015:
         summary.report.notes.append(f"The shares add up to {total:.0%}, so they are scaled to make 100%.")
-    learned_sources = store.sources[~store.in_test_set]
+    learned_sources = store.sources[~store.in_test_set & ~store.is_correction]
     for source, times in zip(settings.all_sources, repeats(learned_sources, settings.shares), strict=False):
         if times > 1.05:
             summary.report.notes.append(f"To make up its share, {source.name} is used {times:.1f} times an epoch.")
@@ -121,7 +121,7 @@ def sides_text(planner: Planner, store: TokenStore) -> str:
         )
     else:
         text = f"Examples learned: {(~learned).sum():,}. None is kept aside to be tested on"
-        states_facts = planner.settings.holdout is None and store.facts[~store.replayed].any()
+        states_facts = planner.settings.holdout is None and store.facts[~store.replayed & ~store.is_correction].any()
         text += ", since that would lose what it says. The run is judged by what it recalls." if states_facts else "."
     if (given := int(store.in_test_set.sum())) > MOST_TESTED:
         text += f" Of the test set's {given:,} examples, {MOST_TESTED} are drawn for that, so that testing stays quick."

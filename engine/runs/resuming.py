@@ -193,7 +193,8 @@ def _continuation_settings(run: Run, preset: str | None) -> tuple[Settings, Sett
     last_update = max((*run.checkpoints.steps(), *(event.step for event in run.event_log.of(events.Saved))), default=0)
     length: dict[str, Any] = {}
     if preset is not None:
-        length = dict.fromkeys(_LENGTH_LIMITS) | {"preset": preset, "fact_repeats": given.fact_repeats}
+        repeats = {"fact_repeats": given.fact_repeats, "correction_repeats": given.correction_repeats}
+        length = dict.fromkeys(_LENGTH_LIMITS) | {"preset": preset} | repeats
     elif earlier.stop_by:  # that time of day may now be minutes away, or a day
         length = {"stop_by": None, "steps": last_update or None}
     afresh: dict[str, Any] = {"dtype": given.dtype, "optimizer": given.optimizer, "out": None}

@@ -24,6 +24,7 @@ def automatic_values(settings: Settings, plan: Plan, blocks: int) -> dict[str, s
         "chat_format": counted_chat_format(settings) or "decided when the data is counted",
         "holdout": used.holdout,
         "fact_repeats": used.fact_repeats or 1,
+        "correction_repeats": used.correction_repeats or 1,
         "epochs": used.epochs or (plan.updates and "set by the updates"),
         "steps": used.steps or (plan.updates and f"about {plan.updates}"),  # chance decides how many are held out
         "batch": used.batch,

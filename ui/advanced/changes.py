@@ -19,6 +19,7 @@ GROUPS = {
         "minutes": "Minutes",
         "patience": "Patience",
         "fact_repeats": "Repeats of a fact",
+        "correction_repeats": "Repeats of a correction",
     },
     "What is trained": {
         "rank": "Rank",
