@@ -84,6 +84,9 @@ class Follower:
                 with suppress(OSError):  # its drive is read-only, or it is being deleted
                     if run.has_worker():
                         self._view_of(run)
+        return self._followed_in_progress()
+
+    def _followed_in_progress(self) -> Run | None:
         with self._view_lock:
             return next((each.view.run for each in self._followed.values() if not each.view.ending), None)
 
@@ -96,7 +99,9 @@ class Follower:
             copy = replace(view, steps=list(view.steps), evals=list(view.evals), notes=list(view.notes))
         copy.activity = run.activity()
         if copy.ending:
-            copy.place_in_queue, copy.would_be_queued = read_queue().place_of(run.folder), self.must_queue
+            queue = read_queue()
+            copy.place_in_queue = queue.place_of(run.folder)
+            copy.would_be_queued = bool(self._followed_in_progress() or queue.next_to_start)
             copy.revision = hash((copy.revision, copy.place_in_queue or 0, copy.would_be_queued))
         return copy
 

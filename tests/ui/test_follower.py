@@ -128,14 +128,16 @@ def test_a_new_run_stays_reserved_until_its_worker_holds_the_lock(tmp_path, monk
     wait_until(lambda: follower.snapshot(run).ending, "the ending")
 
 
-def test_a_run_that_a_command_resumes_is_followed_again_and_blocks_another(run):
+def test_a_run_that_a_command_resumes_is_followed_again_and_another_is_queued_behind_it(run, monkeypatch):
+    monkeypatch.setattr("trickletune.ui.follower.queue_new_run", queue_new_run := mock.Mock())
     run.event_log.append(RunPaused())
     follower = Follower()
     assert (follower.snapshot(run).ending, follower.is_training) == (RunPaused(), False)
     with run.exclusively(timeout=0):
         run.event_log.remove(lambda event: isinstance(event, RunPaused))
-        with pytest.raises(UserError, match="is already in progress"):
-            follower.start(create_project("Other"), Settings(model="a/b"))
+        assert follower.start(create_project("Other"), Settings(model="a/b")) is queue_new_run.return_value
+        with pytest.raises(UserError, match="is training already"):
+            follower.resume(run)
         assert (follower.snapshot(run).ending, follower.last_ending) == (None, None)
         run.event_log.append(RunFinished())
     assert wait_until(lambda: follower.last_ending, "the ending")[1].folder == run.folder
