@@ -88,14 +88,20 @@ class Report:
         """Yield each row that may be learned, with its source's index, and account for all of them."""
         return (each for each in self.read_all(sources, system_prompt) if each[1].outcome == "learned")
 
-    def read_all(self, sources: Sequence[Source], system_prompt: str | None) -> Iterator[tuple[int, Row]]:
-        """Do as `read` does, but also yield the rows of a test set and those that are left out."""
+    def read_all(
+        self, sources: Sequence[Source], system_prompt: str | None, amend: Callable[[Row, Source], Row] | None = None
+    ) -> Iterator[tuple[int, Row]]:
+        """Do as `read` does, but also yield the rows of a test set and those that are left out.
+
+        `amend` may change each row, given its source, before the row is accounted for.
+        """
         opened, seen, labels = [open_source(source) for source in sources], set[int](), LabelTally()
         several = sum(len(each.files) for each in opened) > 1
 
         def rows_of(file: DataFile) -> Iterator[Row]:
             self.file = file.name if several else ""
-            for row in file.rows(system_prompt):
+            for written in file.rows(system_prompt):
+                row = amend(written, file.source) if amend else written
                 self._count(row, seen, file.source)
                 if row.example:
                     yield row

@@ -23,6 +23,7 @@ from trickletune.engine.inference.prompts import Prompter
 from trickletune.engine.observer import Unobserved
 from trickletune.engine.planning.catalogue import load_shape
 from trickletune.engine.planning.planner import Planner
+from trickletune.engine.planning.shapes import ModelShape
 from trickletune.engine.runs.examples import examples_to_show
 from trickletune.engine.runs.fingerprint import model_folder, require_unchanged
 from trickletune.engine.runs.folder import Run
@@ -36,6 +37,8 @@ class Prompt(NamedTuple):
     ids: list[int]
     base: bool
     """True if the base model should reply, and False if the tuned model should."""
+    strength: float = 1.0
+    """How strongly the tuned model's adapter applies."""
 
 
 class _Request(NamedTuple):
@@ -57,14 +60,14 @@ class RunChat:
     def __init__(self, run: Run, tuned_weights: Path | None, **changes: Any) -> None:
         """`tuned_weights` is the folder of an adapter, a checkpoint or a model. `changes` override settings."""
         changes = {"dtype": run.settings_as_given.dtype} | changes  # chosen afresh, since it may be another computer
-        self._run, self._tuned_weights, self._settings = run, tuned_weights, replace(run.settings, **changes)
+        self._run, self._tuned_weights, self.settings = run, tuned_weights, replace(run.settings, **changes)
         if not run.data_folder.exists():
             raise UserError(f"{run.folder} has not trained yet. Let its training finish first.")
-        self._folder = model_folder(run)
-        require_unchanged(run, self._folder)
-        target = find_target(self._settings.device)
-        with importing_torch(target.device, target.budget(self._settings.memory_gib)):
-            self.prompter = Prompter(run, self._folder)
+        self.folder = model_folder(run)
+        require_unchanged(run, self.folder)
+        target = find_target(self.settings.device)
+        with importing_torch(target.device, target.budget(self.settings.memory_gib)):
+            self.prompter = Prompter(run, self.folder)
         self._format = self.prompter.format
 
     def prompts_to_show(self) -> list[tuple[list[int], str]]:
@@ -82,23 +85,27 @@ class RunChat:
             prompts.append((ids, encoder.decode(ids).removeprefix(before).removesuffix(after)))
         return prompts
 
+    def require_readable(self, prompts: Sequence[list[int]], shape: ModelShape) -> None:
+        """Refuse prompts that leave no room for a reply, or that have a token which the model lacks."""
+        if (longest := max(map(len, prompts))) >= shape.context:
+            raise UserError(f"The prompt has {longest:,} tokens, and the model reads {shape.context:,}. Shorten it.")
+        if (last_token := max(map(max, prompts))) >= shape.vocab:
+            token = self._format.encoder.decode([last_token])
+            raise UserError(f"The prompt has the token {token!r}, for which the model has no embedding. Reword it.")
+
     def stream(
         self, prompts: Sequence[Prompt], max_new_tokens: int, sampling: Sampling = GREEDY
     ) -> Iterator[PartialReplies]:
         """Reply to any number of prompts, yielding the texts so far after each pass over the weights."""
-        shape, longest = load_shape(str(self._folder)), max(len(prompt.ids) for prompt in prompts)
-        if longest >= shape.context:
-            raise UserError(f"The prompt has {longest:,} tokens, and the model reads {shape.context:,}. Shorten it.")
-        if (last_token := max(max(prompt.ids) for prompt in prompts)) >= shape.vocab:
-            token = self._format.encoder.decode([last_token])
-            raise UserError(f"The prompt has the token {token!r}, for which the model has no embedding. Reword it.")
+        shape = load_shape(str(self.folder))
+        self.require_readable([prompt.ids for prompt in prompts], shape)
         limits = [min(max_new_tokens, shape.context - len(prompt.ids)) for prompt in prompts]
         requests = list(map(_Request, prompts, limits, sampling.for_each([prompt.ids for prompt in prompts])))
-        target, rounds = find_target(self._settings.device), self._rounds(prompts)
+        target, rounds = find_target(self.settings.device), self._rounds(prompts)
         texts = [""] * len(prompts)
         with exclusive_device(target.device):
             for number, (checkpoint, indices) in enumerate(rounds):
-                planner = Planner(self._settings, shape, target, checkpoint=checkpoint)
+                planner = Planner(self.settings, shape, target, checkpoint=checkpoint)
                 planner = planner.for_prompts([prompts[index].ids for index in indices], max(limits))
                 later_passes, last_pass_at = (len(rounds) - number - 1) * max(limits), None
                 for changed, passes_left in self._generate(planner, {index: requests[index] for index in indices}):
@@ -114,7 +121,7 @@ class RunChat:
 
         An adapter can be left out for some replies of a pass. Trained base weights are another model.
         """
-        if not self._settings.training_method.trains_base_weights:
+        if not self.settings.training_method.trains_base_weights:
             return [(self._tuned_weights, list(range(len(prompts))))]
         tuned = [index for index, prompt in enumerate(prompts) if not prompt.base]
         base = [index for index, prompt in enumerate(prompts) if prompt.base]
@@ -129,13 +136,12 @@ class RunChat:
         """
         from trickletune.engine.generation.decoding import Reply
         from trickletune.engine.generation.planned import generate_as_planned
-        from trickletune.engine.streaming.context import NO_ADAPTER
         from trickletune.engine.streaming.opening import open_model
 
-        opened = open_model(planner, self._folder, Unobserved())
+        opened = open_model(planner, self.folder, Unobserved())
         device, rows = opened.model.device, opened.model.layout.rows
         keys = {
-            Reply(prompt.ids, NO_ADAPTER if prompt.base else opened.model.context(), limit, sampling): key
+            Reply(prompt.ids, opened.model.variant(prompt.base, prompt.strength), limit, sampling): key
             for key, (prompt, limit, sampling) in requests.items()
         }
         for advance in generate_as_planned(opened, planner, list(keys), self._format.stop_ids):
