@@ -5,12 +5,16 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
+from trickletune.engine.api.applying import apply_run
 from trickletune.engine.api.exporting import add_run_to_ollama, export_run
+from trickletune.engine.api.scoring import score_run, write_base_answers
 from trickletune.engine.errors import UserError
 from trickletune.engine.events import Event, Note, RunFailed
 from trickletune.engine.export.request import Exported, Request
 from trickletune.engine.generation.options import Sampling
+from trickletune.engine.inference.applying.request import Applied
 from trickletune.engine.inference.tasks import answer
 from trickletune.engine.places import damaged_places_warning, home
 from trickletune.engine.planning.estimate import exact_planner, preflight
@@ -21,6 +25,7 @@ from trickletune.engine.runs.folder import Run
 from trickletune.engine.runs.repair import check_before_use, check_starting_point, repair_finished_run
 from trickletune.engine.runs.result import result_of
 from trickletune.engine.runs.resuming import rewind
+from trickletune.engine.runs.scorecard import Scorecard
 from trickletune.engine.settings import Settings
 from trickletune.engine.tasks import Progress, no_progress, run_task
 from trickletune.engine.workers.launch import follow, start_worker
@@ -62,6 +67,41 @@ class TrainedRun(Run):
         given = {"device": device, "memory_gib": memory_gib}
         changes = {name: value for name, value in given.items() if value is not None}
         return run_task(answer, self.folder, tuned_weights, prompt, max_new_tokens, sampling, changes)
+
+    def score(
+        self,
+        data: str | os.PathLike[str] | None = None,
+        *,
+        task: str | None = None,
+        step: int | None = None,
+        max_new_tokens: int | None = None,
+        device: str | None = None,
+        memory_gib: float | None = None,
+    ) -> Scorecard:
+        """Have the base model and the tuned one answer the held-out examples or a test file, and compare them."""
+        test_file, changes = None if data is None else Path(data), _given(device=device, memory_gib=memory_gib)
+        return score_run(self, data=test_file, task=task, step=step, max_new_tokens=max_new_tokens, **changes)
+
+    def apply(
+        self,
+        data: str | os.PathLike[str],
+        out: str | os.PathLike[str],
+        *,
+        prompt_column: str | None = None,
+        step: int | None = None,
+        max_new_tokens: int | None = None,
+        device: str | None = None,
+        memory_gib: float | None = None,
+    ) -> Applied:
+        """Answer or label each row of a file, and write the rows with their answers to the new file `out`."""
+        choices = _given(step=step, max_new_tokens=max_new_tokens, device=device, memory_gib=memory_gib)
+        return apply_run(self, Path(data), Path(out), prompt_column=prompt_column, **choices)
+
+    def rehearse(
+        self, out: str | os.PathLike[str], *, device: str | None = None, memory_gib: float | None = None
+    ) -> int:
+        """Write the base model's answers to general questions as examples to mix in, and return their number."""
+        return write_base_answers(self, Path(out), **_given(device=device, memory_gib=memory_gib))
 
     def export(
         self, format: str, out: str | os.PathLike[str], quant: str | None = None, step: int | None = None
@@ -126,6 +166,10 @@ class TrainingJob:
                 _log.warning(note)
             _log.info(resumed)
             return train_in_worker(run)
+
+
+def _given(**values: Any) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}
 
 
 def train_in_worker(run: Run) -> TrainedRun:

@@ -41,6 +41,8 @@ class Ledger:
     """For a workbook, each sheet's name and whether it is read."""
     speakers: dict[str, int] = field(default_factory=dict)
     """For a chat log between people, each speaker's number of messages."""
+    separator: str = ""
+    """For a table in a text file, what stands between its cells."""
 
     def note(self, sentence: str) -> None:
         """Tell the user something about how the input was read, once however often it is said."""

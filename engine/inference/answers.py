@@ -7,10 +7,12 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from trickletune.engine.generation.options import GREEDY, Sampling
+
 
 @dataclass(frozen=True)
 class Question:
-    """A prompt for a run's model, which is answered greedily."""
+    """A prompt for a run's model."""
 
     ids: list[int]
     base: bool
@@ -18,6 +20,9 @@ class Question:
     max_new_tokens: int = 0
     labels: tuple[str, ...] = ()
     """If given, nothing is written, and the likeliest of these is chosen instead."""
+    strength: float = 1.0
+    """How strongly the tuned model's adapter applies."""
+    sampling: Sampling = GREEDY
 
 
 @dataclass(frozen=True)
@@ -50,7 +55,7 @@ class Journal:
         return self._answers[self.key_of(question)]
 
     def key_of(self, question: Question) -> str:
-        asked = [self._keys[question.base], question.ids, question.max_new_tokens, sorted(question.labels)]
+        asked = [self._keys[question.base], vars(question) | {"sampling": vars(question.sampling)}]
         return hashlib.sha256(json.dumps(asked).encode()).hexdigest()[:24]
 
     def add(self, answered: Iterable[tuple[Question, Answer]]) -> None:

@@ -19,6 +19,7 @@ from trickletune.engine.hardware.imports import importing_torch
 from trickletune.engine.hardware.ownership import exclusive_device
 from trickletune.engine.hardware.target import find_target
 from trickletune.engine.inference.answerer import Answerer
+from trickletune.engine.inference.answers import Answer, Question
 from trickletune.engine.inference.prompts import Prompter
 from trickletune.engine.observer import Unobserved
 from trickletune.engine.planning.catalogue import load_shape
@@ -41,10 +42,13 @@ class Prompt(NamedTuple):
     """How strongly the tuned model's adapter applies."""
 
 
-class _Request(NamedTuple):
-    prompt: Prompt
-    max_new_tokens: int
-    sampling: Sampling
+class Answered(NamedTuple):
+    """What one pass did. An answer's key is its question's index."""
+
+    growing: dict[int, Answer]
+    ended: dict[int, Answer]
+    share: float
+    """The share of all the work that is done, if every reply goes on to its limit."""
 
 
 class PartialReplies(NamedTuple):
@@ -96,61 +100,83 @@ class RunChat:
     def stream(
         self, prompts: Sequence[Prompt], max_new_tokens: int, sampling: Sampling = GREEDY
     ) -> Iterator[PartialReplies]:
-        """Reply to any number of prompts, yielding the texts so far after each pass over the weights."""
-        shape = load_shape(str(self.folder))
-        self.require_readable([prompt.ids for prompt in prompts], shape)
-        limits = [min(max_new_tokens, shape.context - len(prompt.ids)) for prompt in prompts]
-        requests = list(map(_Request, prompts, limits, sampling.for_each([prompt.ids for prompt in prompts])))
-        target, rounds = find_target(self.settings.device), self._rounds(prompts)
-        texts = [""] * len(prompts)
-        with exclusive_device(target.device):
-            for number, (checkpoint, indices) in enumerate(rounds):
-                planner = Planner(self.settings, shape, target, checkpoint=checkpoint)
-                planner = planner.for_prompts([prompts[index].ids for index in indices], max(limits))
-                later_passes, last_pass_at = (len(rounds) - number - 1) * max(limits), None
-                for changed, passes_left in self._generate(planner, {index: requests[index] for index in indices}):
-                    for index, text in changed.items():
-                        texts[index] = text
-                    # The first pass reads whole prompts, so it says nothing of the pace.
-                    pace = 0.0 if last_pass_at is None else time.monotonic() - last_pass_at
-                    last_pass_at = time.monotonic()
-                    yield PartialReplies(list(texts), pace * (passes_left + later_passes))
-
-    def _rounds(self, prompts: Sequence[Prompt]) -> list[tuple[Path | None, list[int]]]:
-        """Return the weights to open in turn, and the indices of the prompts that each answers.
-
-        An adapter can be left out for some replies of a pass. Trained base weights are another model.
-        """
-        if not self.settings.training_method.trains_base_weights:
-            return [(self._tuned_weights, list(range(len(prompts))))]
-        tuned = [index for index, prompt in enumerate(prompts) if not prompt.base]
-        base = [index for index, prompt in enumerate(prompts) if prompt.base]
-        return [
-            (checkpoint, indices) for checkpoint, indices in ((self._tuned_weights, tuned), (None, base)) if indices
+        """Take the device and reply to any number of prompts, yielding the texts so far after each pass."""
+        samplings = sampling.for_each([prompt.ids for prompt in prompts])
+        questions = [
+            Question(prompt.ids, prompt.base, max_new_tokens, strength=prompt.strength, sampling=own)
+            for prompt, own in zip(prompts, samplings, strict=True)
         ]
+        texts, began = [""] * len(prompts), time.monotonic()
+        with exclusive_device(find_target(self.settings.device).device):
+            for answered in self.passes(questions):
+                for index, answer in (answered.growing | answered.ended).items():
+                    texts[index] = answer.text
+                yield PartialReplies(list(texts), (time.monotonic() - began) * (1 / answered.share - 1))
 
-    def _generate(self, planner: Planner, requests: dict[int, _Request]) -> Iterator[tuple[dict[int, str], float]]:
+    def passes(self, questions: Sequence[Question]) -> Iterator[Answered]:
+        """Answer any number of questions, yielding after each pass over the weights. The caller holds the device.
+
+        An adapter can be left out for some replies of a pass. Trained base weights are another model, so the two are
+        opened in turn.
+        """
+        shape = load_shape(str(self.folder))
+        self.require_readable([question.ids for question in questions], shape)
+        rounds: dict[Path | None, dict[int, Question]] = {}
+        for index, question in enumerate(questions):
+            is_another_model = question.base and self.settings.training_method.trains_base_weights
+            rounds.setdefault(None if is_another_model else self._tuned_weights, {})[index] = question
+        finished = 0
+        for checkpoint, asked in rounds.items():
+            planner = Planner(self.settings, shape, find_target(self.settings.device), checkpoint=checkpoint)
+            for growing, ended, begun in self._generate(planner, asked):
+                finished += len(ended)
+                yield Answered(growing, ended, (finished + begun) / len(questions))
+
+    def _generate(
+        self, planner: Planner, questions: dict[int, Question]
+    ) -> Iterator[tuple[dict[int, Answer], dict[int, Answer], float]]:
         """Open the planner's model, generate, and then free its memory.
 
-        After each pass, yield the texts that have grown, by their request's key, and how many passes may remain.
+        After each pass, yield the answers that have grown and those that have ended, by their question's key, and how
+        many answers' worth of tokens the growing ones have.
         """
+        from trickletune.engine.generation.choosing import Choices, Search
         from trickletune.engine.generation.decoding import Reply
         from trickletune.engine.generation.planned import generate_as_planned
         from trickletune.engine.streaming.opening import open_model
 
+        lists = {question.labels for question in questions.values() if question.labels}
+        choices = {labels: Choices(list(map(self.prompter.reply_ids, labels))) for labels in lists}
+        limits = [
+            choices[each.labels].longest
+            if each.labels
+            else min(each.max_new_tokens, planner.shape.context - len(each.ids))
+            for each in questions.values()
+        ]
+        planner = planner.for_prompts([question.ids for question in questions.values()], max(limits))
         opened = open_model(planner, self.folder, Unobserved())
-        device, rows = opened.model.device, opened.model.layout.rows
-        keys = {
-            Reply(prompt.ids, opened.model.variant(prompt.base, prompt.strength), limit, sampling): key
-            for key, (prompt, limit, sampling) in requests.items()
-        }
+        device, keys = opened.model.device, {}
+        for (key, each), limit in zip(questions.items(), limits, strict=True):
+            search = Search(choices[each.labels]) if each.labels else None
+            keys[
+                Reply(each.ids, opened.model.variant(each.base, each.strength), limit, each.sampling, search=search)
+            ] = key
         for advance in generate_as_planned(opened, planner, list(keys), self._format.stop_ids):
-            texts = {}
+            growing: dict[int, Answer] = {}
+            ended: dict[int, Answer] = {}
             for reply in advance.replies:
-                texts[keys[reply]], has_stopped = self._format.encoder.until_stop(reply.ids)
-                reply.stopped |= has_stopped
-            tokens_left = [reply.tokens_left for reply in keys]
-            yield texts, max(*tokens_left, sum(tokens_left) / rows)
+                if not reply.search:
+                    text, has_stopped = self._format.encoder.until_stop(reply.ids)
+                    reply.stopped |= has_stopped
+                    (growing if reply.tokens_left else ended)[keys[reply]] = Answer(text, reply.stopped)
+                elif reply.stopped:
+                    index, confidence = reply.search.best
+                    ended[keys[reply]] = Answer(label=questions[keys[reply]].labels[index], confidence=confidence)
+            yield (
+                growing,
+                ended,
+                sum(len(each.ids) / each.max_new_tokens for each in advance.replies if keys[each] in growing),
+            )
         del opened, keys, advance, reply  # the replies' contexts hold the adapter
         gc.collect()
         device.release_freed()

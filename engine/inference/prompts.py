@@ -44,3 +44,9 @@ class Prompter:
             return self.format.prompt_ids(chat.messages, chat.tools, self.thinking)
         except CannotFormat as error:
             raise UserError(f"The model's chat template refuses this prompt ({error}). Reword it.") from error
+
+    def reply_ids(self, text: str) -> list[int]:
+        """Return the tokens in which training would teach a reply without reasoning, with its stop token."""
+        turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": text}]
+        *history, reply = self.format.adapt(turns).messages
+        return self.format.exchange_ids(history, reply, None)[1]

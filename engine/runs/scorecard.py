@@ -15,6 +15,8 @@ from trickletune.engine.runs.folder import Run
 from trickletune.engine.runs.result import Result
 
 FORMAT_VERSION = 1
+FIELD = "field:"
+"""The start of the name of a metric that is the accuracy of one field of JSON."""
 
 TaskKind = Literal["label", "number", "json", "tools", "text"]
 TASKS: tuple[TaskKind, ...] = get_args(TaskKind)

@@ -30,6 +30,7 @@ _CACHES = {
     "imports": "Indexes of transformers' models",
     "export-losses": "Measured losses of exports",
     "tokens": "Prepared examples",
+    "answers": "Answers to files that are not finished",
     "datasets": "Downloaded data sets",
     "unpacked": "Unpacked archives",
 }

@@ -37,6 +37,7 @@ def read_delimited(path: Path, source: Source, ledger: Ledger) -> Iterator[Recor
         if declared := re.match(r'"?sep=(.)"?\1*\n', head, re.IGNORECASE):  # Excel's own hint
             file.readline()
         separator = declared[1] if declared else _separator(head)
+        ledger.separator = "" if separator == _NO_SEPARATOR else separator
         # Where every separator is followed by a space, the space belongs to the layout and not to the cell.
         first = next((line for line in head.split("\n")[1 if declared else 0 :] if separator in line), "")
         padded = first.count(separator) == first.count(f"{separator} ") > 0

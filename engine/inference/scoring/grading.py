@@ -4,7 +4,7 @@ Accuracy, macro F1 and the confusion matrix are scikit-learn's, and chrF is sacr
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
@@ -20,10 +20,10 @@ from trickletune.engine.inference.scoring.parsing import (
     written_label,
 )
 from trickletune.engine.inference.scoring.task import Task
+from trickletune.engine.runs.scorecard import FIELD
 
-FIELD = "field:"
-"""The start of the name of a metric that is the accuracy of one field of JSON."""
 _MOST_FIELDS = 30
+_LONGEST_REPLY, _SPARE_TOKENS = 1024, 8
 _PHRASE_CHARACTERS, _SHORTEST_LOOP = 12, 60
 
 
@@ -95,6 +95,12 @@ def grade(task: Task, cases: Sequence[Case], answers: Sequence[Answer]) -> Grade
         is_repeating(answer.text) and not is_repeating(case.expected) for case, answer in pairs
     )
     return Graded(grades, metrics)
+
+
+def reply_limit(expected_tokens: Iterable[int]) -> int:
+    """Return how many tokens a reply may have: half as many again as nearly all the expected ones, and a few more."""
+    lengths = sorted(expected_tokens)
+    return min(_LONGEST_REPLY, 3 * lengths[int(0.95 * len(lengths))] // 2 + _SPARE_TOKENS)
 
 
 def expected_label(expected: str, task: Task) -> str:

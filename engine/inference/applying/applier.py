@@ -1,0 +1,132 @@
+"""Answers each row of a table, a part at a time, and writes the table with its answers. Only tasks may import this.
+
+Every answer joins a journal as soon as it ends. The same request after an interruption finds them there, and goes on.
+"""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from itertools import islice
+
+from trickletune.engine.cache import cache_folder
+from trickletune.engine.data.examples import Example
+from trickletune.engine.data.formats.records import excerpt
+from trickletune.engine.data.report import Report
+from trickletune.engine.data.store import TokenStore
+from trickletune.engine.errors import UserError
+from trickletune.engine.files import delete_folder
+from trickletune.engine.inference.answers import Answer, Journal, Question
+from trickletune.engine.inference.applying.request import Applied, ApplyRequest
+from trickletune.engine.inference.applying.table import Table
+from trickletune.engine.inference.applying.writing import Added, write_table
+from trickletune.engine.inference.batch import OnShare, answer_all, label_question
+from trickletune.engine.inference.chat import RunChat
+from trickletune.engine.inference.progress import Reporter
+from trickletune.engine.inference.scoring.grading import reply_limit
+from trickletune.engine.inference.scoring.parsing import without_reasoning
+from trickletune.engine.inference.scoring.task import task_of
+from trickletune.engine.planning.catalogue import load_shape
+from trickletune.engine.runs.result import Result
+from trickletune.engine.runs.scorecard import weights_key
+
+_ROWS_AT_ONCE = 1024  # only so many prompts are held as tokens
+_ROWS_SHOWN = 5
+_FEWEST_REPLY_TOKENS = 256
+_SAMPLES_MEASURED = 200
+_UNSURE = 0.7
+
+
+class Applier:
+    """Answers one table with one result of a run."""
+
+    def __init__(self, result: Result, chat: RunChat, request: ApplyRequest) -> None:
+        self._chat, self._request, self._labels = chat, request, task_of(result.run).labels
+        self._shape, self._report = load_shape(str(chat.folder)), Report()
+        self._limit = request.max_new_tokens or _reply_limit(result)
+        weights = weights_key(result)
+        self._folder = cache_folder("answers", [str(result.run.folder), weights, request.data.name])
+        self._folder.mkdir(parents=True, exist_ok=True)
+        self._journal = Journal(self._folder / "answers.jsonl", "base", weights)
+
+    def apply(self, table: Table, reporter: Reporter) -> Applied:
+        rows = table.questions()
+        on_share = reporter.stage(f"{'Labelling' if self._labels else 'Answering'} {table.rows:,} rows")
+        answers: list[Answer | None] = []
+        first_rows = []
+        while part := [(record.number, example) for record, example in islice(rows, _ROWS_AT_ONCE)]:
+            before = len(answers)
+            answers += self._answer(part, partial(_report_part, on_share, before / table.rows, len(part) / table.rows))
+            for (_, example), answer in zip(part, answers[before:], strict=True):
+                if example and answer and len(first_rows) < _ROWS_SHOWN:
+                    first_rows.append(
+                        (excerpt(example["messages"][-1]["content"], 200), _text(answer), answer.confidence)
+                    )
+        findings = list(map(str, self._report.findings))
+        if not any(answers):
+            raise UserError(f"No row of {table.path.name} could be answered. {' '.join(findings)}")
+        answer_column, confidence_column = table.free_name("answer"), table.free_name("confidence")
+        added: list[Added] = [{answer_column: answer and _text(answer)} for answer in answers]
+        if self._labels:
+            confidences = (answer and round(answer.confidence or 0, 3) for answer in answers)
+            added = [{confidence_column: each} | cells for each, cells in zip(confidences, added, strict=True)]
+        changed = write_table(table, added, self._request.out)
+        with suppress(OSError):
+            delete_folder(self._folder)
+        given = list(filter(None, answers))
+        return Applied(
+            path=self._request.out,
+            rows=table.rows,
+            answered=len(given),
+            answer_column=answer_column,
+            counts=dict(Counter(answer.label for answer in given if answer.label).most_common()),
+            first_rows=first_rows,
+            notes=[*table.notes, *table.ledger.notes, *findings, *self._cautions(given, confidence_column), *changed],
+        )
+
+    def _answer(self, part: list[tuple[int, Example | None]], on_share: OnShare) -> list[Answer | None]:
+        """Return the answer to each row, or None for one that cannot be asked."""
+        chat, journal, prompts = self._chat, self._journal, [self._prompt(*row) for row in part]
+        asked = [Question(ids, False, self._limit) for ids in prompts if ids]
+        if self._labels:
+            reasons_first = chat.prompter.thinking
+            written = answer_all(chat, asked, journal, on_share) if reasons_first else [None] * len(asked)
+            asked = [label_question(chat.prompter, *pair, self._labels) for pair in zip(asked, written, strict=True)]
+        answers = iter(answer_all(chat, asked, journal, on_share))
+        return [next(answers) if ids else None for ids in prompts]
+
+    def _prompt(self, number: int, example: Example | None) -> list[int] | None:
+        """Return a row's tokens or, having noted why it has no answer, None."""
+        if example is None:
+            self._report.add("left without an answer", "it has no question", number)
+            return None
+        try:
+            ids = self._chat.prompter.ids(example["messages"], tools=example.get("tools"))
+            if len(ids) >= self._shape.context:
+                raise UserError(f"it is longer than the {self._shape.context:,} tokens that the model reads")
+            self._chat.require_readable([ids], self._shape)
+        except UserError as error:
+            self._report.add("left without an answer", str(error).rstrip("."), number)
+            return None
+        return ids
+
+    def _cautions(self, answers: list[Answer], confidence_column: str) -> Iterator[str]:
+        if unsure := sum(answer.confidence is not None and answer.confidence < _UNSURE for answer in answers):
+            yield f"Rows with a confidence below {_UNSURE}: {unsure:,}. Sort by {confidence_column!r} to check those first."
+        if cut := sum(not answer.stopped for answer in answers):
+            yield f"Answers that were cut off at {self._limit:,} tokens: {cut:,}."
+
+
+def _report_part(on_share: OnShare, start: float, size: float, share: float) -> None:
+    on_share(start + share * size)
+
+
+def _text(answer: Answer) -> str:
+    return answer.label or without_reasoning(answer.text)
+
+
+def _reply_limit(result: Result) -> int:
+    """Return a limit that suits the replies that the run was taught."""
+    store = TokenStore(result.run.data_folder)
+    samples = store.read(range(0, len(store), 1 + len(store) // _SAMPLES_MEASURED))
+    return max(_FEWEST_REPLY_TOKENS, reply_limit(sample.supervised for sample in samples))

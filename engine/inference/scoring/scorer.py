@@ -1,0 +1,184 @@
+"""Has the base model and the tuned one answer a test, and makes the scorecard. Only tasks may import this."""
+
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+from statistics import fmean
+
+from trickletune.engine.data.earlier import run_that_made
+from trickletune.engine.data.store import TokenStore
+from trickletune.engine.errors import UserError
+from trickletune.engine.inference.answers import Answer, Journal, Question
+from trickletune.engine.inference.batch import answer_all, label_question
+from trickletune.engine.inference.chat import RunChat
+from trickletune.engine.inference.progress import GaveWay, Reporter
+from trickletune.engine.inference.scoring import forgetting
+from trickletune.engine.inference.scoring.cases import Test, file_test, learned_samples, marked_if_learned, own_test
+from trickletune.engine.inference.scoring.copying import are_copied
+from trickletune.engine.inference.scoring.grading import Case, Graded, confusion, expected_label, grade, reply_limit
+from trickletune.engine.inference.scoring.parsing import without_reasoning
+from trickletune.engine.inference.scoring.request import ScoreRequest
+from trickletune.engine.inference.scoring.task import Task, task_of
+from trickletune.engine.inference.scoring.training_log import training_of
+from trickletune.engine.inference.scoring.verdict import Evidence, judge
+from trickletune.engine.planning.catalogue import load_shape
+from trickletune.engine.runs.examples import examples_checksum
+from trickletune.engine.runs.folder import Run
+from trickletune.engine.runs.result import Result
+from trickletune.engine.runs.scorecard import Retention, Scorecard, ScoredExample, scores_folder, weights_key
+
+_POOR_CHRF = 0.2
+_MOST_EARLIER_CASES = 100
+_REASONING_TOKENS = 256  # a model that was taught to reason gets so many more for a general question
+
+
+def run_journal(result: Result) -> Journal:
+    """Return the run's journal of answers, which serves all its checkpoints and tests."""
+    with suppress(OSError):  # a run on a read-only drive can still be scored
+        scores_folder(result.run).mkdir(exist_ok=True)
+    return Journal(scores_folder(result.run) / "answers.jsonl", "base", weights_key(result))
+
+
+class Scorer:
+    """Scores one result of a run."""
+
+    def __init__(self, result: Result, chat: RunChat, request: ScoreRequest, reporter: Reporter) -> None:
+        self._result, self._run, self._chat, self._request = result, result.run, chat, request
+        self._reporter, self._journal = reporter, run_journal(result)
+
+    def score(self) -> Scorecard:
+        run, prompter, request = self._run, self._chat.prompter, self._request
+        task = task_of(run, request.task)
+        if request.data:
+            test = file_test(run, prompter, task, request.data, load_shape(str(self._chat.folder)).context)
+        else:
+            test = own_test(run, prompter, task)
+        limit = request.max_new_tokens or _limit(test)
+        quiz = [forgetting.general_prompt(prompter, item.question) for item in forgetting.quiz()]
+        quiz_limit = forgetting.QUIZ_REPLY_TOKENS + _REASONING_TOKENS * prompter.thinking
+        asked = [_question(case, base, limit) for base in (True, False) for case in test.cases]
+        general = [Question(ids, base, quiz_limit) for base in (True, False) for ids in quiz]
+        answers = self._answer(self._chat, self._journal, task, asked, general, "Both models are answering the test")
+        base, tuned = (list(islice(answers, len(test.cases))) for _ in range(2))
+        kept = forgetting.quiz_retention(*(list(islice(answers, len(quiz))) for _ in range(2)))
+        notes = [*test.notes, *_notes_on(test, task)]
+        evidence = Evidence(
+            task=task,
+            test=test.kind,
+            cases=test.cases,
+            base=self._graded(task, test.cases, base),
+            tuned=self._graded(task, test.cases, tuned),
+            general=kept,
+            earlier=self._earlier_retention(notes),
+            training=training_of(self._result),
+        )
+        return self._card(evidence, tuned, notes)
+
+    def _answer(
+        self, chat: RunChat, journal: Journal, task: Task, asked: list[Question], others: list[Question], doing: str
+    ) -> Iterator[Answer]:
+        """Yield the answers to `asked`, each with its likeliest label if the task has labels, and then to `others`."""
+        prompter, labels, questions = chat.prompter, task.labels, [*asked, *others]
+        at_once = [label_question(prompter, each, None, labels) for each in asked if labels and not prompter.thinking]
+        answers = answer_all(chat, questions + at_once, journal, self._reporter.stage(doing))[: len(questions)]
+        if labels:
+            choosing = [label_question(prompter, each, journal[each], labels) for each in asked]
+            choices = answer_all(chat, choosing, journal, self._reporter.stage("Choosing the likeliest labels"))
+            for index, choice in enumerate(choices):
+                answers[index] = replace(answers[index], label=choice.label, confidence=choice.confidence)
+        return iter(answers)
+
+    def _graded(self, task: Task, cases: list[Case], answers: list[Answer]) -> Graded:
+        """Grade the answers, and count those that were copied. To give the expected reply is not to copy."""
+        graded = grade(task, cases, answers)
+        unexpected = [
+            without_reasoning(each.text) for each, right in zip(answers, graded.are_right, strict=True) if not right
+        ]
+        learned = learned_samples(self._run, TokenStore(self._run.data_folder))
+        graded.metrics["copied"] = sum(are_copied(unexpected, self._chat.prompter.format.encoder, learned)) / len(cases)
+        return graded
+
+    def _earlier_retention(self, notes: list[str]) -> Retention | None:
+        """Compare this result with the one that it continues, on that run's test. Train more has the same test."""
+        settings = self._run.settings
+        for start in (Path(path) for path in (settings.from_adapter, settings.model) if path):
+            if not (folder := run_that_made(start)):
+                continue
+            try:
+                if examples_checksum(Run(folder)) != examples_checksum(self._run):
+                    return self._retention_of(Result(Run(folder), start.resolve()))
+            except GaveWay:
+                raise
+            except UserError as error:
+                notes.append(f"The earlier run's test could not be taken. {error}")
+            break
+        return None
+
+    def _retention_of(self, earlier: Result) -> Retention | None:
+        chat, task = RunChat(earlier.run, earlier.tuned_weights, **self._request.changes), task_of(earlier.run)
+        test = own_test(earlier.run, chat.prompter, task)
+        cases = test.cases if test.kind == "taught" else marked_if_learned(self._run, test.cases)
+        cases = [case for case in cases if not case.was_learned][:_MOST_EARLIER_CASES]
+        if not cases:
+            return None
+        asked = [_question(case, False, _limit(test)) for case in cases]
+        before = self._answer(chat, run_journal(earlier), task, asked, [], "The earlier run is answering its own test")
+        after = self._answer(self._chat, self._journal, task, asked, [], "Answering the earlier run's test")
+        return forgetting.task_retention(grade(task, cases, list(before)), grade(task, cases, list(after)))
+
+    def _card(self, evidence: Evidence, answers: list[Answer], notes: list[str]) -> Scorecard:
+        task, rows = evidence.task, []
+        for case, answer, base, tuned in zip(
+            evidence.cases, answers, evidence.base.grades, evidence.tuned.grades, strict=True
+        ):
+            is_poor = tuned.credit < min(_POOR_CHRF, fmean(evidence.tuned.credits)) and not case.is_document
+            row = ScoredExample(
+                question=case.question,
+                expected=expected_label(case.expected, task),
+                base=base.answer,
+                tuned=tuned.answer,
+                base_credit=base.credit,
+                tuned_credit=tuned.credit,
+                is_mistake=is_poor if task.kind == "text" else not tuned.is_right,
+                messages=case.messages,
+                confidence=answer.confidence,
+            )
+            rows.append(row)
+        labels, counts = confusion([r.expected for r in rows], [r.tuned for r in rows]) if task.labels else ([], [])
+        return Scorecard(
+            step=self._result.step,
+            weights=weights_key(self._result),
+            made=time.time(),
+            task=task.kind,
+            test=evidence.test,
+            test_file=self._request.data.name if self._request.data else "",
+            base=evidence.base.metrics,
+            tuned=evidence.tuned.metrics,
+            interval=evidence.interval,
+            verdict=judge(evidence),
+            general=evidence.general,
+            earlier=evidence.earlier,
+            notes=notes,
+            labels=labels,
+            confusion=counts,
+            rows=rows,
+        )
+
+
+def _limit(test: Test) -> int:
+    return reply_limit(case.reply_tokens for case in test.cases)
+
+
+def _question(case: Case, base: bool, limit: int) -> Question:
+    return Question(case.prompt, base, min(limit, case.reply_tokens) if case.is_document else limit)
+
+
+def _notes_on(test: Test, task: Task) -> Iterator[str]:
+    if learned := sum(case.was_learned for case in test.cases):
+        yield f"It was trained on {learned:,} of these {len(test.cases):,} examples, which flatters its score."
+    if unknown := sorted({expected_label(case.expected, task) for case in test.cases if task.labels} - {*task.labels}):
+        listed = ", ".join(repr(label[:60]) for label in unknown[:5])
+        yield f"The test has labels that the run was never taught, so it cannot get them right: {listed}."

@@ -1,0 +1,254 @@
+"""Turns the grades into one sentence, an outcome that is green only for a real gain, and one next step."""
+
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+from statistics import fmean
+
+from trickletune.engine.evaluation.trend import Trend
+from trickletune.engine.inference.scoring.evidence import clearly_beats, gain_interval, share_interval
+from trickletune.engine.inference.scoring.grading import Case, Graded, expected_label
+from trickletune.engine.inference.scoring.task import Task
+from trickletune.engine.runs.scorecard import FIELD, Outcome, Remedy, Retention, TestKind, Verdict
+
+_GOOD_ACCURACY = 0.7
+_GOOD_RECALL = 0.8  # of what it was taught, where nothing was held out
+_NEARLY_ALL = 0.95
+_LEAST_ERRORS_REMOVED = 0.25
+_NOTICEABLE_GAIN = 0.15  # in accuracy; a gain of this size that may still be chance calls for more examples
+_LEAST_CHRF_GAIN = 3
+_RECITED = 0.9  # the chrF, from 0 to 1, from which a reply counts as the one that was taught
+_LEAST_LOSS_FALL = 0.05
+_MOST_REPEATING = 0.25
+_MOST_COPIED = 0.5
+_FEW_EXAMPLES = 30
+_FEWEST_MISTAKES_OF_A_LABEL = 3
+
+_DEEDS = {
+    "label": "sorts {} correctly",
+    "number": "gets the final number right for {}",
+    "json": "writes exactly the expected JSON for {}",
+    "tools": "uses the tools correctly for {}",
+}
+_EXAMPLES: dict[TestKind, str] = {
+    "held out": "examples that it never saw",
+    "file": "examples in the test file",
+    "taught": "examples that it was taught",
+}
+_OPENINGS: dict[Outcome, str] = {
+    "worked": "It worked",
+    "partly": "It worked only in part",
+    "unclear": "It is too soon to say",
+    "failed": "It did not work",
+    "worse": "It got worse",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Training:
+    """What the run's own log adds to the grades."""
+
+    trend: Trend
+    was_brief: bool
+    """Whether it was a quick test, or was stopped early."""
+    losses: tuple[float, float] | None = None
+    """The held-out loss before and after, if it was measured."""
+    loss_clearly_fell: bool = False
+    better_step: int | None = None
+    """An earlier update that was kept, and whose held-out loss is lower."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evidence:
+    """All that a verdict rests on."""
+
+    task: Task
+    test: TestKind
+    cases: list[Case]
+    base: Graded
+    tuned: Graded
+    general: Retention
+    earlier: Retention | None
+    training: Training
+
+    @cached_property
+    def interval(self) -> tuple[float, float] | None:
+        """The 95% interval of the tuned model's accuracy or, for free text, of its gain in chrF."""
+        if self.task.kind != "text":
+            return share_interval(sum(self.tuned.are_right), len(self.cases))
+        gain = gain_interval(self.base.credits, self.tuned.credits)
+        return gain and (100 * gain[0], 100 * gain[1])
+
+    @cached_property
+    def commonest_is_right(self) -> list[bool]:
+        """Where a model would be right that always gave the test's commonest answer."""
+        [(commonest, _)] = Counter(case.expected for case in self.cases).most_common(1)
+        return [case.expected == commonest for case in self.cases]
+
+    @property
+    def is_mostly_learned(self) -> bool:
+        return self.test == "taught" or 2 * sum(case.was_learned for case in self.cases) > len(self.cases)
+
+
+def judge(evidence: Evidence) -> Verdict:
+    """Return the verdict. A flaw such as forgetting keeps a gain from being green."""
+    if evidence.task.kind != "text":
+        outcome, finding = _judge_accuracy(evidence)
+    elif evidence.test == "taught":
+        outcome, finding = _judge_recital(evidence)
+    elif all(case.is_document for case in evidence.cases) and evidence.test == "held out" and evidence.training.losses:
+        outcome, finding = _judge_documents(evidence.training)
+    else:
+        outcome, finding = _judge_text(evidence)
+    if outcome == "worked" and evidence.test == "file" and evidence.is_mostly_learned:
+        outcome, finding = "unclear", f"{finding}, but it was taught most of these"
+    if outcome == "worked" and (flaw := _flaw(evidence)):
+        outcome, finding = "partly", f"{finding}, but {flaw}"
+    remedy, advice = _next_step(evidence, outcome)
+    better_step = evidence.training.better_step if remedy == "earlier checkpoint" else None
+    sentence = f"{_OPENINGS[outcome]}: {finding}."
+    return Verdict(outcome=outcome, sentence=sentence, remedy=remedy, advice=advice, better_step=better_step)
+
+
+def _judge_accuracy(evidence: Evidence) -> tuple[Outcome, str]:
+    """Compare the tuned model with the base model, and with always giving the commonest answer."""
+    tuned, base, guess = evidence.tuned.are_right, evidence.base.are_right, evidence.commonest_is_right
+    assert evidence.interval
+    low, high = (f"{share:.0%}" for share in evidence.interval)
+    deed = _DEEDS[evidence.task.kind].format(f"{sum(tuned):,} of {len(tuned):,} {_EXAMPLES[evidence.test]}")
+    likely = "" if evidence.test == "taught" else f" (likely {low} to {high} of new ones)"
+    finding = f"it {deed}{likely}, {_change(sum(base), sum(tuned))}"
+    rivals = [base, guess] if sum(guess) > 1 and not all(guess) else [base]
+    accuracy, rival = fmean(tuned), max(map(fmean, rivals))
+    if clearly_beats(base, tuned):
+        return "worse", finding
+    if all(clearly_beats(tuned, each) for each in rivals):
+        enough = _GOOD_RECALL if evidence.test == "taught" else _GOOD_ACCURACY
+        is_good = accuracy >= enough and accuracy - rival >= _LEAST_ERRORS_REMOVED * (1 - rival)
+        return "worked" if is_good else "partly", finding
+    parts = gain_interval(evidence.base.credits, evidence.tuned.credits)
+    if evidence.task.kind in ("json", "tools") and parts and parts[0] > 0 and accuracy - rival < _NOTICEABLE_GAIN:
+        return "partly", f"it gets more of each answer right than before, but it {deed}"
+    if accuracy - rival >= _NOTICEABLE_GAIN or accuracy >= _NEARLY_ALL:
+        return "unclear", finding
+    if guess in rivals and sum(tuned) > sum(base):
+        return "failed", f"it {deed}, and always giving the commonest answer would get {sum(guess):,}"
+    return "failed", finding
+
+
+def _judge_recital(evidence: Evidence) -> tuple[Outcome, str]:
+    """Judge free text where nothing was held out, as with facts, by whether the taught replies come back."""
+    base, tuned = (sum(credit >= _RECITED for credit in each.credits) for each in (evidence.base, evidence.tuned))
+    finding = f"it gives the taught reply to {tuned:,} of {len(evidence.cases):,} examples, {_change(base, tuned)}"
+    if tuned >= _GOOD_RECALL * len(evidence.cases) and tuned > base:
+        return "worked", finding
+    return "partly" if evidence.interval and evidence.interval[0] > 0 else "unclear", finding
+
+
+def _judge_documents(training: Training) -> tuple[Outcome, str]:
+    """Judge by the held-out loss. A text can go on in so many ways that a comparison with one says little."""
+    assert training.losses
+    before, after = training.losses
+    finding = f"on passages that it never saw, its loss (how much each word surprises it) went from {before:.2f} to "
+    finding += f"{after:.2f}"
+    if after <= (1 - _LEAST_LOSS_FALL) * before:
+        return "worked", finding
+    return "worse" if after > before else "partly", finding
+
+
+def _judge_text(evidence: Evidence) -> tuple[Outcome, str]:
+    """Judge by the gain in chrF. The held-out loss can confirm a gain that few examples leave in doubt."""
+    before, after = (100 * fmean(each.credits) for each in (evidence.base, evidence.tuned))
+    low, high = evidence.interval or (-100, 100)
+    likely = f" (the change is likely {low:+.0f} to {high:+.0f})" if evidence.interval else ""
+    finding = (
+        f"on {len(evidence.cases):,} {_EXAMPLES[evidence.test]}, its replies match yours by {after:.0f} points of 100, "
+        f"{_change(round(before), round(after))}{likely}"
+    )
+    loss_fell = evidence.training.loss_clearly_fell and evidence.test == "held out"
+    if after - before >= _LEAST_CHRF_GAIN and (low > 0 or loss_fell):
+        return "worked", finding
+    if loss_fell:  # a new manner, such as brevity, can share fewer letters with the expected reply
+        return "unclear", f"it predicts your replies better, but {finding}"
+    if high < 0:
+        return "worse", finding
+    return "unclear" if high >= _LEAST_CHRF_GAIN else "failed", finding
+
+
+def _change(before: int, after: int) -> str:
+    if before == after:
+        return "as many as before"
+    return f"{'up' if after > before else 'down'} from {before:,}"
+
+
+def _flaw(evidence: Evidence) -> str:
+    """Name what spoils a gain. A model that is only meant to sort or to fill in fields need not make conversation."""
+    metrics = evidence.tuned.metrics
+    if evidence.earlier and evidence.earlier.has_forgotten:
+        return "it has lost some of what the earlier run taught"
+    if evidence.task.kind != "text":
+        return ""
+    if evidence.general.has_forgotten:
+        return "it has forgotten general knowledge"
+    if metrics["repeating"] > max(_MOST_REPEATING, evidence.base.metrics["repeating"]):
+        return "it often repeats itself"
+    if _recites(evidence):
+        return "most replies are copied from its training examples"
+    return ""
+
+
+def _recites(evidence: Evidence) -> bool:
+    return evidence.test != "taught" and evidence.tuned.metrics.get("copied", 0) > _MOST_COPIED
+
+
+def _next_step(evidence: Evidence, outcome: Outcome) -> tuple[Remedy, str]:
+    training, metrics = evidence.training, evidence.tuned.metrics
+    is_done = outcome == "worked" and metrics.get("accuracy", 1) >= _NEARLY_ALL
+    if outcome != "worked" and training.better_step and evidence.test != "taught":
+        return "earlier checkpoint", (
+            f"Take the earlier checkpoint, of update {training.better_step:,}, whose held-out loss is lower."
+        )
+    if training.trend == "diverging":
+        return "check data", "The loss rose while it trained. Plan a new run with a lower learning rate."
+    if training.was_brief and not is_done:
+        return "train longer", "That was a short run. Train longer: choose Balanced, and click Train more."
+    if evidence.earlier and evidence.earlier.has_forgotten:
+        return "check data", "Train it again with replay on, which mixes in the earlier run's examples."
+    if evidence.general.has_forgotten and evidence.task.kind == "text":
+        return "mix in", "Train again with some of the base model's own answers mixed in, so that it keeps them."
+    if evidence.test == "taught" and outcome != "worked":
+        return "train longer", "If it should give them word for word, train longer: click Train more."
+    if evidence.is_mostly_learned:
+        return "test more", "That shows what it remembers. To see how it does on new examples, score it on a test file."
+    if outcome in ("failed", "worse"):
+        what = "each text has the right label" if evidence.task.kind == "label" else "each answer fits its question"
+        return "check data", f"Look at your examples on the Data tab, and check that {what}."
+    if outcome == "unclear" and fmean(evidence.base.are_right) >= _NEARLY_ALL:
+        return "test more", "The base model could do these already. Score it on a test file of harder examples."
+    if outcome == "unclear":
+        reading = "Read its replies below, or score" if evidence.task.kind == "text" else "Score"
+        few = "more examples" if len(evidence.cases) >= _FEW_EXAMPLES else "50 examples or more"
+        return "test more", f"{reading} it on a test file of {few}."
+    if is_done:
+        return "use it", "Next, try it yourself, or put it to work on a file."
+    if weakness := _weakness(evidence):
+        return "add examples", weakness
+    if training.trend == "learning" and not _recites(evidence):
+        return "train longer", "It was still learning, so train longer: click Train more."
+    return "add examples", "Add more examples, and more varied ones, such as corrections of the mistakes below."
+
+
+def _weakness(evidence: Evidence) -> str:
+    """Advise on the label or the field that has far more than its share of the mistakes, if one has."""
+    fields = {name: share for name, share in evidence.tuned.metrics.items() if name.startswith(FIELD)}
+    if len(fields) > 1 and 1 - min(fields.values()) >= 1.5 * (1 - fmean(fields.values())) > 0:
+        name = min(fields, key=fields.__getitem__)
+        return f"Add examples that vary the field {name.removeprefix(FIELD)!r}, which is right in {fields[name]:.0%}."
+    if evidence.task.kind != "label":
+        return ""
+    labels = [expected_label(case.expected, evidence.task) for case in evidence.cases]
+    missed = Counter(label for label, is_right in zip(labels, evidence.tuned.are_right, strict=True) if not is_right)
+    for label, count in missed.most_common(1):
+        if count >= _FEWEST_MISTAKES_OF_A_LABEL and count / labels.count(label) >= 1.5 * missed.total() / len(labels):
+            return f"Add examples of the label {label!r}: it got {count} of those {labels.count(label)} wrong."
+    return ""
