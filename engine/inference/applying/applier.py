@@ -53,7 +53,7 @@ class Applier:
         rows = table.questions()
         on_share = reporter.stage(f"{'Labelling' if self._labels else 'Answering'} {table.rows:,} rows")
         answers: list[Answer | None] = []
-        first_rows = []
+        first_rows: list[tuple[str, str, float | None]] = []
         while part := [(record.number, example) for record, example in islice(rows, _ROWS_AT_ONCE)]:
             before = len(answers)
             answers += self._answer(part, partial(_report_part, on_share, before / table.rows, len(part) / table.rows))
@@ -66,9 +66,9 @@ class Applier:
         if not any(answers):
             raise UserError(f"No row of {table.path.name} could be answered. {' '.join(findings)}")
         answer_column, confidence_column = table.free_name("answer"), table.free_name("confidence")
-        added: list[Added] = [{answer_column: answer and _text(answer)} for answer in answers]
+        added: list[Added] = [{answer_column: _text(answer) if answer else None} for answer in answers]
         if self._labels:
-            confidences = (answer and round(answer.confidence or 0, 3) for answer in answers)
+            confidences = (round(answer.confidence or 0, 3) if answer else None for answer in answers)
             added = [{confidence_column: each} | cells for each, cells in zip(confidences, added, strict=True)]
         changed = write_table(table, added, self._request.out)
         with suppress(OSError):
@@ -112,7 +112,7 @@ class Applier:
 
     def _cautions(self, answers: list[Answer], confidence_column: str) -> Iterator[str]:
         if unsure := sum(answer.confidence is not None and answer.confidence < _UNSURE for answer in answers):
-            yield f"Rows with a confidence below {_UNSURE}: {unsure:,}. Sort by {confidence_column!r} to check those first."
+            yield f"Rows whose {confidence_column!r} is below {_UNSURE}: {unsure:,}. Check those first."
         if cut := sum(not answer.stopped for answer in answers):
             yield f"Answers that were cut off at {self._limit:,} tokens: {cut:,}."
 
