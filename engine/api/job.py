@@ -14,7 +14,11 @@ from trickletune.engine.errors import UserError
 from trickletune.engine.events import Event, Note, RunFailed
 from trickletune.engine.export.request import Exported, Request
 from trickletune.engine.generation.options import Sampling
+<<<<<<< ours
 from trickletune.engine.inference.applying.request import Applied
+=======
+from trickletune.engine.hardware.target import Target
+>>>>>>> theirs
 from trickletune.engine.inference.tasks import answer
 from trickletune.engine.places import damaged_places_warning, home
 from trickletune.engine.planning.estimate import exact_planner, preflight
@@ -191,8 +195,12 @@ def new_run(
     on_note: Callable[[str], None] = _log.warning,
     project: Project | None = None,
     name: str | None = None,
+    target: Target | None = None,
 ) -> Iterator[Run]:
-    """Create a run and reserve its folder. Whatever can be refused beforehand is refused here, and leaves no folder."""
+    """Create a run and reserve its folder. Whatever can be refused beforehand is refused here, and leaves no folder.
+
+    `target` describes the device as the run will find it, if that is not as it is now.
+    """
     if project and name is not None:
         project.free_run_name(name, Run(Path(settings.out)) if settings.out else None)
     if settings.out:
@@ -200,7 +208,7 @@ def new_run(
     notes = [note for note in (damaged_places_warning(), *check_starting_point(settings)) if note]
     for note in notes:
         on_note(note)
-    planner, store, _ = exact_planner(settings, on_progress)
+    planner, store, _ = exact_planner(settings, on_progress, target)
     require_disk(planner, preflight(planner, store, Path(settings.out or home())))
     with Run.reserve(settings) as run:
         if project:

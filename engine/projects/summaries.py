@@ -10,6 +10,7 @@ from trickletune.engine.projects.labels import label_of
 from trickletune.engine.projects.progress import RunProgress, State, progress_of
 from trickletune.engine.runs.examples import held_out_identity
 from trickletune.engine.runs.folder import Run
+from trickletune.engine.runs.queue_file import read_queue
 from trickletune.engine.settings import RULES, Settings, Source
 from trickletune.engine.units import duration_text
 from trickletune.engine.weights.names import model_label
@@ -58,6 +59,8 @@ def summarise(run: Run) -> RunSummary:
     """Sum a run up. One whose settings are damaged is still listed, so that it can be opened and deleted."""
     logged = progress_of(run.events_file)
     state = logged.ending or ("training" if run.has_worker() else "interrupted")
+    if state != "training" and read_queue().place_of(run.folder):
+        state = "queued"
     data = model = _UNKNOWN
     with suppress(UserError):
         settings = run.settings

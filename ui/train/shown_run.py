@@ -69,7 +69,7 @@ class ShownRun:
         self.widgets = [
             *(self._status, self._pause, self._stop, self._resume, self._try, self.new_run, *self._moved.widgets),
             *(self._chart, self._more_row, self._length, self._afterwards, self._download, self.build_on),
-            *(self.converse, self._strip, *self._details, self._notes),
+            *(self._more, self.converse, self._strip, *self._details, self._notes),
         ]
         """The outputs of `draw`."""
 
@@ -135,10 +135,17 @@ class ShownRun:
         return ({self._length: lengths} if lengths else {}) | {
             self._pause: gr.Button(visible=is_working),
             self._stop: gr.Button("Stop and keep" if view.steps else "Cancel", visible=is_working),
-            self._resume: gr.Button(visible=view.can_resume, variant="primary" if resume_comes_next else "secondary"),
+            self._resume: gr.Button(
+                "Queue to resume" if view.would_be_queued else "Resume",
+                visible=view.can_resume,
+                variant="primary" if resume_comes_next else "secondary",
+            ),
+            self._more: gr.Button("Queue more training" if view.would_be_queued else "Train more"),
             self._try: gr.Button(visible=can_try, variant="secondary" if resume_comes_next else "primary"),
             self.new_run: gr.Button(
-                visible=has_ended, variant="secondary" if can_try or view.can_resume else "primary"
+                "Plan a new run" if has_ended else "Queue another",
+                visible=True,
+                variant="secondary" if can_try or view.can_resume or not has_ended else "primary",
             ),
             self._more_row: gr.Row(visible=lengths is not None),
             self._afterwards: gr.Row(visible=has_ended),

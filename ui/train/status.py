@@ -13,6 +13,7 @@ from trickletune.engine.runs.result import Result
 from trickletune.engine.units import duration_text, size_text
 from trickletune.ui import markup
 from trickletune.ui.run_view import RunView
+from trickletune.ui.train.queue import queued_status
 
 _RECENT_STEPS = 20
 _ENOUGH_RECALLED = 0.8
@@ -29,6 +30,8 @@ _TRENDS: dict[Trend, str] = {
 
 def run_status(view: RunView) -> str:
     """Return the HTML at the top of the Train tab."""
+    if view.place_in_queue:
+        return queued_status(view.place_in_queue)
     if view.ending:
         try:
             return _ending(view, view.ending)

@@ -14,6 +14,7 @@ from trickletune.ui.events import Page
 from trickletune.ui.frame import Frame
 from trickletune.ui.navigation import open_tab_js
 from trickletune.ui.train.next_run import NextRun
+from trickletune.ui.train.queue import QueuePanel
 from trickletune.ui.train.run_list import RunList
 from trickletune.ui.train.shown_run import ShownRun
 from trickletune.ui.visit import Visit
@@ -24,7 +25,8 @@ class TrainTab:
 
     def __init__(self, frame: Frame) -> None:
         self._frame = frame
-        self._next, self._shown, self._list = NextRun(frame), ShownRun(frame), RunList(frame)
+        self._next, self._shown = NextRun(frame), ShownRun(frame)
+        self._queue, self._list = QueuePanel(frame), RunList(frame)
         self._drawn = gr.Textbox(visible=False)
         """The revision that this page last drew. It is kept in the browser, so a lost reply is simply sent again."""
         self._timer = gr.Timer(1, active=False)
@@ -48,6 +50,7 @@ class TrainTab:
         turned = [
             shown.new_run.click(Visit.plan_next_run, frame.visit, queue=False, **quiet).then,
             self._next.connect(tab, replanned),
+            self._queue.connect(tab),
             *self._list.connect(tab),
         ]
         for button, settings_from, goes_to in (
@@ -80,8 +83,6 @@ class TrainTab:
     def _refresh(self, visit: Visit, drawn: str) -> Page:
         """Show the plan or the run, whose charts and buttons are redrawn only if they have changed since `drawn`."""
         view = self._frame.view(visit)
-        if view and not view.ending and visit.is_planning:  # it stays in view when it ends
-            visit.show_run(view.run)
         if view is None:
             visit.is_planning = True
         view = None if visit.is_planning else view
