@@ -14,11 +14,8 @@ from trickletune.engine.errors import UserError
 from trickletune.engine.events import Event, Note, RunFailed
 from trickletune.engine.export.request import Exported, Request
 from trickletune.engine.generation.options import Sampling
-<<<<<<< ours
-from trickletune.engine.inference.applying.request import Applied
-=======
 from trickletune.engine.hardware.target import Target
->>>>>>> theirs
+from trickletune.engine.inference.applying.request import Applied
 from trickletune.engine.inference.tasks import answer
 from trickletune.engine.places import damaged_places_warning, home
 from trickletune.engine.planning.estimate import exact_planner, preflight
