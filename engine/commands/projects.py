@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from trickletune.engine.api.recipes import changed_settings
+from trickletune.engine.commands.corrections import add_correction_commands
 from trickletune.engine.console import interrupted_by_signals, progress_bar
 from trickletune.engine.errors import UserError
 from trickletune.engine.flags import add_command, add_settings, settings_from_file_and_flags, with_reading_flags
@@ -25,7 +26,7 @@ from trickletune.engine.tasks import as_typed
 from trickletune.engine.units import size_text
 from trickletune.engine.weights.names import model_label
 
-_HELP = "List, make, change, rename, copy, delete, pack and unpack projects, and compare their runs."
+_HELP = "List, make, change, rename, copy, delete, pack and unpack projects, compare their runs, and correct them."
 
 
 def add_project_commands(commands: "argparse._SubParsersAction[Any]") -> None:
@@ -51,6 +52,7 @@ def add_project_commands(commands: "argparse._SubParsersAction[Any]") -> None:
     unpack.add_argument("file", type=Path, metavar="FILE", help="a .trickletune file")
     unpack.add_argument("--name", help="the new project's name; the packed one's unless set")
     compare.add_argument("runs", nargs=2, metavar="RUN_NAME", help="two of the project's runs")
+    add_correction_commands(actions)
 
 
 def _list(arguments: argparse.Namespace) -> None:
@@ -96,7 +98,7 @@ def _new(arguments: argparse.Namespace) -> None:
 
 
 def _change(arguments: argparse.Namespace) -> None:
-    """Change the choices for a project's next runs. --data replaces all of its data."""
+    """Change the choices for a project's next runs. --data replaces all of its data but the corrections."""
     project = project_named(arguments.project)
     with projects_locked():
         project.choose(_choices(project.settings, arguments))

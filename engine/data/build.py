@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from trickletune.engine.data.chat_format import ChatFormat, SpecialTokenFormat, TemplateFormat, choose_format
 from trickletune.engine.data.context import UsualContext
+from trickletune.engine.data.corrections import PARTLY_REPLACED, Corrections
 from trickletune.engine.data.earlier import EarlierRun
 from trickletune.engine.data.encoder import load_encoder, unescaped
 from trickletune.engine.data.examples import Example
@@ -21,7 +22,7 @@ from trickletune.engine.data.reasoning import split_reasoning
 from trickletune.engine.data.replay import NewExamples, choose_replay, opening_tokens, with_opening
 from trickletune.engine.data.report import Report
 from trickletune.engine.data.rows import MARKED_BAD, Row
-from trickletune.engine.data.split import HELD_OUT, LEARNED, NO_FACT, TEST_SET, TRAITS
+from trickletune.engine.data.split import CORRECTION, HELD_OUT, LEARNED, LONG_FACT, NO_FACT, TEST_SET, TRAITS
 from trickletune.engine.data.store import (
     MARKED_BAD_FILE,
     SUMMARY_FILE,
@@ -110,8 +111,14 @@ class _Builder:
         if self._earlier and system_prompt is None:
             system_prompt = self._earlier.system_prompt
         tokenise = Tokeniser(self._format, self._limits.chat, self._limits.text)
+        corrections = Corrections(self._settings.all_sources, system_prompt)
+        if corrections.open_prompts:
+            report.notes.append(
+                "Corrections that replace nothing, since the data answers their prompts in many ways: "
+                f"{len(corrections.open_prompts):,}."
+            )
         with (self._folder / MARKED_BAD_FILE).open("w", encoding="utf-8", newline="\n") as marked_bad:
-            for source, row in report.read_all(self._settings.all_sources, system_prompt):
+            for source, row in report.read_all(self._settings.all_sources, system_prompt, corrections.amend):
                 assert row.example
                 if report.rows % _ROWS_BETWEEN_REPORTS == 0:
                     self._progress(report.rows, 0)
@@ -136,6 +143,8 @@ class _Builder:
             report.add("shortened" if result.samples else outcome, result.problem, row.number)
         for change in result.changes:
             report.add("adjusted", change, row.number)
+        if row.problem == PARTLY_REPLACED:
+            report.add("adjusted", row.problem, row.number)
         if "text" in example:
             self._lengths.update(map(len, result.samples))
             return
@@ -227,14 +236,23 @@ class _Builder:
             traits["replayed"][own:], traits["fact"][own:] = True, earlier.store.facts[self._replayed]
             was_tested = np.isin(new, old[earlier.is_held_out & (earlier.store.facts == NO_FACT)])
         traits["fact"][:own] = np.where(was_tested, NO_FACT, find_facts(traits["family"][:own], own_details))
+        self._mark_the_corrections(traits, store)
         self._mark_the_test_set(traits)
         (self._folder / TRAITS_FILE).write_bytes(traits.tobytes())
+
+    def _mark_the_corrections(self, traits: NDArray[np.void], store: TokenStore) -> None:
+        """Have every correction learned, with its near-twins, on which a test would now be too easy."""
+        sources = [index for index, source in enumerate(self._settings.all_sources) if source.corrections]
+        is_correction = np.isin(store.sources, sources)
+        traits["side"][np.isin(traits["family"], traits["family"][is_correction])] = LEARNED
+        # As facts, they are the first that a later run replays. They are not brief ones, which `fact_repeats` repeats.
+        traits["side"][is_correction], traits["fact"][is_correction] = CORRECTION, LONG_FACT
 
     def _mark_the_test_set(self, traits: NDArray[np.void]) -> None:
         """Keep the test set from being learned, and with it any other sample that would give its answers away."""
         is_given = np.zeros(len(traits), bool)
         is_given[: len(self._is_tested)] = self._is_tested
-        in_test_set = np.isin(traits["family"], traits["family"][is_given])
+        in_test_set = np.isin(traits["family"], traits["family"][is_given]) & (traits["side"] != CORRECTION)
         traits["side"][in_test_set], traits["fact"][in_test_set] = TEST_SET, NO_FACT
         twins = np.count_nonzero(in_test_set & ~is_given)
         if twins and (in_test_set | traits["replayed"]).all():

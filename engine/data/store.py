@@ -175,14 +175,18 @@ class TokenStore:
         return np.flatnonzero(~held & ~self.in_test_set), np.flatnonzero(held)
 
     def training_order(self, settings: Settings, learned: Indices | None = None) -> Order:
-        """Return the order in which a run with these completed settings sees the samples, repeated facts included.
+        """Return the order in which a run with these completed settings sees the samples, with every repeat.
 
-        `learned` gives the training samples, if they are not those of `split`.
+        `learned` gives the training samples, if they are not those of `split`. Corrections take no part in the
+        shares, and so count as replayed samples do.
         """
         if learned is None:
             learned, _ = self.split(settings.holdout or 0, settings.seed)
-        repeats = np.tile(learned[self.repeatable[learned]], (settings.fact_repeats or 1) - 1)
-        return Order(np.append(learned, repeats), self.sources, settings.shares or [None], settings.seed)
+        facts = np.tile(learned[self.repeatable[learned]], (settings.fact_repeats or 1) - 1)
+        corrections = np.tile(learned[self.is_correction[learned]], (settings.correction_repeats or 1) - 1)
+        shares = settings.shares or [None]
+        sources = np.where(self.is_correction, np.int32(len(shares)), self.sources)
+        return Order(np.concatenate([learned, facts, corrections]), sources, shares, settings.seed)
 
     def stored_split(self) -> list[int] | None:
         """Return the indices of the held-out samples, if this store has recorded them."""

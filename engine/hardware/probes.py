@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from trickletune.engine.hardware.devices import traits_of
 from trickletune.engine.hardware.gpus import FreeMemory
-from trickletune.engine.hardware.loans import lent_gpu_bytes, lent_ram_bytes
 from trickletune.engine.hardware.kernels import one_thread
+from trickletune.engine.hardware.loans import lent_gpu_bytes, lent_ram_bytes
 
 TORCH_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 CLEAR_WIN = 1.5

@@ -24,6 +24,8 @@ class ExampleCounts:
     """Those that it takes over from the run that it continues."""
     tested: int = 0
     """Those in a test set that the user gave, which are not among its own."""
+    corrections: int = 0
+    """The user's corrections, which are not among its own either."""
     oversampling: float = 1
     """How much longer an epoch is than the number of examples, because some repeat to make up a source's share."""
 
@@ -31,10 +33,10 @@ class ExampleCounts:
     def are_mostly_facts(self) -> bool:
         return self.facts >= _MOSTLY_FACTS * self.own
 
-    def epoch_size(self, holdout: float, fact_repeats: int = 1) -> int:
-        """Estimate the examples in an epoch: its own that are learned, the replayed ones, and the repeats of facts."""
-        own = max(1, round(self.own * self.oversampling * (1 - holdout)))
-        return own + self.replayed + (fact_repeats - 1) * self.repeatable
+    def epoch_size(self, holdout: float, fact_repeats: int = 1, correction_repeats: int = 1) -> int:
+        """Estimate the examples in an epoch: its own that are learned, the replayed ones, and all that is repeated."""
+        own = round(self.own * self.oversampling * (1 - holdout)) + correction_repeats * self.corrections
+        return max(1, own) + self.replayed + (fact_repeats - 1) * self.repeatable
 
 
 class _Preset(NamedTuple):
@@ -56,6 +58,8 @@ _LEAST_FACT_SHARE = 0.05  # fewer than this among other rows are more likely to 
 _MOST_FACTS_IN_FULL = 1000  # more than this share the showings that so many would get, to bound the run's time
 _FEWEST_OTHER_ROWS = 30
 _FACT_BATCH_FACTOR = 6  # with so many showings, an epoch needs fewer updates, and larger ones are quicker
+_CORRECTION_SHOWINGS = 20  # in a whole run, as many as a brief fact gets
+_MOST_CORRECTIONS_SHARE = 0.1  # of an epoch, beyond which they are not repeated
 _QUICK_UPDATES = 10
 _DEFAULT_BATCH = 8
 _MIN_UPDATES_PER_EPOCH = 16  # the batch shrinks to give this many
@@ -95,7 +99,7 @@ def with_defaults(settings: Settings, shape: ModelShape, counts: ExampleCounts |
         batch = batch or _default_batch(epoch)
     method = settings.training_method
     default_lr = method.small_model_lr if shape.matrix_weights < _SMALL_MODEL_WEIGHTS else method.lr
-    return replace(
+    completed = replace(
         settings,
         batch=batch or _DEFAULT_BATCH,
         holdout=holdout,
@@ -105,6 +109,22 @@ def with_defaults(settings: Settings, shape: ModelShape, counts: ExampleCounts |
         alpha=settings.alpha or 2 * settings.rank,
         lr=default_lr if settings.lr is None else settings.lr,
     )
+    if counts and counts.corrections and settings.correction_repeats is None:
+        return replace(completed, correction_repeats=_default_correction_repeats(completed, counts))
+    return completed
+
+
+def _default_correction_repeats(settings: Settings, counts: ExampleCounts) -> int:
+    """Return how often an epoch shows each correction: enough to learn it, if that does not crowd out the rest.
+
+    A run that ends within its first epoch needs more repeats, to come upon each correction as often.
+    """
+    assert settings.batch
+    others = counts.epoch_size(settings.holdout or 0, settings.fact_repeats or 1, correction_repeats=0)
+    epochs_by_steps = settings.steps and settings.steps * settings.batch / others
+    epochs = min(filter(None, [settings.epochs, epochs_by_steps]), default=1)
+    room = others * _MOST_CORRECTIONS_SHARE / (1 - _MOST_CORRECTIONS_SHARE)
+    return max(1, min(math.ceil(_CORRECTION_SHOWINGS / epochs), math.floor(room / counts.corrections)))
 
 
 def _fact_showings(preset: _Preset, counts: ExampleCounts) -> float:

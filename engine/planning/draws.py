@@ -40,7 +40,8 @@ class Draws:
 
     def of(self, settings: Settings) -> Drawn | None:
         """Return what a run with these completed settings draws, or None if that cannot be told quickly."""
-        order = settings.holdout, settings.seed, settings.fact_repeats, tuple(settings.shares), settings.batch
+        repeats = settings.fact_repeats, settings.correction_repeats
+        order = settings.holdout, settings.seed, *repeats, tuple(settings.shares), settings.batch
         key = *order, settings.skip_updates, settings.epochs, settings.steps, settings.seq_len
         if key not in self._known:
             self._known[key] = self._follow(settings)

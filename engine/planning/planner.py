@@ -94,7 +94,7 @@ class Planner:
 
     def for_examples(self, store: TokenStore) -> Self:
         """Return a planner that knows these examples' lengths and, from a sample, their prefixes and loss masks."""
-        is_own = ~store.replayed & ~store.in_test_set
+        is_own = ~store.replayed & ~store.in_test_set & ~store.is_correction
         facts = store.facts[is_own]
         counts = ExampleCounts(
             own=len(facts),
@@ -102,6 +102,7 @@ class Planner:
             repeatable=int(store.repeatable.sum()),
             replayed=int(np.count_nonzero(store.replayed & ~store.in_test_set)),
             tested=int(store.in_test_set.sum()),
+            corrections=int(store.is_correction.sum()),
             oversampling=oversampling_factor(store.sources[is_own], self.settings.shares),
         )
         if len(store) < 2:
@@ -328,7 +329,9 @@ class Planner:
         if self.lengths is None or (counts := self._counts) is None:
             return settings.steps
         assert settings.batch
-        training = counts.epoch_size(settings.holdout or 0, settings.fact_repeats or 1)
+        training = counts.epoch_size(
+            settings.holdout or 0, settings.fact_repeats or 1, settings.correction_repeats or 1
+        )
         by_tokens = settings.max_tokens and math.ceil(settings.max_tokens / settings.batch / self.lengths.mean())
         steps = min(filter(None, [settings.steps, by_tokens]), default=None)
         return total_updates(training, settings.batch, settings.epochs, steps)

@@ -222,8 +222,13 @@ def project_of(run: Run, known_ids: list[str] | None = None) -> Project:
 
 
 def with_changes(settings: Settings, changes: Mapping[str, Any]) -> dict[str, Any]:
-    """Lay changes over a project's settings. New data replaces all the old, and columns alone apply to the old."""
+    """Lay changes over a project's settings. New data replaces all the old, and columns alone apply to the old.
+
+    A new `data` file leaves the corrections, of which the user has no copy.
+    """
     values = settings.to_json()
+    if changes.get("data") and not changes.get("sources"):
+        return {**values, **changes, "sources": [source for source in values["sources"] if source["corrections"]]}
     if changes.keys() & {"data", "sources"}:
         return {**values, "sources": [], **changes}
     columns = {name: changes[name] for name in ("prompt_column", "response_column") if name in changes}

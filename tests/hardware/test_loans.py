@@ -6,12 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
-from tests.support.waiting import PATIENCE_S, wait_until
 from trickletune.engine.errors import UserError
 from trickletune.engine.hardware.loans import Priority, lent_gpu_bytes
 from trickletune.engine.hardware.ownership import any_device_in_use, borrowed_device, exclusive_device
 from trickletune.engine.hardware.target import find_target
 from trickletune.engine.units import GIB, MIB
+
+from tests.support.waiting import PATIENCE_S, wait_until
 
 BORROWER = """
 import sys

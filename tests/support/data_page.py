@@ -30,12 +30,16 @@ class Page:
     @property
     def values(self):
         """What a handler that takes the form would be given now."""
-        return dict.fromkeys(self.list.inputs, 0) | self.browser | {self.list.state: self.state}
+        return (
+            dict.fromkeys(self.list.inputs, 0)
+            | self.browser
+            | dict(zip(self.list.inputs, (self.state, self.visit), strict=False))
+        )
 
     def edit(self, edit, *values, index=None, lags=False):
         """Make an edit, and return all that the page is told."""
         self.state.index = self.state.index if index is None else index
-        _, held, revision = (self.values[widget] for widget in self.list.inputs)
+        *_, held, revision = (self.values[widget] for widget in self.list.inputs)
         outputs = self.list.apply(self.visit, self.state, held, revision, edit, *values)
         self.browser |= {} if lags else outputs
         return " ".join(str(value) for widget, value in outputs.items() if isinstance(widget, gr.HTML))

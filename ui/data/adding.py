@@ -19,6 +19,7 @@ from trickletune.ui.data.keeping import holds_pasted, keep_files, keep_folder, k
 from trickletune.ui.data.replacing import added, identity
 from trickletune.ui.data.typed import TypedTable
 from trickletune.ui.transfers import discard_uploads, uploaded_file
+from trickletune.ui.visit import Visit
 
 _FILES_HELP = (
     f"{KINDS}. Also a chat exported from WhatsApp, Telegram, Discord, ChatGPT, Claude or SillyTavern. "
@@ -98,6 +99,6 @@ def with_pasted_text(sources: list[Source], index: int, text: str) -> Edited:
     return added(sources, index, [keep_pasted(text)])
 
 
-def emptied_if_added(state: EditState, held: str, revision: int, text: str) -> Any:
+def emptied_if_added(state: EditState, visit: Visit, held: str, revision: int, text: str) -> Any:
     """Empty the box for pasting, unless adding its text has failed or the user has typed on since."""
-    return "" if holds_pasted(state.newest(held, revision), text) else gr.skip()
+    return "" if holds_pasted(state.newest(visit, held, revision), text) else gr.skip()

@@ -10,8 +10,9 @@ from trickletune.engine.data.preview import Entry, browse
 from trickletune.engine.settings import Source
 from trickletune.ui import markup
 from trickletune.ui.clickable import clickable
-from trickletune.ui.data import edits
+from trickletune.ui.data import corrections, edits
 from trickletune.ui.data.editing import EditState, SourceList
+from trickletune.ui.visit import Visit
 
 _MAX_CHARACTERS = 240
 
@@ -53,8 +54,10 @@ class ExampleTable:
         def turn(place: Place, clicked: gr.EventData) -> None:
             place.page = max(0, int(clicked.key))
 
-        def draw(place: Place, state: EditState, held: str, revision: int, query: str, prompt: str) -> tuple[str, str]:
-            sources, index = state.current(held, revision)
+        def draw(
+            place: Place, state: EditState, visit: Visit, held: str, revision: int, query: str, prompt: str
+        ) -> tuple[str, str]:
+            sources, index = state.current(visit, held, revision)
             return draw_page(place, sources, index, query.strip(), prompt.strip() or None) if sources else ("", "")
 
         quiet: dict[str, Any] = {"show_progress": "hidden", "trigger_mode": "always_last"}
@@ -71,7 +74,7 @@ class ExampleTable:
                 show_progress="minimal",
                 show_progress_on=self._pages,
             )
-        self._sources.edit_on(self._table.click, edits.after_click, sent=["action", "key"])
+        self._sources.edit_on(self._table.click, corrections.after_click, sent=["action", "key"])
 
 
 def draw_page(place: Place, sources: list[Source], index: int, query: str, prompt: str | None) -> tuple[str, str]:
@@ -103,6 +106,8 @@ def _row(index: int, source: Source, entry: Entry) -> markup.Listed:
         mark, actions = "left out", {"put-back": "Put back"}
     elif not entry.example or (entry.problem and not entry.is_held_out):
         mark, actions, learned = "skipped", {}, f"Nothing: {entry.problem}."
+    elif source.corrections:
+        mark, actions = "", {corrections.REMOVE: "Remove"}
     else:
         mark, actions = "tested on" if entry.is_held_out else "", {"leave-out": "Leave this out"}
     key = edits.key_for(index, source, entry.id)
@@ -110,12 +115,13 @@ def _row(index: int, source: Source, entry: Entry) -> markup.Listed:
 
 
 def _sides(example: Example) -> tuple[str, str]:
-    """Return what the others say in an example, and what the model learns to say."""
+    """Return what the model is given in an example, and what the model learns to say."""
     if "text" in example:
         return "", example["text"]
     turns = [turn for turn in tools_as_text(example["messages"], None) if turn["role"] != "system"]
-    given = " / ".join(turn["content"] for turn in turns if turn["role"] != "assistant")
-    return given, " / ".join(turn["content"] for turn in turns if turn["role"] == "assistant")
+    learned = [turn for turn in turns if turn["role"] == "assistant" and turn.get("weight") != 0]
+    given = " / ".join(turn["content"] for turn in turns if turn not in learned)
+    return given, " / ".join(turn["content"] for turn in learned)
 
 
 def _shortened(words: str) -> str:

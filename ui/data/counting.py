@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from trickletune.engine.data.chats.reading import ChooseSpeaker
+from trickletune.engine.data.corrections import corrections_text
 from trickletune.engine.data.preview import preview
 from trickletune.engine.data.report import NothingUsable
 from trickletune.engine.data.store import TokenStore
@@ -19,7 +20,7 @@ from trickletune.engine.tasks import Progress, TaskKilled
 from trickletune.engine.weights.finding import fetch_tokenizer
 from trickletune.ui import markup
 from trickletune.ui.charts import Figure, labels_figure, lengths_figure
-from trickletune.ui.data import offers
+from trickletune.ui.data import corrections, offers
 from trickletune.ui.data.bubbles import template_prompt_html
 from trickletune.ui.events import with_progress
 
@@ -137,6 +138,9 @@ def _describe(settings: Settings, planner: Planner, store: TokenStore | None, su
         if len(names := [source.name for source in sources if not source.held_out]) > 1:
             sides.insert(0, f"It learns from all {len(names)} of these: {', '.join(names)}.")
         verdict = markup.verdict("info" if warnings else "good", f"{report.lines()[0]} {counts}.", [*sides, *warnings])
+        if store and (corrected := int(store.is_correction.sum())):
+            repeats = planner.fitter().settings.correction_repeats or 1
+            verdict += corrections.offer(corrections_text(report, corrected, repeats))
     verdict += offers.unused_offers(sources, report.unused)
     verdict += offers.asked_for(sources) + offers.masking_offer(report)
     lines = [*report.cautions[_CAUTIONS_IN_VERDICT:], *map(str, report.findings), *report.notes]

@@ -6,11 +6,12 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import gradio as gr
+from trickletune.engine.projects.corrections import corrections_source
 from trickletune.engine.projects.project import projects_locked
 from trickletune.engine.settings import Settings, Source
 from trickletune.ui import markup
 from trickletune.ui.clickable import clickable
-from trickletune.ui.data import replacing, shares
+from trickletune.ui.data import corrections, replacing, shares
 from trickletune.ui.data.edits import Edit, Edited, Undo
 from trickletune.ui.events import Page, on_any
 from trickletune.ui.frame import Frame
@@ -37,14 +38,16 @@ class EditState:
     in_widgets: dict[Any, Any] = field(default_factory=dict)
     """What each mirror was last known to hold."""
 
-    def newest(self, held: str, revision: int) -> list[Source]:
+    def newest(self, visit: Visit, held: str, revision: int) -> list[Source]:
         """Return the browser's copy of the sources, or the app's if the browser's lacks the last edit."""
         edits, sources = self.latest
-        return [Source(**fields) for fields in json.loads(held)] if revision >= edits else sources
+        if revision >= edits:
+            sources = [Source(**fields) for fields in json.loads(held)]
+        return corrections.up_to_date(sources, visit)
 
-    def current(self, held: str, revision: int) -> tuple[list[Source], int]:
+    def current(self, visit: Visit, held: str, revision: int) -> tuple[list[Source], int]:
         """Return the newest sources with their shares as the tab shows them, and the index of the one that it shows."""
-        sources = shares.settled(self.newest(held, revision))
+        sources = shares.settled(self.newest(visit, held, revision))
         return sources, max(0, min(self.index, len(sources) - 1))
 
 
@@ -56,13 +59,12 @@ class SourceList:
     """The sources, and the lines below the verdict that say what an edit did or why it was refused."""
 
     def __init__(self, frame: Frame) -> None:
-        self._visit = frame.visit
         self._sources = gr.Textbox(_as_text([]), visible=False)
         """The browser holds these, since Gradio forgets a `gr.State` an hour after a break in the connection."""
         self._revision = gr.Number(0, visible=False, precision=0)
         self.state = gr.State(EditState())
-        self.inputs = [self.state, self._sources, self._revision]
-        """A handler that takes these as inputs gets the sources from `state.current(held, revision)`."""
+        self.inputs = [self.state, frame.visit, self._sources, self._revision]
+        """A handler that takes these as inputs gets the sources from `state.current(visit, held, revision)`."""
         self.edited = gr.State(0)
         """Its `change` event fires after every edit that changed something or was refused."""
         self._message = gr.HTML(elem_id="data-problem")
@@ -71,9 +73,9 @@ class SourceList:
         frame.form.bind_together(
             "sources",
             [self._sources],
-            lambda held, revision, state: state.newest(held, revision),
+            lambda held, revision, state, visit: state.newest(visit, held, revision),
             lambda sources: [_as_text(sources)],
-            context=[self._revision, self.state],
+            context=[self._revision, self.state, frame.visit],
         )
 
     def mirror(self, widget: Any, value: Mirror) -> None:
@@ -90,8 +92,8 @@ class SourceList:
             last, state.undo = state.undo, None
             return replacing.undone(sources, last) if last else Edited(sources, index)
 
-        def redraw(state: EditState, held: str, revision: int) -> Any:
-            return self._mirrored(state, *state.current(held, revision)) or gr.skip()
+        def redraw(state: EditState, visit: Visit, held: str, revision: int) -> Any:
+            return self._mirrored(state, *state.current(visit, held, revision)) or gr.skip()
 
         self.edit_on(self._done.click, undo, [self.state])
         on_any(refilled, redraw, self.inputs, list(self._mirrors), trigger_mode="always_last", **_IN_TURN)
@@ -104,7 +106,7 @@ class SourceList:
         The edit gets the values of `inputs`, and then the parts of the event that `sent` names.
         """
 
-        def apply(event: gr.EventData, visit: Visit, state: EditState, held: str, revision: int, *values: Any) -> Page:
+        def apply(event: gr.EventData, state: EditState, visit: Visit, held: str, revision: int, *values: Any) -> Page:
             given = zip(inputs, values, strict=True)
             typed = {widget.elem_id: value for widget, value in given if widget in self._mirrors}
             state.in_widgets |= typed
@@ -114,18 +116,23 @@ class SourceList:
 
         outputs = [self._sources, self._revision, self.edited, self._message, self._done, *self._mirrors]
         options = _IN_TURN | {"trigger_mode": "multiple"} | options
-        return trigger(apply, [self._visit, *self.inputs, *inputs], outputs, **options)
+        return trigger(apply, [*self.inputs, *inputs], outputs, **options)
 
     def apply(self, visit: Visit, state: EditState, held: str, revision: int, edit: Edit, *values: Any) -> Page:
         """Make an edit and save it. One that is refused, or that cannot be saved, changes nothing and says why."""
-        sources, index = state.current(held, revision)
+        sources, index = state.current(visit, held, revision)
         edits = max(revision, state.latest[0]) + 1
+        is_corrected_since = corrections_source(sources) != corrections_source(state.latest[1])
+        if is_corrected_since and state.undo and corrections_source(state.undo.gone):
+            state.undo = None  # it would put an old version in place of the newer corrections
         try:
             edited = edit(sources, index, *values)
             if edited == Edited(sources, index):
                 return self._mirrored(state, sources, index) | {self._done: _undo_line(state)}
             edited = _made_valid(edited)
             with projects_locked():  # the form's own save must see both of these changes or neither
+                if corrections_source(edited.sources) == corrections_source(sources):  # one may have come meanwhile
+                    edited = replace(edited, sources=corrections.up_to_date(edited.sources, visit))
                 save_choices(visit, replace(Settings.from_json(visit.choices), sources=edited.sources))
                 state.latest = edits, edited.sources
         except Exception as error:

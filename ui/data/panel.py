@@ -86,6 +86,7 @@ class SourcePanel:
     def draw(self, sources: list[Source], index: int, seen: Preview) -> Page:
         """Return the controls of one source, filled in, and its first examples."""
         source, are_several = sources[index], len(sources) > 1
+        can_be_tested_on = are_several and not source.corrections
         examples = "".join(example_html(row.example, row.number) for row in seen.rows if row.example)
         problem = "Choose above whose messages it should learn." if offers.needs_speaker(source, seen) else seen.problem
         speaker = source.speaker if source.speaker in seen.speakers else None
@@ -93,7 +94,7 @@ class SourcePanel:
             self._shown: _list_of(sources, index),
             self._share: gr.Textbox(visible=shares.takes_a_share(source, sources)),
             self._keep_alone: gr.Button(visible=are_several),
-            self._held_out: gr.Checkbox(bool(source.held_out), visible=are_several or bool(source.held_out)),
+            self._held_out: gr.Checkbox(bool(source.held_out), visible=can_be_tested_on or bool(source.held_out)),
             self._sheets: gr.CheckboxGroup(
                 list(seen.sheets),
                 value=[name for name, is_read in seen.sheets.items() if is_read],
@@ -116,7 +117,7 @@ class SourcePanel:
 
     def _draw_columns(self, source: Source, seen: Preview) -> Page:
         """Return the lists of columns, and the template's box if there are columns to spare for it."""
-        names = seen.columns
+        names = [] if source.corrections else seen.columns
         chosen = {self._prompt: seen.prompt_column, self._response: seen.response_column, self._text: seen.text_column}
         has_choice = not seen.speakers and (len(names) > 1 or (len(names) == 1 and not any(chosen.values())))
         choices = [_NO_COLUMN, *((name, name) for name in names)]
@@ -147,6 +148,8 @@ def _label(source: Source) -> str:
     """Return a source's name in the list."""
     if is_sample(source):
         return f"{source.name} (a model-written sample; your own data replaces it)"
+    if source.corrections:
+        return f"{source.name} (your corrections)"
     if source.held_out:
         return f"{source.name} (test file)"
     return f"{source.name} ({shares.percentage(source.share)}%)" if source.share else source.name

@@ -86,9 +86,9 @@ def undone(sources: list[Source], undo: Undo) -> Edited:
     return Edited([*restored, *now], restored.index(undo.gone[0]))
 
 
-def identity(source: Source) -> tuple[str, str | None, str | None]:
+def identity(source: Source) -> tuple[str, str | None, str | None, bool]:
     """Return what two versions of one source have in common."""
-    return source.name, source.config, source.split
+    return source.name, source.config, source.split, bool(source.corrections)
 
 
 def _names(sources: list[Source]) -> str:

@@ -1,7 +1,7 @@
 """Keeps the sources' shares such that they can be saved, and such that each means what it says.
 
 A share is a source's part of the examples that a run sees. Sources without one divide the rest by their sizes, so some
-must be left for them. If every source has one, they add up to 100%. A test file takes no part in any of this.
+must be left for them. If every source has one, they add up to 100%. Test files and corrections take no part.
 """
 
 from dataclasses import replace
@@ -20,13 +20,13 @@ def percentage(share: float | None) -> str:
 
 def takes_a_share(source: Source, sources: list[Source]) -> bool:
     """Return whether a source is one of several that are learned."""
-    return not source.held_out and sum(not each.held_out for each in sources) > 1
+    return source.is_mixed_by_share and sum(each.is_mixed_by_share for each in sources) > 1
 
 
 def settled(sources: list[Source]) -> list[Source]:
     """Return the sources with valid shares, in the same proportions as before."""
     sources = [each if takes_a_share(each, sources) else replace(each, share=None) for each in sources]
-    shares = [source.share for source in sources if not source.held_out]
+    shares = [source.share for source in sources if source.is_mixed_by_share]
     given = [share for share in shares if share]
     if len(given) < len(shares) and sum(given) <= _MOST_TO_GIVE:
         return sources
@@ -41,7 +41,7 @@ def with_typed_share(sources: list[Source], index: int, typed: str) -> list[Sour
     except (ValueError, UserError):
         raise UserError(f"A share is a number from 0.1 to 99.9, not {typed!r}. Leave it empty to go by size.") from None
     if changed.share:
-        all_others_have_one = all(other.share for other in others if not other.held_out)
+        all_others_have_one = all(other.share for other in others if other.is_mixed_by_share)
         taken = 0 if all_others_have_one else sum(other.share or 0 for other in others)
         if round(changed.share + taken, 6) > _MOST_TO_GIVE:
             raise UserError(
@@ -55,7 +55,7 @@ def with_typed_share(sources: list[Source], index: int, typed: str) -> list[Sour
 
 def shares_text(sources: list[Source]) -> str:
     """Return a sentence that gives every source's share."""
-    learned = [source for source in sources if not source.held_out]
+    learned = [source for source in sources if source.is_mixed_by_share]
     parts = [f"{each.name} {percentage(each.share)}%" if each.share else f"{each.name} by size" for each in learned]
     return f"The shares are now: {', '.join(parts)}."
 

@@ -12,7 +12,7 @@ from trickletune.engine.projects.goals import FIRST_GOAL, GOALS
 from trickletune.ui import markup
 from trickletune.ui.charts import chart
 from trickletune.ui.clickable import clickable
-from trickletune.ui.data import edits, offers
+from trickletune.ui.data import corrections, edits, offers
 from trickletune.ui.data.adding import DataInputs
 from trickletune.ui.data.browsing import ExampleTable
 from trickletune.ui.data.counting import Count, Counter
@@ -24,7 +24,7 @@ from trickletune.ui.frame import Frame
 from trickletune.ui.navigation import ACTION, next_step, verdict_row
 from trickletune.ui.visit import Visit
 
-_SETTINGS_THAT_COUNT = ("system_prompt", "chat_format", "seq_len", "holdout")
+_SETTINGS_THAT_COUNT = ("system_prompt", "chat_format", "seq_len", "holdout", "correction_repeats")
 """The settings under Advanced that change what this tab says."""
 
 
@@ -68,7 +68,7 @@ class DataTab:
         goal.input(_choose_goal, [self._visit, goal, form["rank"]], form["rank"], show_progress="hidden")
         goal.change(lambda name: gr.Radio(info=GOALS[name].expectation), goal, goal, show_progress="hidden")
         sources.edit_on(self._use_sample.click, edits.with_sample, [goal])
-        sources.edit_on(self._verdict.click, edits.after_click, sent=["action", "key"])
+        sources.edit_on(self._verdict.click, corrections.after_click, sent=["action", "key"])
         widgets: list[Any] = [form[name] for name in _SETTINGS_THAT_COUNT]
         advanced = [widget.blur if isinstance(widget, gr.Textbox) else widget.input for widget in widgets]
         for changed in (*refilled, self._use_limit.click(str, self._limit, form["seq_len"]).then):
@@ -99,9 +99,9 @@ class DataTab:
 
     def _show(self, values: Values) -> Page:
         """Return the selected source's controls and its first examples. Neither needs the model's tokenizer."""
-        state, held, revision = (values[widget] for widget in self._sources.inputs)
+        state, visit, held, revision = (values[widget] for widget in self._sources.inputs)
         edits_before = state.latest[0]
-        sources, index = state.current(held, revision)
+        sources, index = state.current(visit, held, revision)
         counter, examples = values[self._counter], self._examples
         page: Page = {
             self._source_column: gr.Column(visible=bool(sources)),
@@ -112,6 +112,9 @@ class DataTab:
         counter.question = ""
         if not sources:
             return page
+        if sources[index].corrections:  # the table is where they are removed
+            values[examples.place].is_open = True
+            page[examples.section] = gr.Accordion(visible=True, open=True)
         if values[examples.place].is_open:
             page[examples.outdated] = time.time_ns()
         try:

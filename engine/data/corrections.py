@@ -1,0 +1,132 @@
+"""Lets the user's corrections take the place of the other data's answers to the same prompts.
+
+A *correction* is a row of a source that has `corrections` set. Its last reply is the answer that the user wants.
+Another answer to its prompt would teach the opposite, and a test on that prompt would show nothing, so such rows are
+left out.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from trickletune.engine.data.context import UsualContext
+from trickletune.engine.data.examples import Example, Message, with_system_prompt
+from trickletune.engine.data.report import Report
+from trickletune.engine.data.rows import Row
+from trickletune.engine.data.twins import Words, are_twins, plain_words
+from trickletune.engine.settings import Source
+
+REPLACED = "a correction takes its place"
+PARTLY_REPLACED = "a correction takes the place of one of its replies"
+NO_LONGER_TESTED = "it has been corrected, so it leaves the test set"
+MOST_ANSWERS_CORRECTED = 2
+"""A prompt with more answers than this in the data, such as "Write a poem", has no right one."""
+
+Prompt = tuple[str | None, tuple[str, ...]]
+"""A system prompt or None, and the questions and tool results that come before a reply."""
+
+
+def prompt_of(messages: Sequence[Message]) -> Prompt:
+    """Return what two conversations share if they ask the same. Case, spacing and a closing mark do not count.
+
+    Other punctuation does, since "2+2" is not "2*2". Earlier replies do not, since the model words them anew each time.
+    """
+    asked = (turn["content"] for turn in messages if turn["role"] in ("user", "tool"))
+    questions = tuple(" ".join(text.casefold().split()).rstrip(".?! ") for text in asked)
+    return (messages[0]["content"] if messages[0]["role"] == "system" else None), questions
+
+
+class Corrections:
+    """The corrections among some sources. If there are any, making this reads all the data once."""
+
+    def __init__(self, sources: Sequence[Source], system_prompt: str | None) -> None:
+        self._prompts: set[Prompt] = set()
+        self._questions_by_reply: defaultdict[Words, list[Words]] = defaultdict(list)
+        for _, row in Report().read([source for source in sources if source.corrections], None):
+            if messages := _messages(row):
+                self._prompts.add(prompt_of(messages))
+                self._questions_by_reply[plain_words(messages[-1]["content"])].append(_question_words(messages))
+        self._most_questions = max((len(questions) for _, questions in self._prompts), default=0)
+        self._usual: Example = {}
+        """The `system` prompt and the `tools` that most of the other conversations have."""
+        self.open_prompts: set[Prompt] = set()
+        """The corrected prompts that the data answers in many ways, such as "Write a poem". None of those is wrong."""
+        if self._prompts:
+            self._survey([source for source in sources if not source.corrections], system_prompt)
+
+    def _survey(self, others: Sequence[Source], system_prompt: str | None) -> None:
+        context, report = UsualContext(), Report()
+        answers: defaultdict[Prompt, set[Words]] = defaultdict(set)
+        for _, row in report.read(others, system_prompt):
+            if row.example and (messages := _messages(row)):
+                context.add(row.example, "", row.number)
+                for place, prompt in self._corrected_replies(messages):
+                    answers[prompt].add(plain_words(messages[place]["content"]))
+        self._usual = context.settle(report) or {}
+        self.open_prompts = {prompt for prompt, given in answers.items() if len(given) > MOST_ANSWERS_CORRECTED}
+
+    def amend(self, row: Row, source: Source) -> Row:
+        """Return a row as a run takes it, now that there are these corrections."""
+        messages = _messages(row)
+        if not (self._prompts and row.example and messages) or row.outcome == "left out":
+            return row
+        if source.corrections:  # chat adds the usual system prompt and tools, so a correction is learned after those
+            tools = {"tools": self._usual["tools"]} if self._usual.get("tools") else {}
+            return replace(row, example=tools | with_system_prompt(row.example, self._usual.get("system")))
+        corrected = {place for place, prompt in self._corrected_replies(messages) if prompt not in self.open_prompts}
+        if row.outcome == "tested":
+            is_given_away = bool(corrected) or self._is_twin_of_a_correction(messages)
+            return replace(row, outcome="left out", problem=NO_LONGER_TESTED) if is_given_away else row
+        if not corrected:
+            return row
+        if corrected == set(_learned_replies(messages)):
+            return replace(row, outcome="left out", problem=REPLACED)
+        turns = [turn | {"weight": 0} if place in corrected else turn for place, turn in enumerate(messages)]
+        return replace(row, example=row.example | {"messages": turns}, problem=PARTLY_REPLACED)
+
+    def _corrected_replies(self, messages: list[Message]) -> Iterator[tuple[int, Prompt]]:
+        """Yield the place of each reply whose prompt is a correction's. A correction with no system prompt fits any."""
+        for place in _learned_replies(messages):
+            system, questions = prompt_of(messages[:place])
+            if len(questions) > self._most_questions:
+                return
+            if found := self._prompts & {(system, questions), (None, questions)}:
+                yield from ((place, prompt) for prompt in found)
+
+    def _is_twin_of_a_correction(self, messages: list[Message]) -> bool:
+        """Return whether a correction gives the same reply to nearly the same words, with the same numbers."""
+        words = _question_words(messages)
+        candidates = self._questions_by_reply.get(plain_words(messages[-1]["content"]), [])
+        return any(_numbers(words) == _numbers(other) and are_twins(words, other) for other in candidates)
+
+
+def _messages(row: Row) -> list[Message]:
+    messages: list[Message] = (row.example or {}).get("messages", [])
+    return messages
+
+
+def _learned_replies(messages: list[Message]) -> list[int]:
+    return [n for n, turn in enumerate(messages) if n and turn["role"] == "assistant" and turn.get("weight") != 0]
+
+
+def _question_words(messages: list[Message]) -> Words:
+    return plain_words("\n".join(prompt_of(messages)[1]))
+
+
+def _numbers(words: Words) -> list[str]:
+    return [word for word in words if word.isdecimal()]
+
+
+def corrections_text(report: Report, corrections: int, repeats: int) -> str:
+    """Say how a run learns its corrections, and what they take the place of."""
+    counts = {reason: sum(each.count for each in report.findings if each.reason == reason) for reason in _REASONS}
+    how_often = "once" if repeats == 1 else f"{repeats:,} times"
+    sentences = [f"Corrections: {corrections:,}, each learned {how_often} an epoch, and never tested on."]
+    sentences += [_REASONS[reason].format(count) for reason, count in counts.items() if count]
+    return " ".join(sentences)
+
+
+_REASONS = {
+    REPLACED: "Rows that they replace, which are neither learned nor tested on any more: {:,}.",
+    NO_LONGER_TESTED: "Corrected examples that have left the test set: {:,}.",
+}

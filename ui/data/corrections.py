@@ -1,0 +1,62 @@
+"""Handles the one source that is added to from outside the Data tab: the project's corrections."""
+
+import json
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from trickletune.engine.data.report import Report
+from trickletune.engine.errors import UserError
+from trickletune.engine.projects.corrections import (
+    corrections_source,
+    read_corrections,
+    with_corrections,
+    with_corrections_source,
+)
+from trickletune.engine.settings import Source
+from trickletune.ui import markup
+from trickletune.ui.data import edits
+from trickletune.ui.data.edits import Edited, Undo
+from trickletune.ui.visit import Visit
+
+SHOW, REMOVE = "show-corrections", "remove-correction"
+
+
+def up_to_date(sources: list[Source], visit: Visit) -> list[Source]:
+    """Return a page's sources with the project's latest corrections.
+
+    A page hears of a new correction only at its next poll. Until then it holds a version that may have been deleted,
+    which it must neither train on nor save.
+    """
+    with suppress(UserError, OSError):  # the project has been deleted, which the line at the top says
+        if visit.project:
+            held, stored = corrections_source(sources), corrections_source(visit.project.settings.sources)
+            if stored or (held and not Path(held.path or "").exists()):
+                return with_corrections_source(sources, stored)
+    return sources
+
+
+def offer(line: str) -> str:
+    """Return a sentence about the corrections, with the button that lists them."""
+    return markup.offer(line, [markup.Button("Show the corrections", SHOW)])
+
+
+def after_click(sources: list[Source], index: int, action: str, key: str) -> Edited:
+    """Do as `edits.after_click` does, and also show the corrections or remove one of them."""
+    source = corrections_source(sources)
+    if action == SHOW:
+        return Edited(sources, sources.index(source) if source else index)
+    if action == REMOVE:
+        return _without(sources, source, json.loads(key)[-1]) if source else Edited(sources, index)
+    return edits.after_click(sources, index, action, key)
+
+
+def _without(sources: list[Source], source: Source, row_id: str) -> Edited:
+    """Remove the correction that has this id. If it has gone already, nothing changes."""
+    corrections, place = read_corrections(source), sources.index(source)
+    rows = Report().read_all([replace(source, leave_out=None)], None)
+    kept = [each for each, (_, row) in zip(corrections, rows, strict=True) if row.id != row_id]
+    if kept == corrections:
+        return Edited(sources, place)
+    undo = Undo("Removed the correction.", sources, [source])
+    return Edited(with_corrections(sources, kept), place if kept else 0, undo)
