@@ -129,13 +129,17 @@ def lengths_figure(lengths: Sequence[tuple[int, int]], limit: int) -> Figure:
     )
 
 
+def short_label(name: str) -> str:
+    """Return a label as an axis shows it."""
+    return markup.chart_text(name if len(name) <= _LONGEST_LABEL else f"{name[:_LONGEST_LABEL]}...")
+
+
 def labels_figure(labels: Sequence[tuple[str, int]]) -> Figure:
     """Draw a bar for each label's number of examples, most first. Of many, the commonest and the rarest are drawn."""
     title, shown = "Examples of each label", list(labels)
     if len(labels) > 2 * _LABELS_AT_EACH_END:
         title = f"Examples of the {_LABELS_AT_EACH_END} commonest and rarest of {len(labels):,} labels"
         shown = [*labels[:_LABELS_AT_EACH_END], *labels[-_LABELS_AT_EACH_END:]]
-    names = [name if len(name) <= _LONGEST_LABEL else f"{name[:_LONGEST_LABEL]}..." for name, _ in shown]
     places, counts = list(range(len(shown))), [count for _, count in shown]
     bars = go.Bar(x=counts, y=places, text=counts, orientation="h", marker_color=TEAL, hoverinfo="skip")
     return figure(
@@ -145,7 +149,7 @@ def labels_figure(labels: Sequence[tuple[str, int]]) -> Figure:
         xaxis={"title": title},
         yaxis={
             "tickvals": places,
-            "ticktext": list(map(markup.chart_text, names)),
+            "ticktext": [short_label(name) for name, _ in shown],
             "autorange": "reversed",
             "automargin": True,
             "showgrid": False,

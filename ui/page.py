@@ -15,6 +15,7 @@ from trickletune.ui.hardware.tab import HardwareTab
 from trickletune.ui.masthead import build_masthead
 from trickletune.ui.projects.tab import ProjectsTab
 from trickletune.ui.remembering import refill_when_changed_elsewhere, restore_on_load, save_on_change
+from trickletune.ui.scoring.applying import ApplyPanel
 from trickletune.ui.train.tab import TrainTab
 from trickletune.ui.trying.tab import TryTab
 from trickletune.ui.visit import TABS, Visit
@@ -44,7 +45,7 @@ def build_page(on_quit: Callable[[], None]) -> gr.Blocks:
         with tabs["train"]:
             train = TrainTab(frame)
         with tabs["try"]:
-            try_step = TryTab(frame, checkpoint)
+            try_step, applying = TryTab(frame, checkpoint), ApplyPanel(frame, checkpoint)
         with tabs["export"]:
             export = ExportTab(frame, checkpoint)
         with tabs["hardware"]:
@@ -60,6 +61,7 @@ def build_page(on_quit: Callable[[], None]) -> gr.Blocks:
         estimate.connect(tabs["estimate"], replanned)
         other_run = train.connect(tabs["train"], estimate.next, replanned)
         try_step.connect(tabs["try"])
+        applying.connect(tabs["try"])
         export.connect(tabs["export"])
         context.connect([opened, turned.then, save_on_change(frame), *other_run])
     untrack_hidden_progress(page)

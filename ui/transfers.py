@@ -77,8 +77,8 @@ def new_zip_path(name: str, project: Project) -> Path:
 class OnDemandDownload:
     """A button whose file is made when it is clicked. Gradio's own download button needs its file beforehand."""
 
-    def __init__(self, label: str) -> None:
-        self.button = gr.Button(label, visible=False)
+    def __init__(self, label: str, **options: Any) -> None:
+        self.button = gr.Button(label, visible=False, **options)
         self.address = gr.Textbox(visible=False)
         """The handler's output: `address_of` the file, or nothing if none was made."""
 

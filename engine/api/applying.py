@@ -4,12 +4,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from trickletune.engine.api.scoring import ready_to_answer, require_reply_limit, unwatched, while_opening
+from trickletune.engine.api.scoring import ready_to_answer, require_reply_limit, unwatched
 from trickletune.engine.inference.applying import tasks
-from trickletune.engine.inference.applying.request import Applied, ApplyRequest
+from trickletune.engine.inference.applying.applied import Applied
 from trickletune.engine.inference.applying.writing import require_writable
-from trickletune.engine.inference.progress import OnWorking
+from trickletune.engine.inference.progress import OnWorking, following
+from trickletune.engine.inference.request import ApplyRequest
 from trickletune.engine.runs.folder import Run
+from trickletune.engine.runs.strength import AS_TRAINED, checked_strength
 from trickletune.engine.tasks import watch_task
 
 
@@ -20,6 +22,7 @@ def apply_run(
     *,
     prompt_column: str | None = None,
     step: int | None = None,
+    strength: float = AS_TRAINED,
     max_new_tokens: int | None = None,
     in_background: bool = False,
     on_working: OnWorking = unwatched,
@@ -35,9 +38,10 @@ def apply_run(
         out=out.absolute(),
         prompt_column=prompt_column,
         step=step,
+        strength=checked_strength(run, strength),
         max_new_tokens=max_new_tokens,
         changes=changes,
         in_background=in_background,
     )
-    applied = watch_task(while_opening(on_working), tasks.apply, request)
+    applied = watch_task(following(on_working), tasks.apply, request)
     return replace(applied, notes=[*repairs, *applied.notes])

@@ -15,7 +15,7 @@ from trickletune.engine.events import Event, Note, RunFailed
 from trickletune.engine.export.request import Exported, Request
 from trickletune.engine.generation.options import Sampling
 from trickletune.engine.hardware.target import Target
-from trickletune.engine.inference.applying.request import Applied
+from trickletune.engine.inference.applying.applied import Applied
 from trickletune.engine.inference.tasks import answer
 from trickletune.engine.places import damaged_places_warning, home
 from trickletune.engine.planning.estimate import exact_planner, preflight
@@ -27,6 +27,7 @@ from trickletune.engine.runs.repair import check_before_use, check_starting_poin
 from trickletune.engine.runs.result import result_of
 from trickletune.engine.runs.resuming import rewind
 from trickletune.engine.runs.scorecard import Scorecard
+from trickletune.engine.runs.strength import AS_TRAINED
 from trickletune.engine.settings import Settings
 from trickletune.engine.tasks import Progress, no_progress, run_task
 from trickletune.engine.workers.launch import follow, start_worker
@@ -90,13 +91,14 @@ class TrainedRun(Run):
         *,
         prompt_column: str | None = None,
         step: int | None = None,
+        strength: float = AS_TRAINED,
         max_new_tokens: int | None = None,
         device: str | None = None,
         memory_gib: float | None = None,
     ) -> Applied:
         """Answer or label each row of a file, and write the rows with their answers to the new file `out`."""
         choices = _given(step=step, max_new_tokens=max_new_tokens, device=device, memory_gib=memory_gib)
-        return apply_run(self, Path(data), Path(out), prompt_column=prompt_column, **choices)
+        return apply_run(self, Path(data), Path(out), prompt_column=prompt_column, strength=strength, **choices)
 
     def rehearse(
         self, out: str | os.PathLike[str], *, device: str | None = None, memory_gib: float | None = None

@@ -1,7 +1,6 @@
 """Scores a run, for the page, the command and Python alike."""
 
 import json
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,10 +8,10 @@ from typing import Any
 from trickletune.engine.errors import UserError, error_text
 from trickletune.engine.files import write_atomically
 from trickletune.engine.inference.answerer import Answerer
-from trickletune.engine.inference.progress import OnWorking, Working
+from trickletune.engine.inference.progress import OnWorking, Working, following
+from trickletune.engine.inference.request import ScoreRequest
 from trickletune.engine.inference.scoring import tasks
 from trickletune.engine.inference.scoring.elsewhere import ScoreElsewhere, score_answerer
-from trickletune.engine.inference.scoring.request import ScoreRequest
 from trickletune.engine.inference.scoring.task import choose_task
 from trickletune.engine.runs.fingerprint import require_model
 from trickletune.engine.runs.folder import Run
@@ -51,12 +50,11 @@ def score_run(
         run=run.folder,
         step=step,
         data=data and data.absolute(),
-        task=task,
         max_new_tokens=max_new_tokens,
         changes=changes,
         in_background=in_background,
     )
-    card = watch_task(while_opening(on_working), tasks.score, request)
+    card = watch_task(following(on_working), tasks.score, request)
     try:
         store_scorecard(run, card)
     except OSError as error:
@@ -80,7 +78,7 @@ def write_base_answers(
         raise UserError(f"{out} cannot be written. Name a new file that ends in .jsonl, in a folder that exists.")
     ready_to_answer(run, None, on_working)
     request = ScoreRequest(run=run.folder, changes=changes, in_background=in_background)
-    examples = watch_task(while_opening(on_working), tasks.answer_general_questions, request)
+    examples = watch_task(following(on_working), tasks.answer_general_questions, request)
     if not examples:
         raise UserError("The base model gave no usable answer. To forget less, train with a lower learning rate.")
     write_atomically(out, "".join(json.dumps(example, ensure_ascii=False) + "\n" for example in examples))
@@ -99,8 +97,3 @@ def ready_to_answer(run: Run, step: int | None, on_working: OnWorking = unwatche
     result_of(run, step)
     require_model(run)
     return [*repairs, *filter(None, [restore_examples(run)])]
-
-
-def while_opening(on_working: OnWorking) -> Callable[[Working | None], None]:
-    """Wrap a callback for a task, which publishes nothing until it has imported torch."""
-    return lambda working: on_working(working or Working("Opening the model"))

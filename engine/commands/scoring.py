@@ -23,6 +23,7 @@ from trickletune.engine.inference.scoring.wording import (
 )
 from trickletune.engine.runs.folder import Run
 from trickletune.engine.runs.scorecard import TASKS, Scorecard
+from trickletune.engine.runs.strength import AS_TRAINED, STRENGTH
 from trickletune.engine.tasks import as_typed
 
 _SAMPLES_SHOWN, _MISTAKES_SHOWN, _WIDTH = 3, 10, 200
@@ -43,6 +44,7 @@ def add_scoring_commands(commands: "argparse._SubParsersAction[Any]") -> None:
         "--out", dest="output", metavar="FILE", type=Path, required=True, help="a new .csv, .tsv, .xlsx or .jsonl"
     )
     apply.add_argument("--prompt-column", dest="column", metavar="C", help="the column that holds the questions")
+    apply.add_argument("--strength", type=float, default=AS_TRAINED, metavar="S", help=STRENGTH.help)
     rehearse.add_argument("--out", dest="output", metavar="FILE", type=Path, required=True, help="a new .jsonl")
 
 
@@ -60,7 +62,8 @@ def _score(arguments: argparse.Namespace) -> None:
 
 def _apply(arguments: argparse.Namespace) -> None:
     """Answer or label each row of a file. After an interruption, the same command carries on."""
-    choices = {"step": arguments.step, "max_new_tokens": arguments.max_new_tokens, **settings_from_flags(arguments)}
+    choices = {name: getattr(arguments, name) for name in ("step", "strength", "max_new_tokens")}
+    choices |= settings_from_flags(arguments)
     with _showing_progress() as show:
         applied = apply_run(
             Run(arguments.run),

@@ -11,8 +11,10 @@ from trickletune.engine.export.origin import Origin
 from trickletune.engine.export.quality import percent
 from trickletune.engine.export.request import ADAPTER_IN_GGUF, Findings
 from trickletune.engine.files import read_json_object
+from trickletune.engine.inference.scoring.wording import TASK_NAMES, metric_rows
 from trickletune.engine.planning.adapters import describe_adapter
 from trickletune.engine.runs.history import History, RunRecord, history_of, record_of
+from trickletune.engine.runs.scorecard import scorecards
 from trickletune.engine.runs.storage import CARD_MARK
 
 _TITLES = {
@@ -99,6 +101,7 @@ def write_card(origin: Origin, format: str, licence: dict[str, str], findings: F
         *_earlier_training(history_of(origin.run), record),
         "## Results",
         _table(("Measure", "Value"), results.items()),
+        *_scores(origin),
         "## Settings",
         _table(("Setting", "Value"), _settings(origin).items()),
     ]
@@ -138,6 +141,19 @@ def _results(origin: Origin, record: RunRecord) -> dict[str, object]:
     for recall in (event for event in origin.run.event_log.of(Recalled) if event.step == record.updates):
         results["Taught replies that it gives word for word"] = f"{recall.recalled} of {recall.asked}"
     return results
+
+
+def _scores(origin: Origin) -> list[str]:
+    """Return the exported checkpoint's scorecards, without any of the user's examples, labels or fields."""
+    parts = []
+    for card in scorecards(origin.run, origin.step):
+        test = {"held out": "held-out examples", "taught": "training examples", "file": "examples of a test file"}
+        parts += [
+            f"### {TASK_NAMES[card.task]}, on {card.examples:,} {test[card.test]}",
+            card.verdict.sentence,
+            _table(("Measure", "Base model", "Tuned"), metric_rows(card, with_fields=False)),
+        ]
+    return parts
 
 
 def _earlier_training(history: History, own: RunRecord) -> list[str]:

@@ -3,16 +3,14 @@
 Using this module imports torch, so only tasks may do so. The caller holds the device.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from trickletune.engine.inference.answers import Answer, Journal, Question
 from trickletune.engine.inference.chat import RunChat
+from trickletune.engine.inference.progress import OnShare
 from trickletune.engine.inference.prompts import Prompter
 from trickletune.engine.inference.scoring.parsing import end_of_reasoning
-
-OnShare = Callable[[float], None]
-"""Is told after each pass over the weights what share of the work is done. It may raise to end the work."""
 
 
 def answer_all(chat: RunChat, questions: Sequence[Question], journal: Journal, on_share: OnShare) -> list[Answer]:

@@ -11,6 +11,7 @@ from trickletune.engine.projects.progress import RunProgress, State, progress_of
 from trickletune.engine.runs.examples import held_out_identity
 from trickletune.engine.runs.folder import Run
 from trickletune.engine.runs.queue_file import read_queue
+from trickletune.engine.runs.scorecard import Scorecard, latest_scorecard
 from trickletune.engine.settings import RULES, Settings, Source
 from trickletune.engine.units import duration_text
 from trickletune.engine.weights.names import model_label
@@ -30,6 +31,7 @@ class RunSummary:
     data: str
     model: str
     logged: RunProgress
+    scorecard: Scorecard | None = None
 
     @property
     def progress(self) -> str:
@@ -43,6 +45,8 @@ class RunSummary:
     def result(self) -> str:
         """How well it did, in a few words, or nothing if that was not measured."""
         logged = self.logged
+        if (card := self.scorecard) and not (logged.recall and card.test == "taught"):
+            return card.in_brief
         if logged.recall:
             return f"recalls {logged.recall.recalled} of {logged.recall.asked}"
         if logged.loss_before is None or logged.loss_after is None:
@@ -65,7 +69,8 @@ def summarise(run: Run) -> RunSummary:
     with suppress(UserError):
         settings = run.settings
         data, model = data_label(settings.all_sources), model_label(settings.model)
-    return RunSummary(run, label_of(run).name, state, data, model, logged)
+    card = latest_scorecard(run) if state in ("finished", "stopped") else None
+    return RunSummary(run, label_of(run).name, state, data, model, logged, card)
 
 
 def data_label(sources: Iterable[Source]) -> str:
@@ -108,7 +113,10 @@ def _verdict(one: RunSummary, other: RunSummary) -> str:
         if one.data == other.data and one.run.settings.holdout != other.run.settings.holdout:
             verdict += " For the same test, give both the same share to hold out."
         return verdict
-    if one.logged.recall and other.logged.recall:
+    if accuracies := _accuracies(one, other):
+        scores = [-round(100 * accuracy) for accuracy in accuracies]
+        figures = [f"its accuracy is {-score}%" for score in scores]
+    elif one.logged.recall and other.logged.recall:
         scores = [-one.logged.recall.recalled, -other.logged.recall.recalled]
         figures = [f"it recalls {-score}" for score in scores]
     elif one.logged.loss_after is not None and other.logged.loss_after is not None:
@@ -121,6 +129,13 @@ def _verdict(one: RunSummary, other: RunSummary) -> str:
     best = scores.index(min(scores))
     against = figures[1 - best].split()[-1]
     return f"{(one, other)[best].name} did better on the same test: {figures[best]}, against {against}."
+
+
+def _accuracies(*summaries: RunSummary) -> list[float]:
+    """Return each run's accuracy on its held-out examples, or nothing unless all have one for the same task."""
+    cards = [card for each in summaries if (card := each.scorecard) and card.test == "held out" and card.task != "text"]
+    is_whole = len(cards) == len(summaries) and len({card.task for card in cards}) == 1
+    return [card.tuned["accuracy"] for card in cards] if is_whole else []
 
 
 def _took_the_same_test(first: Run, second: Run) -> bool:

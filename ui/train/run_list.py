@@ -18,6 +18,7 @@ from trickletune.ui.clickable import clickable
 from trickletune.ui.events import Page
 from trickletune.ui.frame import Frame
 from trickletune.ui.question import Question
+from trickletune.ui.scoring.scorings import Scorings
 from trickletune.ui.train.curves import comparison_chart
 from trickletune.ui.visit import Visit
 
@@ -27,8 +28,8 @@ _HEADINGS = ("Run", "State", "Data", "Model", "Result", "Last active")
 class RunList:
     """The table of runs, and below it the question or the comparison that a click has called up."""
 
-    def __init__(self, frame: Frame) -> None:
-        self._frame = frame
+    def __init__(self, frame: Frame, scorings: Scorings) -> None:
+        self._frame, self._scorings = frame, scorings
         self.table = clickable("runs")
         self._question = Question("run-question")
         self._comparison = gr.HTML(elem_id="run-comparison")
@@ -89,11 +90,15 @@ class RunList:
                     page |= question.ask_to_rename(name, partial(_rename, project, run))
                 case "delete" if run.is_in_app_folder:
                     run.require_no_dependants("Deleting")
-                    delete = partial(self._frame.follower.delete, run)
+                    delete = partial(self._delete, run)
                     page |= question.ask_to_delete(name, partial(run_deletion_consequences, run), delete)
         except (UserError, OSError) as error:
             page |= question.tell(markup.failure(error))
         return page
+
+    def _delete(self, run: Run) -> None:
+        self._scorings.cancel(run)
+        self._frame.follower.delete(run)
 
     def _compare(self, first: Run, second: Run) -> Page:
         comparison = compare_runs(first, second)

@@ -1,4 +1,4 @@
-"""Shows one run on the Train tab: how it is going or how it ended, its buttons and its charts."""
+"""Shows one run on the Train tab: how it is going or how it ended, its scorecard, its buttons and its charts."""
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -13,6 +13,7 @@ from trickletune.engine.projects.labels import label_of
 from trickletune.engine.runs.folder import Run
 from trickletune.engine.runs.repair import restore_adapter
 from trickletune.engine.runs.resuming import continuation_plan
+from trickletune.engine.runs.scorecard import Scorecard
 from trickletune.ui import markup
 from trickletune.ui.charts import chart
 from trickletune.ui.events import Page
@@ -21,6 +22,8 @@ from trickletune.ui.frame import Frame
 from trickletune.ui.navigation import ACTION, next_step, verdict_row
 from trickletune.ui.news import ASK_TO_NOTIFY_JS
 from trickletune.ui.run_view import RunView
+from trickletune.ui.scoring.panel import ScorecardPanel
+from trickletune.ui.scoring.scorings import Scorings
 from trickletune.ui.train.curves import detail_charts, loss_chart
 from trickletune.ui.train.moved_model import MovedModel
 from trickletune.ui.train.presets import PRESETS, has_own_length, timed_choices
@@ -35,7 +38,7 @@ _NOTES_SHOWN = 12
 class ShownRun:
     """The Train tab as it is while a run trains, and afterwards."""
 
-    def __init__(self, frame: Frame) -> None:
+    def __init__(self, frame: Frame, scorings: Scorings) -> None:
         self._frame = frame
         with gr.Column(visible=False, elem_id="shown-run") as self.section:
             with verdict_row():
@@ -48,7 +51,7 @@ class ShownRun:
             self._moved = MovedModel(frame)
             self._answer = gr.HTML(elem_id="answer")
             """The outcome of the last click on one of the run's buttons."""
-            self._chart = chart("loss-chart")
+            self._scorecard = ScorecardPanel(frame, scorings)
             with gr.Row(visible=False, equal_height=True) as self._more_row:
                 self._length = gr.Radio([], label="How long?", container=False, interactive=True, scale=4)
                 self._more = gr.Button("Train more", scale=0, min_width=190)
@@ -58,6 +61,8 @@ class ShownRun:
                 self.reuse = gr.Button("Reuse its data and settings", size="sm")
                 self.build_on = gr.Button("Start from its result", size="sm")
                 self.converse = gr.Button("Teach it conversations next", size="sm")
+            self._scorecard.add_examples()
+            self._chart = chart("loss-chart")
             self._strip = gr.HTML(elem_id="strip")
             self._notes = gr.HTML(elem_id="notes")
             with gr.Accordion("Speed, memory and other charts", open=False):
@@ -69,7 +74,7 @@ class ShownRun:
         self.widgets = [
             *(self._status, self._pause, self._stop, self._resume, self._try, self.new_run, *self._moved.widgets),
             *(self._chart, self._more_row, self._length, self._afterwards, self._download, self.build_on),
-            *(self._more, self.converse, self._strip, *self._details, self._notes),
+            *(self._more, self.converse, self._strip, *self._details, self._notes, *self._scorecard.widgets),
         ]
         """The outputs of `draw`."""
 
@@ -108,11 +113,12 @@ class ShownRun:
             self._pause.click(request("pause"), visit, self._answer, queue=False, **quiet),
             self._moved.connect(self._answer),
         ]
-        return [event.then for event in events]
+        return [*(event.then for event in events), *self._scorecard.connect(self._answer, turned_away)]
 
-    def draw(self, view: RunView, whole: bool) -> Page:
+    def draw(self, view: RunView, card: Scorecard | None, whole: bool) -> Page:
         """Redraw the status, whose clock moves by itself. If `whole`, redraw the rest too."""
-        page: Page = {self._status: run_status(view), self._strip: block_strip(view)}
+        page: Page = {self._status: run_status(view, card), self._strip: block_strip(view)}
+        page |= self._scorecard.draw(view, card, whole)
         if whole:
             notes = [*view.notes[-_NOTES_SHOWN:], result_place(view)]
             page |= {self._chart: loss_chart(view), self._notes: "".join(map(markup.hint, notes))}

@@ -10,9 +10,11 @@ from trickletune.engine.evaluation.trend import Trend
 from trickletune.engine.events import Ending, RunFailed, RunPaused, RunStopped
 from trickletune.engine.planning.stages import blocks_text
 from trickletune.engine.runs.result import Result
+from trickletune.engine.runs.scorecard import Scorecard
 from trickletune.engine.units import duration_text, size_text
 from trickletune.ui import markup
 from trickletune.ui.run_view import RunView
+from trickletune.ui.scoring.views import TONES
 from trickletune.ui.train.queue import queued_status
 
 _RECENT_STEPS = 20
@@ -28,13 +30,13 @@ _TRENDS: dict[Trend, str] = {
 }
 
 
-def run_status(view: RunView) -> str:
-    """Return the HTML at the top of the Train tab."""
+def run_status(view: RunView, card: Scorecard | None = None) -> str:
+    """Return the HTML at the top of the Train tab. Once an ended run has been scored, its scorecard leads."""
     if view.place_in_queue:
         return queued_status(view.place_in_queue)
     if view.ending:
         try:
-            return _ending(view, view.ending)
+            return _ending(view, view.ending, card)
         except (UserError, OSError) as error:  # the run's own files cannot be read
             return markup.failure(error)
     if view.read_error:
@@ -95,7 +97,7 @@ def block_strip(view: RunView) -> str:
     return f'<div class="strip" aria-hidden="true">{cells}</div>' + markup.hint(" ".join(words))
 
 
-def _ending(view: RunView, ending: Ending) -> str:
+def _ending(view: RunView, ending: Ending, card: Scorecard | None) -> str:
     """Say how the run ended, and what to do next."""
     if isinstance(ending, RunFailed):
         safe = "Your data and the model are unchanged. Click Plan a new run to try again."
@@ -111,8 +113,12 @@ def _ending(view: RunView, ending: Ending) -> str:
         return markup.verdict("info", "Stopped before the first update, so nothing was learned.")
     result = Result(view.run, tuned_weights)
     tone, headline = _outcome(view, ending, result)
-    details = [_advice(view), f"The result is {result.description}."]
-    return markup.verdict(tone, headline, filter(None, details))
+    which = f"The result is {result.description}."
+    if card is None:
+        return markup.verdict(tone, headline, filter(None, [_advice(view), which]))
+    of_another = "" if card.step == result.step else f"Update {card.step:,}: "
+    details = [card.verdict.advice, f"{headline} {which}"]
+    return markup.verdict(TONES[card.verdict.outcome], of_another + card.verdict.sentence, details)
 
 
 def result_place(view: RunView) -> str:
@@ -126,11 +132,13 @@ def result_place(view: RunView) -> str:
 
 
 def _outcome(view: RunView, ending: Ending, result: Result) -> tuple[markup.Tone, str]:
-    """Judge the result: by its recall of any facts that it was asked, and by its own held-out loss."""
+    """Sum up the log: the recall of any facts, and the held-out loss.
+
+    A loss falls even on shuffled labels, as the model learns their spelling. So only recall is green without a score.
+    """
     has_diverged = view.trend == "diverging" and not ending.earlier_result
     if isinstance(ending, RunStopped):
-        headline = f"Stopped after {len(view.steps):,} of {view.planned_steps:,} updates."
-        return "info" if has_diverged else "good", headline
+        return "info", f"Stopped after {len(view.steps):,} of {view.planned_steps:,} updates."
     losses = [
         math.inf if event.loss is None else event.loss
         for event in view.evals
@@ -142,10 +150,10 @@ def _outcome(view: RunView, ending: Ending, result: Result) -> tuple[markup.Tone
         tested = f" On examples it never saw, the loss went {change}." if change else ""
         return "good" if is_good else "info", f"Finished. {view.recall.sentence}{tested}"
     if not change:
-        return ("info", "Finished, but the loss rose.") if has_diverged else ("good", "Finished.")
+        return "info", "Finished, but the loss rose." if has_diverged else "Finished."
     if losses[-1] >= losses[0]:
         return "info", f"Finished, but on examples it never saw, the loss went {change}."
-    return "good", f"Finished. On examples it never saw, the loss fell {change}."
+    return "info", f"Finished. On examples it never saw, the loss fell {change}."
 
 
 def _recalls_enough(view: RunView) -> bool:
@@ -158,4 +166,4 @@ def _advice(view: RunView) -> str:
         return "That was a quick test. For the real run, click Plan a new run and choose Balanced."
     if view.recall and view.trend != "diverging":
         return "" if _recalls_enough(view) else "If it should give them word for word, click Train more."
-    return _TRENDS[view.trend].replace("It is learning.", "It was still learning, so Train more may help.")
+    return "" if view.trend == "learning" else _TRENDS[view.trend]

@@ -13,6 +13,8 @@ from trickletune.ui import markup
 from trickletune.ui.events import Page
 from trickletune.ui.frame import Frame
 from trickletune.ui.navigation import open_tab_js
+from trickletune.ui.run_view import RunView
+from trickletune.ui.scoring.scorings import Scorings
 from trickletune.ui.train.next_run import NextRun
 from trickletune.ui.train.queue import QueuePanel
 from trickletune.ui.train.run_list import RunList
@@ -24,9 +26,9 @@ class TrainTab:
     """Turns between the plan and a run, and redraws the run from the follower's view of it."""
 
     def __init__(self, frame: Frame) -> None:
-        self._frame = frame
-        self._next, self._shown = NextRun(frame), ShownRun(frame)
-        self._queue, self._list = QueuePanel(frame), RunList(frame)
+        self._frame, self._scorings = frame, Scorings()
+        self._next, self._shown = NextRun(frame), ShownRun(frame, self._scorings)
+        self._queue, self._list = QueuePanel(frame), RunList(frame, self._scorings)
         self._drawn = gr.Textbox(visible=False)
         """The revision that this page last drew. It is kept in the browser, so a lost reply is simply sent again."""
         self._timer = gr.Timer(1, active=False)
@@ -86,15 +88,27 @@ class TrainTab:
         if view is None:
             visit.is_planning = True
         view = None if visit.is_planning else view
-        is_live = bool(view and not view.ending) or self._list.has_run_in_progress(visit)
+        if view and self._is_time_to_score(visit, view):
+            self._scorings.score_if_new(view)
+        job = self._scorings.job_of(view) if view else None
+        is_scoring = bool(job and job.is_busy)  # asked first, so that the last drawing has the finished scorecard
+        card = self._scorings.card_of(view) if view else None
+        revision = f"{view.revision}/{card and card.made}/{is_scoring}" if view else ""
+        is_live = bool(view and not view.ending) or is_scoring or self._list.has_run_in_progress(visit)
         page: Page = {
             self._next.section: gr.Column(visible=view is None),
             self._shown.section: gr.Column(visible=view is not None),
             self._timer: gr.Timer(active=is_live),
             self._list.table: self._list.draw(visit, view.run if view else None),
-            self._drawn: str(view.revision) if view else "",
+            self._drawn: revision,
         }
-        return page | self._shown.draw(view, whole=drawn != str(view.revision)) if view else page
+        return page | self._shown.draw(view, card, whole=drawn != revision) if view else page
+
+    def _is_time_to_score(self, visit: Visit, view: RunView) -> bool:
+        """Return whether the memory is free, and the run is in view or has just ended."""
+        follower = self._frame.follower
+        has_just_ended = bool(follower.last_ending and follower.last_ending[1].folder == view.run.folder)
+        return (visit.tab == "train" or has_just_ended) and not (follower.is_training or view.would_be_queued)
 
 
 def _from_its_result(run: Run) -> Settings:

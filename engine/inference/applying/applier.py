@@ -17,18 +17,20 @@ from trickletune.engine.data.store import TokenStore
 from trickletune.engine.errors import UserError
 from trickletune.engine.files import delete_folder
 from trickletune.engine.inference.answers import Answer, Journal, Question
-from trickletune.engine.inference.applying.request import Applied, ApplyRequest
+from trickletune.engine.inference.applying.applied import Applied
 from trickletune.engine.inference.applying.table import Table
 from trickletune.engine.inference.applying.writing import Added, write_table
-from trickletune.engine.inference.batch import OnShare, answer_all, label_question
+from trickletune.engine.inference.batch import answer_all, label_question
 from trickletune.engine.inference.chat import RunChat
-from trickletune.engine.inference.progress import Reporter
+from trickletune.engine.inference.progress import OnShare, Working, stage
+from trickletune.engine.inference.request import ApplyRequest
 from trickletune.engine.inference.scoring.grading import reply_limit
 from trickletune.engine.inference.scoring.parsing import without_reasoning
 from trickletune.engine.inference.scoring.task import task_of
 from trickletune.engine.planning.catalogue import load_shape
 from trickletune.engine.runs.result import Result
 from trickletune.engine.runs.scorecard import weights_key
+from trickletune.engine.tasks import Publish
 
 _ROWS_AT_ONCE = 1024  # only so many prompts are held as tokens
 _ROWS_SHOWN = 5
@@ -49,9 +51,9 @@ class Applier:
         self._folder.mkdir(parents=True, exist_ok=True)
         self._journal = Journal(self._folder / "answers.jsonl", "base", weights)
 
-    def apply(self, table: Table, reporter: Reporter) -> Applied:
+    def apply(self, table: Table, publish: Publish[Working]) -> Applied:
         rows = table.questions()
-        on_share = reporter.stage(f"{'Labelling' if self._labels else 'Answering'} {table.rows:,} rows")
+        on_share = stage(publish, f"{'Labelling' if self._labels else 'Answering'} {table.rows:,} rows")
         answers: list[Answer | None] = []
         first_rows: list[tuple[str, str, float | None]] = []
         while part := [(record.number, example) for record, example in islice(rows, _ROWS_AT_ONCE)]:
@@ -78,6 +80,7 @@ class Applier:
             path=self._request.out,
             rows=table.rows,
             answered=len(given),
+            columns=table.columns,
             answer_column=answer_column,
             counts=dict(Counter(answer.label for answer in given if answer.label).most_common()),
             first_rows=first_rows,
@@ -87,7 +90,7 @@ class Applier:
     def _answer(self, part: list[tuple[int, Example | None]], on_share: OnShare) -> list[Answer | None]:
         """Return the answer to each row, or None for one that cannot be asked."""
         chat, journal, prompts = self._chat, self._journal, [self._prompt(*row) for row in part]
-        asked = [Question(ids, False, self._limit) for ids in prompts if ids]
+        asked = [Question(ids, False, self._limit, strength=self._request.strength) for ids in prompts if ids]
         if self._labels:
             reasons_first = chat.prompter.thinking
             written = answer_all(chat, asked, journal, on_share) if reasons_first else [None] * len(asked)

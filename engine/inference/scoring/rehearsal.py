@@ -8,8 +8,9 @@ import re
 
 from trickletune.engine.data.examples import Example
 from trickletune.engine.inference.answers import Answer, Journal, Question
-from trickletune.engine.inference.batch import OnShare, answer_all
+from trickletune.engine.inference.batch import answer_all
 from trickletune.engine.inference.chat import RunChat
+from trickletune.engine.inference.progress import OnShare
 from trickletune.engine.inference.scoring.forgetting import general_prompt, rehearsal_questions
 from trickletune.engine.inference.scoring.grading import is_repeating
 

@@ -14,13 +14,13 @@ from trickletune.engine.errors import UserError
 from trickletune.engine.inference.answers import Answer, Journal, Question
 from trickletune.engine.inference.batch import answer_all, label_question
 from trickletune.engine.inference.chat import RunChat
-from trickletune.engine.inference.progress import GaveWay, Reporter
+from trickletune.engine.inference.progress import Working, stage
+from trickletune.engine.inference.request import ScoreRequest
 from trickletune.engine.inference.scoring import forgetting
 from trickletune.engine.inference.scoring.cases import Test, file_test, learned_samples, marked_if_learned, own_test
 from trickletune.engine.inference.scoring.copying import are_copied
 from trickletune.engine.inference.scoring.grading import Case, Graded, confusion, expected_label, grade, reply_limit
 from trickletune.engine.inference.scoring.parsing import without_reasoning
-from trickletune.engine.inference.scoring.request import ScoreRequest
 from trickletune.engine.inference.scoring.task import Task, task_of
 from trickletune.engine.inference.scoring.training_log import training_of
 from trickletune.engine.inference.scoring.verdict import Evidence, judge
@@ -29,6 +29,7 @@ from trickletune.engine.runs.examples import examples_checksum
 from trickletune.engine.runs.folder import Run
 from trickletune.engine.runs.result import Result
 from trickletune.engine.runs.scorecard import Retention, Scorecard, ScoredExample, scores_folder, weights_key
+from trickletune.engine.tasks import Publish
 
 _POOR_CHRF = 0.2
 _MOST_EARLIER_CASES = 100
@@ -45,13 +46,13 @@ def run_journal(result: Result) -> Journal:
 class Scorer:
     """Scores one result of a run."""
 
-    def __init__(self, result: Result, chat: RunChat, request: ScoreRequest, reporter: Reporter) -> None:
+    def __init__(self, result: Result, chat: RunChat, request: ScoreRequest, publish: Publish[Working]) -> None:
         self._result, self._run, self._chat, self._request = result, result.run, chat, request
-        self._reporter, self._journal = reporter, run_journal(result)
+        self._publish, self._journal = publish, run_journal(result)
 
     def score(self) -> Scorecard:
         run, prompter, request = self._run, self._chat.prompter, self._request
-        task = task_of(run, request.task)
+        task = task_of(run)
         if request.data:
             test = file_test(run, prompter, task, request.data, load_shape(str(self._chat.folder)).context)
         else:
@@ -83,10 +84,10 @@ class Scorer:
         """Yield the answers to `asked`, each with its likeliest label if the task has labels, and then to `others`."""
         prompter, labels, questions = chat.prompter, task.labels, [*asked, *others]
         at_once = [label_question(prompter, each, None, labels) for each in asked if labels and not prompter.thinking]
-        answers = answer_all(chat, questions + at_once, journal, self._reporter.stage(doing))[: len(questions)]
+        answers = answer_all(chat, questions + at_once, journal, stage(self._publish, doing))[: len(questions)]
         if labels:
             choosing = [label_question(prompter, each, journal[each], labels) for each in asked]
-            choices = answer_all(chat, choosing, journal, self._reporter.stage("Choosing the likeliest labels"))
+            choices = answer_all(chat, choosing, journal, stage(self._publish, "Choosing the likeliest labels"))
             for index, choice in enumerate(choices):
                 answers[index] = replace(answers[index], label=choice.label, confidence=choice.confidence)
         return iter(answers)
@@ -110,8 +111,6 @@ class Scorer:
             try:
                 if examples_checksum(Run(folder)) != examples_checksum(self._run):
                     return self._retention_of(Result(Run(folder), start.resolve()))
-            except GaveWay:
-                raise
             except UserError as error:
                 notes.append(f"The earlier run's test could not be taken. {error}")
             break

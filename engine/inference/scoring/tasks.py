@@ -5,9 +5,8 @@ from typing import TYPE_CHECKING
 
 from trickletune.engine.data.examples import Example
 from trickletune.engine.hardware.process import hide_package
-from trickletune.engine.hardware.target import find_target
-from trickletune.engine.inference.progress import Working, holding_device
-from trickletune.engine.inference.scoring.request import ScoreRequest
+from trickletune.engine.inference.progress import Working, holding_device, stage
+from trickletune.engine.inference.request import ScoreRequest
 from trickletune.engine.runs.folder import Run
 from trickletune.engine.runs.result import result_of
 from trickletune.engine.runs.scorecard import Scorecard
@@ -22,9 +21,9 @@ def score(publish: Publish[Working], request: ScoreRequest) -> Scorecard:
     from trickletune.engine.inference.scoring.scorer import Scorer
 
     result = result_of(Run(request.run), request.step)
-    chat = RunChat(result.run, result.tuned_weights, **request.changes)
-    with holding_device(find_target(chat.settings.device).device, publish, request.in_background) as reporter:
-        return Scorer(result, chat, request, reporter).score()
+    with holding_device(request.device, publish, request.in_background):
+        chat = RunChat(result.run, result.tuned_weights, **request.changes)
+        return Scorer(result, chat, request, publish).score()
 
 
 def answer_general_questions(publish: Publish[Working], request: ScoreRequest) -> list[Example]:
@@ -34,9 +33,9 @@ def answer_general_questions(publish: Publish[Working], request: ScoreRequest) -
     from trickletune.engine.inference.scoring.scorer import run_journal
 
     result = result_of(Run(request.run), request.step)
-    chat = RunChat(result.run, result.tuned_weights, **request.changes)
-    with holding_device(find_target(chat.settings.device).device, publish, request.in_background) as reporter:
-        return base_answers(chat, run_journal(result), reporter.stage("The base model is answering general questions"))
+    with holding_device(request.device, publish, request.in_background):
+        chat = RunChat(result.run, result.tuned_weights, **request.changes)
+        return base_answers(chat, run_journal(result), stage(publish, "The base model is answering general questions"))
 
 
 def read_test(folder: Path) -> "list[Case]":

@@ -25,15 +25,15 @@ _FEW_EXAMPLES = 30
 _FEWEST_MISTAKES_OF_A_LABEL = 3
 
 _DEEDS = {
-    "label": "sorts {} correctly",
+    "label": "now sorts {} correctly",
     "number": "gets the final number right for {}",
     "json": "writes exactly the expected JSON for {}",
     "tools": "uses the tools correctly for {}",
 }
 _EXAMPLES: dict[TestKind, str] = {
-    "held out": "examples that it never saw",
-    "file": "examples in the test file",
-    "taught": "examples that it was taught",
+    "held out": "unseen examples",
+    "file": "examples of the test file",
+    "taught": "taught examples",
 }
 _OPENINGS: dict[Outcome, str] = {
     "worked": "It worked",
@@ -116,8 +116,8 @@ def _judge_accuracy(evidence: Evidence) -> tuple[Outcome, str]:
     assert evidence.interval
     low, high = (f"{share:.0%}" for share in evidence.interval)
     deed = _DEEDS[evidence.task.kind].format(f"{sum(tuned):,} of {len(tuned):,} {_EXAMPLES[evidence.test]}")
-    likely = "" if evidence.test == "taught" else f" (likely {low} to {high} of new ones)"
-    finding = f"it {deed}{likely}, {_change(sum(base), sum(tuned))}"
+    likely = "" if evidence.is_mostly_learned else f" (expect {low} to {high} on others)"
+    finding = f"it {deed}, {_change(sum(base), sum(tuned))}{likely}"
     rivals = [base, guess] if sum(guess) > 1 and not all(guess) else [base]
     accuracy, rival = fmean(tuned), max(map(fmean, rivals))
     if clearly_beats(base, tuned):

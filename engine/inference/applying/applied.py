@@ -1,22 +1,7 @@
-"""Says which file a run is to answer, and what came of it."""
+"""Says what came of answering a file."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-
-
-@dataclass(frozen=True, kw_only=True)
-class ApplyRequest:
-    run: Path
-    data: Path
-    out: Path
-    prompt_column: str | None = None
-    step: int | None = None
-    max_new_tokens: int | None = None
-    changes: dict[str, Any] = field(default_factory=dict)
-    """Settings that replace the run's, such as its device."""
-    in_background: bool = False
-    """Whether it gives way to a run or a chat."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +11,8 @@ class Applied:
     path: Path
     rows: int
     answered: int
+    columns: list[str]
+    """The input's columns."""
     answer_column: str
     counts: dict[str, int]
     """For labels, how many rows got each, the commonest first."""
