@@ -94,15 +94,15 @@ class ApplyPanel:
         is_busy = bool(job and job.is_busy)
         applied = job.outcome if job and not is_busy else None
         page: Page = {
-            self._section: gr.update(
-                visible=bool(view and view.ending and view.steps), **({"open": True} if is_busy else {})
-            ),
+            self._section: gr.update(visible=bool(view and view.ending and view.steps)),
             self._status: _report(applied) if applied else job.html if job else markup.hint(_HELP),
             self._cancel: gr.Button(visible=is_busy),
             self._start: gr.Button(visible=not is_busy, variant="secondary" if applied else "primary"),
             self._download.button: gr.Button(visible=bool(applied)),
             self._timer: gr.Timer(1, active=is_busy),
         }
+        if is_busy:  # as after a reload
+            page[self._section] = gr.update(visible=True, open=True)
         if job and isinstance(job.error, ChooseColumn):
             page[self._column] = gr.Dropdown(job.error.columns, visible=True)
         elif applied:

@@ -1,0 +1,76 @@
+"""Answering a file with a run that has really learned something."""
+
+import json
+
+import pytest
+from trickletune.engine.errors import Stopped
+from trickletune.engine.inference.applying import applier, tasks
+from trickletune.engine.inference.chat import RunChat, open_answerer
+from trickletune.engine.inference.request import ApplyRequest
+from trickletune.engine.inference.scoring.task import choose_task
+from trickletune.engine.places import home
+from trickletune.engine.runs.result import result_of
+
+from tests.support.commands import trickletune, write_jsonl
+from tests.support.sorting import WORDS, notes, read_csv, write_csv
+
+pytestmark = pytest.mark.xdist_group("sorter")
+
+
+def apply_here(run, data, out, publish=lambda working: None, **request):
+    choices = {"prompt_column": None, "strength": 1} | request
+    return tasks.apply(publish, ApplyRequest(run=run.folder, data=data, out=out, **choices))
+
+
+def test_each_row_gets_a_known_label_and_a_confidence_or_a_reason_why_not(sorter, tmp_path):
+    texts = [text for text, _ in notes(3, seed=1)]
+    rows = [(number, text) for number, text in enumerate([*texts, "", "long " * 2000, "Nothing like the others!"])]
+    data, out = write_csv(tmp_path / "new.csv", [("id", "note"), *rows]), tmp_path / "out.csv"
+    printed = trickletune("apply", sorter.folder, "--data", data, "--out", out).stdout
+    labelled = read_csv(out)
+    assert list(labelled[0]) == ["id", "note", "confidence", "answer"]
+    assert [(int(row["id"]), row["note"]) for row in labelled] == rows
+    assert [row["answer"] for row in labelled[:5]] == [*sorted(WORDS), "", ""]
+    assert labelled[5]["answer"] in WORDS
+    assert all(1 / 3 <= float(row["confidence"]) <= 1 for row in labelled if row["answer"])
+    assert "Labelled 4 of 6 rows" in printed
+    assert "it has no question (row 5)" in printed
+    assert "tokens that the model reads (row 6)" in printed
+    assert "already exists" in trickletune("apply", sorter.folder, "--data", data, "--out", out, status=2).stderr
+
+
+def test_it_carries_on_after_an_interruption_and_leaves_nothing_behind(sorter, tmp_path, monkeypatch):
+    data = write_csv(tmp_path / "new.csv", [("note",), *((text,) for text, _ in notes(25, seed=1))])
+    apply_here(sorter, data, tmp_path / "unbroken.csv")
+    asked, passes = [], RunChat.passes
+    monkeypatch.setattr(
+        RunChat, "passes", lambda chat, questions: asked.append(len(questions)) or passes(chat, questions)
+    )
+    monkeypatch.setattr(applier, "_ROWS_AT_ONCE", 10)
+
+    def cancel(working):
+        if working.share >= 0.4:
+            raise Stopped
+
+    with pytest.raises(Stopped):
+        apply_here(sorter, data, tmp_path / "out.csv", cancel)
+    assert not (tmp_path / "out.csv").exists()
+    apply_here(sorter, data, tmp_path / "out.csv")
+    assert asked == [10, 10, 5]
+    assert read_csv(tmp_path / "out.csv") == read_csv(tmp_path / "unbroken.csv")
+    assert not list((home() / "answers").iterdir())
+
+
+def test_free_answers_are_those_of_chat_and_follow_the_strength(sorter, tmp_path):
+    choose_task(sorter, "text")
+    rows = [{"note": text, "tags": [1, {"a": None}]} for text, _ in notes(3, seed=1)]
+    data, chats = (
+        write_jsonl(tmp_path / "new.jsonl", rows),
+        [[{"role": "user", "content": row["note"]}] for row in rows],
+    )
+    for strength, result in ((1, result_of(sorter)), (0, None)):
+        applied = apply_here(sorter, data, tmp_path / f"{strength}.jsonl", strength=strength, max_new_tokens=9)
+        replies = open_answerer(sorter, result).answer(chats, 9)
+        expected = [row | {"answer": reply.strip()} for row, reply in zip(rows, replies, strict=True)]
+        assert list(map(json.loads, applied.path.read_bytes().splitlines())) == expected
+    assert applied.notes[-1] == "Answers that were cut off at 9 tokens: 3."
