@@ -23,10 +23,11 @@ def laid_out_like_training(run: Run, path: Path, needs_answers: bool = True) -> 
     with_columns = [source for source in learned if any(getattr(source, name) for name in _COLUMN_CHOICES)]
     if not (with_columns and path.is_file()):
         return plain
-    records = islice(read_records(path, plain, Ledger()), _RECORDS_INSPECTED)
-    present = {normalised_name(name) for record in records for name in record.fields}
     for source in with_columns:
+        alike = replace(plain, **{name: getattr(source, name) for name in (*_COLUMN_CHOICES, *_OTHER_CHOICES)})
+        records = islice(read_records(path, alike, Ledger()), _RECORDS_INSPECTED)
+        present = {normalised_name(name) for record in records for name in record.fields}
         needed = {*source.columns, *placeholders(source.prompt_template or "")}
         if set(map(normalised_name, needed if needs_answers else needed - {source.response_column})) <= present:
-            return replace(plain, **{name: getattr(source, name) for name in (*_COLUMN_CHOICES, *_OTHER_CHOICES)})
+            return alike
     return plain

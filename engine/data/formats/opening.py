@@ -1,6 +1,8 @@
 """Picks the reader for a file, and applies the limits that hold for every format."""
 
+import re
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from trickletune.engine.data.formats.delimited import read_delimited
@@ -47,6 +49,7 @@ _READERS: dict[str, Reader] = {
     ".arrow": read_arrow,
     **_DOCUMENT_READERS,
 }
+_NUMBERED_COLUMN = re.compile(r"column[ _]?\d+", re.IGNORECASE)
 SUFFIXES = tuple(_READERS)
 DOCUMENT_SUFFIXES = tuple(_DOCUMENT_READERS)
 """The kinds of file that hold prose, and not rows."""
@@ -65,6 +68,8 @@ def sheets_to_read(path: Path, source: Source, ledger: Ledger) -> list[str]:
 def read_records(path: Path, source: Source, ledger: Ledger) -> Iterator[Record]:
     """Yield a file's records. `source.sheet` names the one sheet or split to read, if it has such."""
     _check_file(path, source)
+    if source.header is None and any(not _NUMBERED_COLUMN.fullmatch(name) for name in source.columns):
+        source = replace(source, header=True)  # only a header can give a column the name that the user chose
     suffix = path.suffix.lower()
     if suffix == ".txt":  # Excel saves tab-separated tables as .txt, and people do the same with JSON Lines
         with open_text(path, source.encoding, Ledger()) as file:

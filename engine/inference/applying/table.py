@@ -43,6 +43,9 @@ class Table:
         sheets = sheets_to_read(self.path, source, Ledger()) if self.path.suffix.lower() != ".json" else []
         self.sheet = sheets[0] if sheets else None
         self.notes = [f"Only the sheet {self.sheet!r} is answered."] * (len(sheets) > 1)
+        self._has_columns_of_training = bool(source.prompt_column or source.context_column or source.prompt_template)
+        if prompt_column and prompt_column != source.prompt_column:
+            source = replace(source, prompt_column=prompt_column, prompt_template=None)
         self._source = replace(source, sheet=sheets[:1] or None)
         names: dict[str, None] = {}
         self.rows = 0
@@ -56,7 +59,7 @@ class Table:
         if not self.rows:
             raise UserError(f"{self.path.name} has no rows. Check the file, or choose another.")
         self.columns = list(names)
-        self._mapping = self._choose_columns(prompt_column)
+        self._mapping = self._choose_columns()
 
     def records(self) -> Iterator[Record]:
         return read_records(self.path, self._source, self.ledger)
@@ -74,12 +77,10 @@ class Table:
         for record in self.records():
             yield record, _without_reply(make_row(_with_answer(record, _STUB_COLUMN)).example)
 
-    def _choose_columns(self, prompt_column: str | None) -> ColumnMapping:
+    def _choose_columns(self) -> ColumnMapping:
         """Choose the columns: the one that is named, or those of training, or else by a guess, which is noted."""
         head, source = list(islice(self.records(), _RECORDS_INSPECTED)), self._source
-        if prompt_column and prompt_column != source.prompt_column:
-            source = replace(source, prompt_column=prompt_column, prompt_template=None)
-        elif not (source.prompt_column or source.prompt_template):
+        if not (source.prompt_column or source.prompt_template):
             source = replace(source, prompt_column=source.text_column or self._guess(head))
             self.notes.append(f"The questions are taken from the column {source.prompt_column!r}.")
         source = replace(source, response_column=_STUB_COLUMN, text_column=None)
@@ -87,7 +88,7 @@ class Table:
         if detected.question:
             raise self._which_column(f"It has no column called {source.prompt_column!r}.")
         mapping = detected.mapping
-        if source.context_column or source.prompt_template or self._source.prompt_column:
+        if self._has_columns_of_training:
             return mapping
         return replace(mapping, contexts=self._guessed_contexts(head, mapping))
 
@@ -105,7 +106,7 @@ class Table:
 
     def _guessed_contexts(self, head: list[Record], mapping: ColumnMapping) -> tuple[str, ...]:
         """Return the columns that training joins to such a question by itself, such as Alpaca's `input`."""
-        for records in (head, [_with_answer(record, "response") for record in head]):
+        for records in (head, [_with_answer(record, "output") for record in head]):
             detected = detect_columns(records, Source(path=str(self.path)))
             if not detected.question and detected.mapping.prompt == mapping.prompt:
                 return detected.mapping.contexts

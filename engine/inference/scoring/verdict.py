@@ -129,7 +129,7 @@ def _judge_accuracy(evidence: Evidence) -> tuple[Outcome, str]:
     parts = gain_interval(evidence.base.credits, evidence.tuned.credits)
     if evidence.task.kind in ("json", "tools") and parts and parts[0] > 0 and accuracy - rival < _NOTICEABLE_GAIN:
         return "partly", f"it gets more of each answer right than before, but it {deed}"
-    if accuracy - rival >= _NOTICEABLE_GAIN or accuracy >= _NEARLY_ALL:
+    if accuracy - rival >= _NOTICEABLE_GAIN or min(accuracy, fmean(base)) >= _NEARLY_ALL:
         return "unclear", finding
     if guess in rivals and sum(tuned) > sum(base):
         return "failed", f"it {deed}, and always giving the commonest answer would get {sum(guess):,}"
