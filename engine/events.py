@@ -183,6 +183,68 @@ class LayoutTuned(Event):
 
 
 @dataclass(frozen=True, kw_only=True)
+class SearchEvent(Event):
+    """Something that happened in the search for a learning rate, which had taken `spent_s` by then."""
+
+    spent_s: float = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class SearchPlanned(SearchEvent):
+    """These rates are to be compared after each of the updates in `rounds`, for a run of `steps` updates."""
+
+    kind = "search"
+    rates: tuple[float, ...]
+    """The first is the one that the run would have had without a search."""
+    rounds: tuple[int, ...]
+    steps: int
+    held_out: int
+    """The number of examples that they are compared on."""
+    untrained_loss: float | None
+    update_s: float
+    evaluation_s: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrialAdvanced(SearchEvent):
+    """The trial of a rate has made an update."""
+
+    kind = "trial_step"
+    lr: float
+    step: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrialTested(SearchEvent):
+    """The trial of a rate had this held-out loss after update `step`."""
+
+    kind = "trial_eval"
+    lr: float
+    step: int
+    loss: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrialDropped(SearchEvent):
+    """A rate is out after update `step`, because it `diverged` or else because others did better."""
+
+    kind = "trial_dropped"
+    lr: float
+    step: int
+    diverged: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class RateChosen(SearchEvent):
+    """The search has ended. The run goes on with this rate and, if trials were scheduled for it, this length."""
+
+    kind = "rate_chosen"
+    lr: float
+    steps: int | None
+    message: str
+
+
+@dataclass(frozen=True, kw_only=True)
 class BlockEntered(Event):
     """A decoder block is taking a micro-batch. This happens too often to be appended to the log."""
 
@@ -248,6 +310,11 @@ STORED_KINDS: dict[str, type[Event]] = {
         Saving,
         Saved,
         LayoutTuned,
+        SearchPlanned,
+        TrialAdvanced,
+        TrialTested,
+        TrialDropped,
+        RateChosen,
         RunFinished,
         RunStopped,
         RunPaused,

@@ -242,6 +242,9 @@ class Settings:
     preset: str = setting("balanced", str, "How long to train, scaled to the data.", "quick", "balanced", "thorough")
     max_tokens: int | None = setting(None, int, "Stop before more than this many tokens are seen.", low=1)
     minutes: float | None = setting(None, float, "Stop after this many minutes of training.", low=0.01)
+    search_minutes: float | None = setting(
+        None, float, "Find good settings: try learning rates and train the best, in so many minutes in all.", low=0.1
+    )
     stop_by: str | None = setting(None, str, "Be done by this time of day, such as 7 am or 22:30.")
     steps: int | None = setting(None, int, "Stop after this many updates.", low=1)
     epochs: float | None = setting(None, float, "How many times to go through the examples.", low=0.001, high=1e4)

@@ -61,6 +61,7 @@ class ContextLine:
                 owner = project_of(running.run)
                 name = label_of(running.run).name + ("" if owner == project else f" of {owner.name}")
                 how_far = f"{running.share_done:.0%} done" if running.steps else "starting"
+                how_far = "finding good settings" if running.phase == "search" else how_far
                 notice, address = f"Training {name}: {how_far}", address_of(owner, "train", running.run)
         queue = read_queue()
         if waiting := len(queue.at("waiting")):

@@ -34,7 +34,7 @@ def latest_news(follower: Follower) -> dict[str, Any]:
             ending = _ending(last[1]) | {"time": last[0]}
     view, progress = follower.snapshot(running), ""
     if view:
-        progress = f"{view.share_done:.0%}" if view.steps else "Starting"
+        progress = f"{view.share_done:.0%}" if view.steps else "Searching" if view.phase == "search" else "Starting"
     version = hashlib.sha256(repr([shown, running, view and view.revision]).encode(errors="replace")).hexdigest()
     return {"app": _APP, "version": version, "progress": progress, "ending": ending}
 

@@ -7,6 +7,7 @@ from functools import cached_property
 from trickletune.engine import events
 from trickletune.engine.evaluation.trend import Trend, judge
 from trickletune.engine.runs.folder import Run
+from trickletune.engine.runs.search import Standings
 
 
 @dataclass
@@ -37,6 +38,8 @@ class RunView:
     steps: list[events.Step] = field(default_factory=list)
     evals: list[events.Evaluated] = field(default_factory=list)
     recall: events.Recalled | None = None
+    search: Standings = field(default_factory=Standings)
+    """How the search for a learning rate stands or ended, if the run has one."""
     notes: list[str] = field(default_factory=list)
     ending: events.Ending | None = None
     stopping: bool = False
@@ -72,6 +75,8 @@ class RunView:
                 self.evals.append(event)
             case events.Recalled():
                 self.recall = event
+            case events.SearchEvent():
+                self.search = self.search.after(event)
             case events.Saved():
                 self.saving_s += event.seconds
             case events.Note():
@@ -105,8 +110,10 @@ class RunView:
         match self.ending:
             case events.RunPaused():
                 return True
-            case events.RunStopped() | events.RunFailed(resumable=True):
+            case events.RunStopped():
                 return bool(self.steps)
+            case events.RunFailed(resumable=True):
+                return bool(self.steps or self.search.plan)
         return False
 
     @cached_property

@@ -28,6 +28,7 @@ from trickletune.engine.planning.matching import require_matching_adapter
 from trickletune.engine.planning.named_base import with_named_base
 from trickletune.engine.planning.plan import Plan
 from trickletune.engine.planning.planner import Planner
+from trickletune.engine.planning.search import search_obstacle
 from trickletune.engine.settings import Settings
 from trickletune.engine.tasks import Progress, no_progress
 from trickletune.engine.weights.finding import fetch_tokenizer, has_tokenizer
@@ -130,16 +131,18 @@ def sides_text(planner: Planner, store: TokenStore) -> str:
     return text
 
 
-def preflight(planner: Planner, store: TokenStore, folder: Path, saved: int = 0) -> Plan:
+def preflight(planner: Planner, store: TokenStore, folder: Path, saved: int | None = None) -> Plan:
     """Return the plan, having refused now whatever would otherwise be refused after a long download.
 
-    `folder` is the run's, and `saved` is the number of checkpoints that it has already.
+    `folder` is the run's, and `saved` is the number of checkpoints that it has, unless the run is new.
     """
     plan = planner.require_fit()
-    planned_split(planner, store)  # raises if nothing can be held out
+    _, held_out = planned_split(planner, store)  # raises if nothing can be held out
+    if saved is None and (obstacle := search_obstacle(plan, planner.lengths, bool(len(held_out)))):
+        raise UserError(obstacle)
     tokens = sum(path.stat().st_size for path in store.folder.rglob("*"))
     stored = sum(path.stat().st_size for path in (folder / STORE).glob("*")) if saved else 0
-    require_space(folder, tokens + run_bytes(plan, planner.shape, len(store), saved) - stored, "This run")
+    require_space(folder, tokens + run_bytes(plan, planner.shape, len(store), saved or 0) - stored, "This run")
     return plan
 
 

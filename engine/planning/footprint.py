@@ -2,6 +2,7 @@
 
 from trickletune.engine.data.order import total_updates
 from trickletune.engine.planning.plan import Plan
+from trickletune.engine.planning.search import MOST_TRIALS
 from trickletune.engine.planning.shapes import NF4_BYTES, ModelShape
 from trickletune.engine.planning.workload import int8_copy_bytes
 from trickletune.engine.settings import CHECKPOINTS_KEPT
@@ -43,6 +44,8 @@ def run_bytes(plan: Plan, shape: ModelShape, examples: int, saved: int = 0) -> i
     checkpoints = CHECKPOINTS_KEPT + 2  # the latest few, the best one, and one that is being written
     if settings.keep_every and settings.batch and (settings.steps or settings.epochs):
         checkpoints += total_updates(examples, settings.batch, settings.epochs, settings.steps) // settings.keep_every
+    if settings.search_minutes and not saved:  # each trial has checkpoints, but fewer of them survive a longer round
+        checkpoints += MOST_TRIALS
     copies = _COPIES_IN_A_CHECKPOINT * max(1, checkpoints - saved)
     if not method.trains_base_weights:
         return int((plan.scratch_gib + (1 + copies) * plan.parts["adapter"]) * GIB)

@@ -78,6 +78,7 @@ class Run:
         self.data_checksum_file = self.folder / "data.json"
         self.fingerprint_file = self.folder / "model.json"
         self.history_file = self.folder / "history.json"
+        self.trials_folder = self.folder / "trials"
         self.log_file = self.folder / "worker.log"
 
     def __repr__(self) -> str:

@@ -50,8 +50,9 @@ def rewind(run: Run, **changes: Any) -> list[str]:
             notes.append("Another run is built on this one's model, so that is written again, and no update is made.")
         if overflowed := any(failure.overflowed for failure in run.event_log.of(events.RunFailed)):
             notes.append("Its numbers overflowed in fp16, so it goes on in fp32.")
-        notes.append(resumed_note(state.step))
-        run.event_log.remove(lambda event: _is_undone(event, state))
+        is_searching = not state.step and run.trials_folder.exists()
+        notes.append("Resumed the search for good settings." if is_searching else resumed_note(state.step))
+        run.event_log.remove(lambda event: is_undone(event, state))
         run.save_settings(replace(settings, dtype="fp32") if overflowed else _with_number_format(run, settings, state))
         run.clear_request()
         if must_not_train:
@@ -86,7 +87,7 @@ def _must_not_train(run: Run, state: State) -> bool:
 
 def _require_checkpoints(run: Run) -> None:
     """Refuse a run that has lost its checkpoints. Starting again from update 0 would replace what it had learned."""
-    if run.checkpoints.steps():
+    if run.checkpoints.steps() or run.trials_folder.exists():
         return
     result = run.adapter or run.model
     if result or run.event_log.of(events.Saved) or any((run.folder / STORE).glob("*")):
@@ -105,7 +106,7 @@ def _adapter_may_be_ahead(run: Run, state: State) -> bool:
     return max((event.step for event in run.event_log.of(events.Saving)), default=None) != state.step
 
 
-def _is_undone(event: events.Event, state: State) -> bool:
+def is_undone(event: events.Event, state: State) -> bool:
     """Return whether an event tells of something that the checkpoint does not include."""
     match event:
         case events.Ending() | events.Recalled():
@@ -122,7 +123,7 @@ def _with_number_format(run: Run, settings: Settings, state: State) -> Settings:
 
     Most runs have that in their settings. One that still says `auto` has it in the plan of its last update.
     """
-    if not state.step:  # nothing has been learned, so the choice is still open
+    if not (state.step or run.trials_folder.exists()):  # nothing has been learned, so the choice is still open
         return replace(settings, dtype=run.settings_as_given.dtype)
     if settings.dtype != "auto":
         return settings
@@ -191,6 +192,9 @@ def _continuation_settings(run: Run, preset: str | None) -> tuple[Settings, Sett
     """
     start, earlier, given = _result_settings(run), run.settings, settings_to_reuse(run)
     last_update = max((*run.checkpoints.steps(), *(event.step for event in run.event_log.of(events.Saved))), default=0)
+    if given.search_minutes:  # it keeps the rate that was found, and has no search to share its time with
+        given = replace(given, search_minutes=None, lr=earlier.lr)
+        earlier = replace(earlier, search_minutes=None, minutes=given.minutes)
     length: dict[str, Any] = {}
     if preset is not None:
         repeats = {"fact_repeats": given.fact_repeats, "correction_repeats": given.correction_repeats}

@@ -2,7 +2,7 @@
 
 import gc
 import os
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ from trickletune.engine.planning.memory import FOUR_BIT_CHECK_BYTES, KERNEL_CACH
 from trickletune.engine.planning.plan import Plan
 from trickletune.engine.planning.planner import Planner
 from trickletune.engine.planning.stages import training_stages
+from trickletune.engine.settings import Settings
 from trickletune.engine.spec import RunSpec
 from trickletune.engine.streaming.adapter import AdapterSpec
 from trickletune.engine.streaming.autotuner import Autotuner
@@ -60,8 +61,52 @@ class _Checked(NamedTuple):
         return max(_bytes_in_use() - self.kernel_bytes, self.least_bytes) - self.code_bytes + _STILL_TO_LOAD
 
 
+@dataclass(frozen=True)
+class ModelOpener:
+    """A model that is checked and planned, and can be opened as often as needed, each time with the same layout."""
+
+    planner: Planner
+    plan: Plan
+    source: ModelSource
+    device: Device
+    observer: Observer
+    library_bytes: int
+    generating: bool
+
+    @property
+    def spec(self) -> RunSpec:
+        return self.planner.resolve(self.plan)
+
+    def open(self) -> Opened:
+        """Open the model with the planner's checkpoint."""
+        return self._open(self.spec)
+
+    def open_at(self, checkpoint: Path | None, stage: int, settings: Settings) -> Opened:
+        """Open it with another checkpoint, and with settings that differ from the plan's in nothing that needs memory."""
+        spec = replace(self.planner, checkpoint=checkpoint, stage=stage).resolve(self.plan)
+        return self._open(replace(spec, settings=settings))
+
+    def _open(self, spec: RunSpec) -> Opened:
+        planner, observer = self.planner, self.observer
+        trainable = _trainable(spec, planner.shape.layers, self.generating)
+        model = StreamedModel(self.source, self.plan.layout, self.device, trainable)
+
+        def announce(message: str) -> None:
+            observer.emit(LayoutTuned(message=message, resident=model.resident_blocks, layout=asdict(model.layout)))
+
+        autotuner = Autotuner(model, planner.fitter(), planner.budget, announce)
+        return Opened(model, self.plan, spec, autotuner, self.library_bytes)
+
+
 def open_model(planner: Planner, model_source: Path | ModelSource, observer: Observer, frozen: bool = False) -> Opened:
-    """Run the self-check, convert the weights if the method needs that, and open the model with its checkpoint.
+    """Prepare a model, and open it with the planner's checkpoint."""
+    return prepare_model(planner, model_source, observer, frozen).open()
+
+
+def prepare_model(
+    planner: Planner, model_source: Path | ModelSource, observer: Observer, frozen: bool = False
+) -> ModelOpener:
+    """Run the self-check, and convert the weights if the method needs that.
 
     The plan is made once more on the way, with the weights' real sizes and this process's real size. A `frozen`
     model is opened as for generation: with no self-check, and with nothing to train that is not already saved.
@@ -96,14 +141,7 @@ def open_model(planner: Planner, model_source: Path | ModelSource, observer: Obs
         measured=measured,
         target=replace(target, library_bytes=max(target.library_bytes, library_bytes)),
     )
-    plan = planner.require_fit()
-    spec = planner.resolve(plan)
-    model = StreamedModel(source, plan.layout, device, _trainable(spec, planner.shape.layers, generating))
-
-    def announce(message: str) -> None:
-        observer.emit(LayoutTuned(message=message, resident=model.resident_blocks, layout=asdict(model.layout)))
-
-    return Opened(model, plan, spec, Autotuner(model, planner.fitter(), planner.budget, announce), library_bytes)
+    return ModelOpener(planner, planner.require_fit(), source, device, observer, library_bytes, generating)
 
 
 def _check_once(source: ModelSource, device: Device, variant: Variant) -> _Checked:

@@ -17,7 +17,7 @@ _CACHE = "baselines"
 # Every other setting and field of the layout is part of the key, so a new one can only cause an evaluation too many.
 _IRRELEVANT_SETTINGS = (
     *("out", "lr", "schedule", "warmup", "weight_decay", "clip", "steps", "epochs", "minutes", "stop_by"),
-    *("save_every", "save_minutes", "keep_every", "eval_every", "patience"),
+    *("save_every", "save_minutes", "keep_every", "eval_every", "patience", "search_minutes"),
 )
 _IRRELEVANT_LAYOUT = ("resident", "head_resident", "no_recompute")
 

@@ -17,7 +17,7 @@ def _both_clocks() -> tuple[float, float]:
 
 
 class AwakeClock:
-    """Counts the seconds for which the process has been running since the `with` block began."""
+    """Counts the seconds for which the process has been running inside `with` blocks."""
 
     def __init__(self) -> None:
         self._lock, self._closed = threading.Lock(), threading.Event()
@@ -26,14 +26,15 @@ class AwakeClock:
         """The time for which the process has been suspended, as of the last `now()`."""
 
     def __enter__(self) -> Self:
-        threading.Thread(target=self._tick, name="trickletune-clock", daemon=True).start()
+        self._closed = threading.Event()
+        threading.Thread(target=self._tick, args=(self._closed,), name="trickletune-clock", daemon=True).start()
         return self
 
     def __exit__(self, *error: object) -> None:
         self._closed.set()
 
-    def _tick(self) -> None:
-        while not self._closed.wait(_TICK_S):
+    def _tick(self, closed: threading.Event) -> None:
+        while not closed.wait(_TICK_S):
             self.now()
 
     def now(self) -> float:

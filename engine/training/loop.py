@@ -7,8 +7,8 @@ the elevator has more than one.
 import datetime
 import math
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from trickletune.engine.data.packing import Sample
@@ -120,9 +120,36 @@ class Trainer:
         That holds for a stop or a failure too, unless it fails while the weights are changing. Then the last checkpoint
         stands.
         """
+        with self._saving_if_interrupted():
+            self._run()
+
+    def advance(self, until: int, should_end: Callable[[], bool] = lambda: False) -> bool:
+        """Train as far as update `until` and save, as a trial does. The updates are those that `train` would make.
+
+        `should_end` is asked after each update. If it ends the work, return False without saving.
+        """
+        state = self.state
+        with self._saving_if_interrupted():
+            if not state.step:
+                self._evaluate("Testing the model before training", self._baseline)
+            time_limit = TimeLimit(self._settings, self._deadline, state.step, state.seconds, self._clock)
+            while state.step < until:
+                self._next_update(time_limit)
+                if should_end():
+                    return False
+            self._save()
+        return True
+
+    def evaluate(self) -> None:
+        """Measure and report the held-out loss, unless that has been done since the last update."""
+        with self._clock:
+            self._evaluate("Testing on the held-out examples")
+
+    @contextmanager
+    def _saving_if_interrupted(self) -> Iterator[None]:
         try:
             with self._clock:
-                self._run()
+                yield
         except Stopped:
             self._save_and_publish()
             raise
@@ -143,17 +170,21 @@ class Trainer:
             self._go_on_past_deadline()
         time_limit = TimeLimit(self._settings, self._deadline, state.step, state.seconds, self._clock)
         while state.step < self.total and not self._has_stalled():
-            self._observer.check()  # this rank's shard may be empty, and then no block checks
-            if state.step - state.stage_start >= self._stage_updates():
-                self._next_stage()
-            self._update(self._store.read(next(self._updates)), time_limit)
-            if self._cadence.save_is_due(state.step):
-                self._save()
+            self._next_update(time_limit)
             self._evaluate_if_due()
         self._explain_early_end()
         self._save_and_publish()
         self._evaluate("Testing the tuned model")
         self._test_recall()
+
+    def _next_update(self, time_limit: TimeLimit) -> None:
+        """Make the next update, with any change of stage before it, and any checkpoint that is due after it."""
+        self._observer.check()  # this rank's shard may be empty, and then no block checks
+        if self.state.step - self.state.stage_start >= self._stage_updates():
+            self._next_stage()
+        self._update(self._store.read(next(self._updates)), time_limit)
+        if self._cadence.save_is_due(self.state.step):
+            self._save()
 
     def _go_on_past_deadline(self) -> None:
         """Keep the length that was fitted to `stop_by`. A longer one would raise the learning rate again."""

@@ -30,6 +30,7 @@ from trickletune.engine.runs.history import record_history
 from trickletune.engine.runs.queue_file import note_started
 from trickletune.engine.runs.repair import check_starting_point
 from trickletune.engine.runs.result import choose_earlier_result
+from trickletune.engine.runs.search import discard_trials, keep_the_leader
 from trickletune.engine.settings import Settings
 from trickletune.engine.training.checkpoints import Int8Choice, State
 from trickletune.engine.workers.calibration import calibrate
@@ -99,6 +100,8 @@ def work(run: Run, listener: Listener = lambda event: None, waits_for_device: bo
                 resumable=not isinstance(error, BrokeDown),
                 overflowed=isinstance(error, Overflowed),
             )
+        if isinstance(ending, events.RunFailed) and not ending.resumable:
+            discard_trials(run)
         with suppress(OSError):  # a full disk
             observer.emit(ending)
     return ending
@@ -110,6 +113,7 @@ def _train(run: Run, observer: RunObserver, waits_for_device: bool) -> events.En
     state, _ = checkpoints.recover()
     if state.step:  # the last worker may have been killed, and this one may be stopped before it trains
         checkpoints.publish(state.step)
+        discard_trials(run)
     else:
         for note in check_starting_point(run.settings):
             if all(note != earlier.message for earlier in run.event_log.of(events.Note)):
@@ -129,6 +133,7 @@ def _train(run: Run, observer: RunObserver, waits_for_device: bool) -> events.En
                 raise
             traceback.clear_frames(request.__traceback__)  # they hold the model and the optimizer
             gc.collect()
+            keep_the_leader(run)
             return events.RunStopped(earlier_result=_write_result(run, observer))
         return events.RunFinished(earlier_result=_write_result(run, observer))
 
@@ -192,7 +197,8 @@ def _planner(run: Run, observer: RunObserver, checkpoint: Path | None, int8: Int
     planner = planner_for_store(run.settings, store, Summary.open(run.data_folder), earlier_model_folder(run))
     planner = _in_earlier_format(replace(planner, checkpoint=checkpoint), run.settings_as_given, int8, observer)
     preflight(planner, store, run.folder, len(run.checkpoints.steps()))
-    return replace(planner, earlier_pass_size=_earlier_pass_size(run)) if checkpoint else planner
+    has_trained = checkpoint or run.trials_folder.exists()
+    return replace(planner, earlier_pass_size=_earlier_pass_size(run)) if has_trained else planner
 
 
 def _in_earlier_format(planner: Planner, given: Settings, int8: Int8Choice | None, observer: Observer) -> Planner:

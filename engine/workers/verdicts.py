@@ -19,6 +19,7 @@ from trickletune.engine.planning.matching import require_matching_weights
 from trickletune.engine.planning.notes import no_gguf_text
 from trickletune.engine.planning.plan import Plan
 from trickletune.engine.planning.planner import Planner
+from trickletune.engine.planning.search import search_obstacle
 from trickletune.engine.planning.shapes import FAMILIES, ModelShape
 from trickletune.engine.planning.starting_point import require_learning, starting_notes
 from trickletune.engine.settings import Settings
@@ -64,6 +65,8 @@ def checked_plan(planner: Planner) -> Plan:
     if settings.from_adapter and not obstacle and is_on_disk(settings.model):
         _require_continuable(Path(settings.from_adapter), fetch_model(settings.model))
     plan = planner.plan().blocked_by(obstacle)
+    if not obstacle:
+        plan = plan.blocked_by(search_obstacle(plan, planner.lengths, _may_hold_out(planner, plan)))
     if not plan.fits:
         return plan
     try:
@@ -73,6 +76,13 @@ def checked_plan(planner: Planner) -> Plan:
     if reason := _tokenizer_obstacle(settings.model, planner.shape):
         return replace(plan, notes=[*plan.notes, no_gguf_text(reason)])
     return plan
+
+
+def _may_hold_out(planner: Planner, plan: Plan) -> bool:
+    """Return whether the run may have held-out examples: its own, a test set's or an earlier run's."""
+    has_test_set = any(source.held_out for source in plan.settings.all_sources)
+    has_others = planner.counts is not None and planner.counts.tested + planner.counts.replayed > 0
+    return bool(plan.settings.holdout) or has_test_set or has_others
 
 
 def _tokenizer_obstacle(model: str, shape: ModelShape) -> str | None:

@@ -28,9 +28,11 @@ from trickletune.ui.remembering import save_choices
 from trickletune.ui.train.arithmetic import FasterArithmetic
 from trickletune.ui.train.presets import PRESETS, has_own_length, timed_choices
 from trickletune.ui.train.queue import what_comes_first
+from trickletune.ui.train.search import SearchChoice
 from trickletune.ui.visit import Visit
 
 _START, _QUEUE = "Start training", "Add to queue"
+_CHANGE_IT = "Change it on the Estimate tab."
 _PRESET_HELP = "Each is scaled to your data."
 _PRESET_IS_REPLACED = "A length that you set under Advanced replaces these."
 
@@ -53,6 +55,7 @@ class NextRun:
                 frame.form.bind("preset", self._preset)
                 frame.form.add_control("stop_by", "Stop by", placeholder="no limit")
             with gr.Row():
+                self._search = SearchChoice(frame.form)
                 self._arithmetic = FasterArithmetic(frame.form)
                 frame.form.add_control("keep_usable", "Keep the computer usable")
 
@@ -70,6 +73,7 @@ class NextRun:
             show_progress_on=self._plan,
         )
         self._arithmetic.connect()
+        self._search.connect()
         gr.on([tab.select, *frame.form.changes], None, outputs=self._refusal, js="() => ''")
         self._start.click(None, js=ASK_TO_NOTIFY_JS)
         return self._start.click(self._begin, inputs, self._refusal, show_progress="hidden").then
@@ -138,7 +142,8 @@ class NextRun:
             else []
         )
         if plan.obstacle or not plan.fits:
-            return markup.verdict("bad", plan.verdict, [*elsewhere, "Change it on the Estimate tab."])
+            is_set_here = plan.fits and chosen.search_minutes  # and then the verdict says what to change
+            return markup.verdict("bad", plan.verdict, elsewhere + ([] if is_set_here else [_CHANGE_IT]))
         details = [plan.verdict, *elsewhere, *starting_notes(chosen)]
         if changes := changed_by_user(chosen, project.goal):
             details.append(f"You have changed: {changes_text(changes)}.")
