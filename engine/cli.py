@@ -20,6 +20,7 @@ from trickletune.engine.commands.chat import add_chat_command
 from trickletune.engine.commands.export import add_export_command
 from trickletune.engine.commands.projects import add_project_commands
 from trickletune.engine.commands.queue import add_queue_commands, print_queued
+from trickletune.engine.commands.scoring import add_scoring_commands
 from trickletune.engine.console import (
     RunPrinter,
     StatusPrinter,
@@ -118,6 +119,7 @@ def _parser() -> argparse.ArgumentParser:
     hardware, check, estimate, data = map(command, (_hardware, _check, _estimate, _data))
     train, resume = map(command, (_train, _resume))
     add_chat_command(commands)
+    add_scoring_commands(commands)
     add_export_command(commands)
     models = command(_models)
     add_project_commands(commands)

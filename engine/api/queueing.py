@@ -10,6 +10,7 @@ from typing import Any
 
 from trickletune.engine import events
 from trickletune.engine.api.job import new_run
+from trickletune.engine.api.scoring import score_run
 from trickletune.engine.errors import UserError
 from trickletune.engine.hardware.computer import ram
 from trickletune.engine.hardware.ranks import own_rank
@@ -23,6 +24,7 @@ from trickletune.engine.runs.examples import take_examples
 from trickletune.engine.runs.fingerprint import require_model
 from trickletune.engine.runs.folder import Run
 from trickletune.engine.runs.queue_file import Entry, QueueFile, editing_queue, read_queue, stored_queue
+from trickletune.engine.runs.scorecard import latest_scorecard
 from trickletune.engine.settings import Settings
 from trickletune.engine.tasks import Progress, no_progress, python_command
 from trickletune.engine.units import GIB
@@ -66,7 +68,13 @@ def queued_runs(queue: QueueFile) -> list[QueuedRun]:
 
 def serve_queue() -> None:
     """Be the queue's process."""
-    drive(lambda run: None)
+    drive(_score)
+
+
+def _score(run: Run) -> None:
+    """Make a finished run's scorecard, unless a page has. It gives way to a run or a chat that wants the device."""
+    if latest_scorecard(run) is None:
+        score_run(run, in_background=True)
 
 
 def keep_going() -> None:
@@ -104,7 +112,7 @@ def queue_new_run(
     with editing_queue():  # which refuses a queue of a later format, before a folder is made
         pass
     target = idle_target(settings)
-    with new_run(settings, on_progress, on_note, project, name) as run:
+    with new_run(settings, on_progress, on_note, project, name, target) as run:
         take_examples(run, *exact_planner(settings, on_progress, target), run.event_log.append)
         _add(run)
     keep_going()

@@ -8,6 +8,7 @@ import datetime
 import gc
 import math
 import time
+from contextlib import suppress
 from dataclasses import replace
 
 from trickletune.engine import events
@@ -39,6 +40,11 @@ _TIMED_UPDATES = 3
 _MOST_TIME_FOR_TIMING = 0.04  # of the time in all
 _DIVERGED_FACTOR, _DIVERGED_NATS = 1.3, 0.1  # a held-out loss that is above the untrained model's by both has diverged
 _LEAST_REST = 0.5  # the share of the run's last part that a slow search must leave time for
+
+
+def _finite(loss: float | None) -> float | None:
+    """Return a loss as the log stores it, which is None unless it is finite."""
+    return loss if loss is not None and math.isfinite(loss) else None
 
 
 class _TrialObserver:
@@ -218,20 +224,18 @@ class Search:
         def is_diverging() -> bool:
             self._emit(events.TrialAdvanced(lr=rate, step=trainer.state.step))
             on_progress(max(0, trainer.state.step - first), until - first)
-            losses = [step.loss for step in observer.steps]
-            return judge(losses, []) == "diverging" and not (losses[-1] or math.inf) < before
+            losses = [_finite(step.loss) for step in observer.steps]
+            return judge(losses, []) == "diverging" and (losses[-1] is None or losses[-1] > before)
 
-        loss = math.inf
-        try:
+        loss = None
+        with suppress(BrokeDown):  # its gradients are not finite
             if trainer.advance(until, is_diverging):
                 trainer.evaluate()
-                loss = observer.evaluations[-1].loss or 0.0
-        except BrokeDown:  # its gradients are not finite
-            pass
+                loss = _finite(observer.evaluations[-1].loss)
         self._note_untrained(trainer, observer)
-        if math.isfinite(loss):
+        if loss is not None:
             self._emit(events.TrialTested(lr=rate, step=until, loss=loss))
-        if not math.isfinite(loss) or loss > max(_DIVERGED_FACTOR * before, before + _DIVERGED_NATS):
+        if loss is None or loss > max(_DIVERGED_FACTOR * before, before + _DIVERGED_NATS):
             self._emit(events.TrialDropped(lr=rate, step=trainer.state.step, diverged=True))
 
     def _choose(self, plan: events.SearchPlanned, was_in_time: bool) -> None:
