@@ -82,7 +82,7 @@ class ModelOpener:
         return self._open(self.spec)
 
     def open_at(self, checkpoint: Path | None, stage: int, settings: Settings) -> Opened:
-        """Open it with another checkpoint, and with settings that differ from the plan's in nothing that needs memory."""
+        """Open it with another checkpoint, and with other settings that need the same memory as the plan's."""
         spec = replace(self.planner, checkpoint=checkpoint, stage=stage).resolve(self.plan)
         return self._open(replace(spec, settings=settings))
 

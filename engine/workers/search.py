@@ -55,12 +55,11 @@ class _TrialObserver:
         self.events = trial.event_log.read()
 
     def emit(self, event: events.Event) -> None:
+        is_about_the_start = isinstance(event, events.Note) and not self.steps  # as the check of int8 is
         if isinstance(event, events.Step | events.Evaluated | events.Saving | events.Saved):
             self._trial.event_log.append(event)
             self.events.append(event)
-        elif isinstance(event, events.BlockEntered):
-            self._of_run.emit(event)
-        elif isinstance(event, events.Note) and not self.steps:  # such as what the check of int8 has found
+        elif isinstance(event, events.BlockEntered) or is_about_the_start:
             self._of_run.emit(event)
 
     def check(self) -> None:
