@@ -13,7 +13,7 @@ from typing import Any
 
 from trickletune.engine.api.job import TrainingJob, new_run, raise_if_failed
 from trickletune.engine.api.models import local_models
-from trickletune.engine.api.queueing import queue_new_run, queue_run
+from trickletune.engine.api.queueing import keep_going, queue_new_run, queue_run
 from trickletune.engine.check.checking import run_checks
 from trickletune.engine.check.report import CheckReport
 from trickletune.engine.commands.chat import add_chat_command
@@ -60,6 +60,7 @@ from trickletune.engine.projects.project import Project
 from trickletune.engine.projects.registry import project_named
 from trickletune.engine.runs.fingerprint import relocate_model
 from trickletune.engine.runs.folder import Run
+from trickletune.engine.runs.queue_file import read_queue
 from trickletune.engine.runs.repair import repair_finished_run
 from trickletune.engine.runs.resuming import rewind
 from trickletune.engine.settings import RULES, Settings, Source, rules_of
@@ -283,6 +284,8 @@ def _resume(arguments: argparse.Namespace) -> int:
 def _work(run: Run) -> int:
     """Be the run's worker, and return the exit status for the way that it ended."""
     ending = work(run, RunPrinter(run))
+    if read_queue().entry_of(run.folder):  # which may have been paused at this run, and so have no process
+        keep_going()
     try:
         raise_if_failed(ending)
     except RuntimeError as fault:  # its traceback is in the run's log

@@ -66,7 +66,7 @@ class Follower:
     @property
     def must_queue(self) -> bool:
         """Whether a run that is started now has to wait for others."""
-        return self.is_training or read_queue().next_to_start is not None
+        return self.is_training or read_queue().is_going
 
     def keep_queue_going(self) -> None:
         """Start the queue's process again if it has been killed. One that keeps dying is not started at every poll."""
@@ -101,7 +101,7 @@ class Follower:
         if copy.ending:
             queue = read_queue()
             copy.place_in_queue = queue.place_of(run.folder)
-            copy.would_be_queued = bool(self._followed_in_progress() or queue.next_to_start)
+            copy.would_be_queued = bool(self._followed_in_progress() or queue.is_going)
             copy.revision = hash((copy.revision, copy.place_in_queue or 0, copy.would_be_queued))
         return copy
 

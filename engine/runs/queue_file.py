@@ -61,9 +61,14 @@ class QueueFile(BaseModel):
         return None if self.paused else next((entry for entry in self.at("waiting") if entry.is_present), None)
 
     @property
+    def is_going(self) -> bool:
+        """Whether one of its runs is training or is about to, so that a new run has to wait."""
+        return bool(self.next_to_start) or any(entry.is_present for entry in self.at("training"))
+
+    @property
     def has_work(self) -> bool:
         """Whether the queue needs its process: to start a run, or to see to one that has started."""
-        return bool(self.next_to_start) or any(entry.is_present for entry in self.at("training", "scoring"))
+        return self.is_going or any(entry.is_present for entry in self.at("scoring"))
 
     def remove(self, folders: Collection[Path]) -> None:
         self.entries = [entry for entry in self.entries if entry.folder not in folders]
@@ -85,10 +90,12 @@ def queue_lock(name: str) -> Path:
 
 def stored_queue() -> QueueFile:
     """Return the queue, or raise if its file is damaged or cannot be read."""
-    if not queue_path().exists():
-        return QueueFile()
-    with FileLock(queue_lock("queue"), is_singleton=True):  # Windows cannot open a file while it is being replaced
-        return read_app_file(queue_path(), QueueFile, QUEUE_VERSION) or QueueFile()
+    try:
+        stored = read_app_file(queue_path(), QueueFile, QUEUE_VERSION)
+    except PermissionError:  # Windows cannot open a file while it is being replaced
+        with FileLock(queue_lock("queue"), is_singleton=True):
+            stored = read_app_file(queue_path(), QueueFile, QUEUE_VERSION)
+    return stored or QueueFile()
 
 
 def read_queue() -> QueueFile:
@@ -121,7 +128,8 @@ def note_started(folder: Path) -> None:
     """Record that a worker has taken a run, if the run is queued. It may also have been resumed by a command."""
     if read_queue().entry_of(folder):
         with editing_queue() as queue:
-            if queue.entry_of(folder):
+            if entry := queue.entry_of(folder):
+                queue.paused = queue.paused and entry.stage != "paused"
                 queue.put_first(folder, "training")
 
 

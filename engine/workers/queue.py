@@ -145,10 +145,13 @@ def claim(run: Run, reservation: ExitStack) -> bool:
     The worker decides this for itself, so that two workers that were started for one run never both train it.
     """
     try:
-        reservation.enter_context(run.reserved())
+        _ = run.settings
     except UserError as error:
-        if not run.is_reserved():  # its settings cannot be read
-            _give_up(run, str(error))
+        _give_up(run, str(error))
+        return False
+    try:
+        reservation.enter_context(run.reserved())
+    except UserError:  # another program has it for now
         return False
     entry = read_queue().next_to_start
     if entry is None or entry.folder != run.folder:
