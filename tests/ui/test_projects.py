@@ -86,14 +86,13 @@ def test_a_second_project_is_set_up_while_the_first_trains_and_trained_after_a_r
         expect_line(page, "Project Colours", "Data colours.jsonl", "Model other-model", "Run Run 1, not started")
         expect_step_in_view(page, "#estimate", re.compile("Fits. About .*All . of the model"), "Next: train")
         click(page, "Next: train")
-        expect_step_in_view(page, "#plan", "Run 1 of Numbers is training", "Start training")
-        expect(page.get_by_role("button", name="Start training")).to_be_disabled()
+        expect_step_in_view(page, "#plan", "after Run 1 of Numbers, which is training", "Add to queue")
         expect(page.locator("#runs tr")).to_have_count(0)
         page.get_by_role("radio", name="Quick test, about").check()
         wait_until(lambda: project_named("Colours").settings.preset == "quick", "the choice to be saved")
 
     with running_app() as (address, _), open_page(address) as page:
-        expect(page.locator("#plan")).to_contain_text("Run 1 of Numbers is training")
+        expect(page.locator("#plan")).to_contain_text("after Run 1 of Numbers, which is training")
         gate.open()
         expect_step_in_view(page, "#plan", "Ready to train: other-model on colours.jsonl", "Start training")
         open_tab(page, "Try")
