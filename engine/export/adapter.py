@@ -27,7 +27,13 @@ _BEFORE_LAYERS = re.compile(r"\bmodel\\?\.(?=layers)")
 def write_adapter(origin: Origin, model: Path | None, folder: Path) -> Findings:
     """Copy the adapter's weights and config, and check the copy. `model` holds the base model's config, if known."""
     weights, copy, notes = origin.tuned_weights / WEIGHTS_FILE, folder / WEIGHTS_FILE, []
-    config = read_json_object(origin.tuned_weights / CONFIG_FILE) | {"base_model_name_or_path": origin.base_name}
+    config = read_json_object(origin.tuned_weights / CONFIG_FILE)
+    config["base_model_name_or_path"] = origin.base_name
+    if not origin.is_as_trained:  # LoRA's scale is proportional to alpha, so the weights need not change
+        config["lora_alpha"] = describe_adapter(origin.tuned_weights).alpha * origin.strength
+        by_layer = config.get("alpha_pattern") or {}
+        config["alpha_pattern"] = {name: alpha * origin.strength for name, alpha in by_layer.items()}
+        notes.append(f"The strength is in its lora_alpha, which is now {config['lora_alpha']:g}.")
     if model and _was_trained_on_text_half(weights, model):
         is_equal = _write_for_both_classes(weights, copy, config)
         notes.append(

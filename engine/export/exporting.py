@@ -1,12 +1,23 @@
 """The caller's side of an export. It looks after the destination, so that a task that is killed leaves nothing."""
 
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 from trickletune.engine.errors import UserError
 from trickletune.engine.export.destination import atomic_export
+from trickletune.engine.export.needs import Needs
 from trickletune.engine.export.origin import Origin
-from trickletune.engine.export.request import ADAPTER_FORMATS, Exported, OnStatus, Request, Status, plain_name
+from trickletune.engine.export.request import (
+    ADAPTER_FORMATS,
+    ADAPTER_IN_GGUF,
+    GGUF_FORMATS,
+    Exported,
+    OnStatus,
+    Request,
+    Status,
+    plain_name,
+)
 from trickletune.engine.export.tasks import write_export
 from trickletune.engine.files import files_in
 from trickletune.engine.runs.folder import Run
@@ -17,7 +28,7 @@ def export(request: Request, on_status: OnStatus = lambda status: None) -> Expor
     """Write the export in a process of its own, and return what reading it back found."""
     run = Run(request.run)
     with run.checkpoints.holding() as hold_only:  # the run may still be training
-        origin = Origin.choose(run, request.step)
+        origin = Origin.choose(run, request.step, request.strength)
         hold_only(origin.step)
         return _export(request, origin, on_status)
 
@@ -52,5 +63,23 @@ def _export(request: Request, origin: Origin, on_status: OnStatus) -> Exported:
                 "Close other programs, and export again."
             ) from fault
         size = sum(path.stat().st_size for path in files_in(temporary))
-    findings.notes.insert(0, f"It holds {origin.description}.")
-    return Exported(**vars(findings), path=out, size=size, step=origin.step)
+    at_strength = "" if origin.is_as_trained else f", at a strength of {origin.strength:g}"
+    findings.notes.insert(0, f"It holds {origin.description}{at_strength}.")
+    findings.notes += _notes_on_needs(origin.needs, request.format)
+    return Exported(**vars(findings), path=out, size=size, step=origin.step, strength=origin.strength)
+
+
+def _notes_on_needs(needs: Needs, format: str) -> Iterator[str]:
+    """Say what the export carries for the run's task, and what its user must see to."""
+    if needs.problem:
+        yield f"Its task could not be told, so it sets no temperature. {needs.problem}"
+    if needs.is_greedy:
+        setting = {
+            "adapter": "generate with do_sample=False. An adapter cannot hold that setting",
+            ADAPTER_IN_GGUF: "its Modelfile sets the temperature to 0. In llama.cpp, add --temp 0",
+            "gguf": "its temperature is set to 0. In LM Studio, check that in the chat's settings",
+        }.get(format, "its temperature is set to 0")
+        yield f"Each of its replies is {needs.answer}, so {setting}."
+    if needs.last_question_only and format in GGUF_FORMATS:
+        holder = "its template" if format == "gguf" else "its Modelfile's template"
+        yield f"It was taught single questions, so {holder} leaves out a chat's earlier messages."

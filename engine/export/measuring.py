@@ -38,6 +38,7 @@ from trickletune.engine.observer import Unobserved
 from trickletune.engine.planning.catalogue import load_shape
 from trickletune.engine.planning.planner import Planner
 from trickletune.engine.runs.examples import examples_problem
+from trickletune.engine.runs.strength import AS_TRAINED
 from trickletune.engine.settings import Settings
 from trickletune.engine.streaming.backbone import Backbone
 from trickletune.engine.streaming.opening import open_model
@@ -77,7 +78,8 @@ class _Scorer:
         settings, recorded = replace(self._settings, dtype=dtype), {}
         if are_held_out and dtype == origin.run.settings.dtype:
             recorded = {event.step: event.loss for event in origin.run.event_log.of(Evaluated)}
-        base, tuned = None if origin.run.settings.from_adapter else recorded.get(0), recorded.get(origin.step or -1)
+        base = None if origin.run.settings.from_adapter else recorded.get(0)
+        tuned = recorded.get(origin.step or -1) if origin.is_as_trained else None
         if base is None:
             frozen = _with_nothing_trained(settings) if settings.training_method.trains_base_weights else settings
             base = self._loss("the base model", self._base, frozen, indices)
@@ -106,7 +108,8 @@ class _Scorer:
         backbone = Backbone(
             opened.model, on_block=lambda *_: self._meter(min(next(blocks) * block_bytes, total), total)
         )
-        replica = Replica(backbone, objective_for(opened.spec), opened.spec, opened.autotuner)
+        strength = self._origin.strength if tuned else AS_TRAINED
+        replica = Replica(backbone, objective_for(opened.spec), opened.spec, opened.autotuner, strength=strength)
         loss = held_out_metrics(self._store, indices, replica.evaluate)["loss"]
         del opened, backbone, replica
         gc.collect()

@@ -15,6 +15,7 @@ MODELFILE = "Modelfile"
 UNKNOWN_BASE = "./base.gguf"
 """Stands for the base model's file in an adapter's Modelfile, when the run was trained on a folder."""
 _FIRST_LINE = re.compile(r'FROM "(.*)"')
+_PENALTIES = {"presence_penalty", "frequency_penalty"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,11 +39,22 @@ class OllamaRecipe:
     """The BOS token. Ollama adds it after a template, but its built-in renderer for Gemma 4 writes it."""
     trials: list[tuple[list[Message], str]]
     """Some conversations, each with the prompt that Ollama must render for it."""
+    prompts_of_last_questions: list[str]
+    """If a chat's earlier messages are to be left out, the prompt that each trial should get instead."""
+    is_greedy: bool
 
     @property
     def own(self) -> OllamaModel | None:
         """The user's model in Ollama that the run was trained on."""
         return self.base.ollama if self.base else None
+
+    @property
+    def task_parameters(self) -> dict[str, Any]:
+        """The parameters that the task needs, whatever the user's model has. A penalty would change a greedy reply."""
+        if not self.is_greedy:
+            return {}
+        penalties = _PENALTIES & (self.own.parameters.keys() if self.own else set())
+        return {"temperature": 0, "repeat_penalty": 1} | dict.fromkeys(sorted(penalties), 0)
 
     def own_settings(self) -> dict[str, Any]:
         """Return how the user's model prompts, with training's system prompt, for a model that cannot inherit that."""
@@ -50,7 +62,7 @@ class OllamaRecipe:
         settings = {
             "template": self.own.text("template"),
             "system": self.system or self.own.text("system"),
-            "parameters": self.own.parameters,
+            "parameters": self.own.parameters | self.task_parameters,
             "messages": json.loads(self.own.text("messages") or "[]"),
         }
         return settings | {key: self.own.description.get(key) for key in ("renderer", "parser")}
@@ -60,7 +72,7 @@ class OllamaRecipe:
         assert self.written
         ours, theirs = self.written["parameters"], self.own.parameters if self.own else {}
         stops = list(dict.fromkeys([*ours.get("stop", []), *theirs.get("stop", [])]))
-        parameters = ours | theirs | {"stop": stops}
+        parameters = ours | theirs | self.task_parameters | {"stop": stops}
         settings = {"template": self.written["template"], "system": self.written["system"], "parameters": parameters}
         if not self.parser:
             return settings

@@ -83,10 +83,15 @@ def add_to_ollama(exported: Exported, name: str, on_status: OnStatus = lambda st
     return findings
 
 
+def unload(name: str) -> None:
+    """Have Ollama take a model out of memory, if it still answers."""
+    with suppress(UserError), ollama_client(_LISTING_TIMEOUT) as client:
+        client.generate(name, keep_alive=0)
+
+
 def _remove(draft: str) -> None:
     """Unload and delete a draft. Ollama keeps each file that another model still uses."""
-    with suppress(UserError), ollama_client(_LISTING_TIMEOUT) as client:
-        client.generate(draft, keep_alive=0)
+    unload(draft)
     with suppress(UserError), ollama_client(_LISTING_TIMEOUT) as client:
         client.delete(draft)
 
@@ -140,6 +145,8 @@ class _Handover:
     def request(self, own_template: bool) -> dict[str, Any]:
         recipe, own = self._recipe, self._recipe.own
         request = recipe.own_settings() if own_template else recipe.written_settings() if recipe.written else {}
+        if recipe.is_greedy:
+            request.setdefault("parameters", recipe.task_parameters)
         if recipe.parser and recipe.system:  # a renderer needs it, even where a Modelfile could not quote it
             request["system"] = recipe.system
         weights = [self._path]
@@ -149,7 +156,8 @@ class _Handover:
             weights, request["adapters"] = list(recipe.base.files), {"adapter.gguf": self._blob(self._path)}
         if own and recipe.is_adapter and self._has_unchanged(own.name, weights[0]):
             if own_template:
-                return {"from": own.name, "adapters": request["adapters"], "system": recipe.system}
+                parameters = {"parameters": recipe.task_parameters} if recipe.is_greedy else {}
+                return {"from": own.name, "adapters": request["adapters"], "system": recipe.system} | parameters
             if recipe.can_override(request.get("system", "")):
                 return request | {"from": own.name}
         if own:
@@ -214,9 +222,16 @@ def _try(api: httpx.Client, recipe: OllamaRecipe, draft: str) -> Findings | None
         ) from error
     if None in rendered:
         return Findings(["Ollama has loaded it."], ["This version of Ollama cannot show its prompts, to compare them."])
-    if all(rendered != [start + prompt for _, prompt in recipe.trials] for start in ("", recipe.start)):
-        return None
-    return Findings([f"Ollama has loaded it, and renders {len(rendered)} trial prompts exactly as training did."])
+
+    def are_rendered(prompts: list[str]) -> bool:
+        return any(rendered == [start + prompt for prompt in prompts] for start in ("", recipe.start))
+
+    findings = Findings([f"Ollama has loaded it, and renders {len(rendered)} trial prompts exactly as training did."])
+    if are_rendered(recipe.prompts_of_last_questions):
+        return findings
+    if recipe.prompts_of_last_questions:  # as when a family has a built-in renderer, which beats any template
+        findings.notes.append("Ollama shows this model a chat's earlier messages all the same. Ask each in a new chat.")
+    return findings if are_rendered([prompt for _, prompt in recipe.trials]) else None
 
 
 def _render(api: httpx.Client, name: str, messages: list[Any]) -> str | None:

@@ -1,17 +1,19 @@
 """What an export is made from: what a run had learned at some update, and the model that it was trained on."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
 from trickletune.engine.errors import UserError
+from trickletune.engine.export.needs import Needs, needs_of
 from trickletune.engine.export.request import ADAPTER_FORMATS, QUANT_BYTES
 from trickletune.engine.planning.catalogue import load_shape
 from trickletune.engine.planning.shapes import ModelShape
 from trickletune.engine.runs.fingerprint import earlier_model_folder, require_model
 from trickletune.engine.runs.folder import Run
 from trickletune.engine.runs.result import Result, result_of
+from trickletune.engine.runs.strength import AS_TRAINED, checked_strength
 from trickletune.engine.units import size_text
 from trickletune.engine.weights.finding import local_path
 from trickletune.engine.weights.names import hub_id, public_name
@@ -25,9 +27,17 @@ _BYTES_IN_SHORT_ROWS = {"q6_k": 1.0, "q5_k_m": 0.77, "q4_k_m": 0.69}
 class Origin(Result):
     """The state of a run that is being exported, with its base model."""
 
+    strength: float = AS_TRAINED
+    """Multiplies the adapter's low-rank update, as `ForwardContext.strength` does."""
+    needs: Needs = field(default_factory=Needs)
+
     @classmethod
-    def choose(cls, run: Run, step: int | None = None) -> Self:
-        return cls(run, result_of(run, step).tuned_weights)
+    def choose(cls, run: Run, step: int | None = None, strength: float = AS_TRAINED) -> Self:
+        return cls(run, result_of(run, step).tuned_weights, checked_strength(run, strength), needs_of(run))
+
+    @property
+    def is_as_trained(self) -> bool:
+        return self.strength == AS_TRAINED
 
     @property
     def model_folder(self) -> Path | None:

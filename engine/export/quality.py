@@ -16,9 +16,9 @@ from typing import NamedTuple
 
 from trickletune.engine.app_files import read_cache_file
 from trickletune.engine.cache import cache_folder
+from trickletune.engine.export.origin import Origin
 from trickletune.engine.export.request import ADAPTER_IN_GGUF, Findings
 from trickletune.engine.files import versions_of
-from trickletune.engine.runs.result import Result
 from trickletune.engine.units import size_text
 
 ENOUGH = 0.9
@@ -55,14 +55,14 @@ class Measurements:
         return quant == "f16" or (self.share(quant) or 0) >= ENOUGH
 
 
-def measurements_file(result: Result) -> Path:
-    """Return where the app's cache keeps a result's measurements, so that none is made twice."""
-    files = sorted(path for path in result.tuned_weights.rglob("*") if path.is_file())
-    return cache_folder("export-losses", versions_of(files)) / "losses.json"
+def measurements_file(origin: Origin) -> Path:
+    """Return where the app's cache keeps the measurements of a result at a strength, so that none is made twice."""
+    files = sorted(path for path in origin.tuned_weights.rglob("*") if path.is_file())
+    return cache_folder("export-losses", [versions_of(files), origin.strength]) / "losses.json"
 
 
-def stored_measurements(result: Result) -> Measurements | None:
-    return read_cache_file(measurements_file(result), Measurements)
+def stored_measurements(origin: Origin) -> Measurements | None:
+    return read_cache_file(measurements_file(origin), Measurements)
 
 
 class Candidate(NamedTuple):

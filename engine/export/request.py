@@ -9,6 +9,8 @@ from pathlib import Path
 from anyascii import anyascii
 from trickletune.engine.errors import UserError
 from trickletune.engine.export.modelfile import OllamaRecipe
+from trickletune.engine.inference.scoring.elsewhere import ScoreElsewhere
+from trickletune.engine.runs.strength import AS_TRAINED
 
 ADAPTER_IN_GGUF = "gguf-adapter"
 FORMATS = ("adapter", "merged", "gguf", ADAPTER_IN_GGUF)
@@ -30,6 +32,8 @@ class Request:
     quant: str | None = None
     step: int | None = None
     """The update whose checkpoint is exported. None means the run's own result."""
+    strength: float = AS_TRAINED
+    """Multiplies the adapter's low-rank update, as in a chat."""
     whole: bool = False
     """True if the export is for a program that takes no adapter, so that none is recommended in its place."""
 
@@ -88,6 +92,9 @@ class Exported(Findings):
     size: int
     step: int | None = None
     """The update that it holds, if that is known."""
+    strength: float = AS_TRAINED
+    score: ScoreElsewhere | None = None
+    """How it did on the run's test in Ollama, if it has been added and scored there."""
 
 
 class CannotWrite(UserError):

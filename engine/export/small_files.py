@@ -10,6 +10,7 @@ from trickletune.engine.files import read_json_object, write_json
 from trickletune.engine.weights.hub import COMPANION_FILES, MODEL_CONFIG_FILES
 
 _PATH = re.compile(r"[/\\~]|[A-Za-z]:")
+_SAMPLING_OPTIONS = ("top_k", "top_p", "min_p", "typical_p", "repetition_penalty")
 
 
 def copy_small_files(source: Path, folder: Path) -> None:
@@ -36,6 +37,14 @@ def scrubbed(config: dict[str, Any]) -> dict[str, Any]:
         for key, value in config.items()
         if key != "auto_map" and not (key.endswith(("name_or_path", "_file")) and _PATH.match(str(value)))
     }
+
+
+def make_greedy(folder: Path) -> None:
+    """Make the model in a folder take the likeliest token. transformers reads `do_sample`, and vLLM `temperature`."""
+    path = folder / "generation_config.json"
+    config = read_json_object(path) if path.exists() else {}
+    kept = {key: value for key, value in config.items() if key not in _SAMPLING_OPTIONS}
+    write_json(path, kept | {"do_sample": False, "temperature": 0.0})
 
 
 def add_stop_token(folder: Path, stop_id: int) -> None:

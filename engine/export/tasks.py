@@ -10,7 +10,7 @@ from trickletune.engine.export.meter import Meter
 from trickletune.engine.export.origin import Origin
 from trickletune.engine.export.prompting import check_tokenizer, write_tokenizer
 from trickletune.engine.export.request import ADAPTER_IN_GGUF, Findings, Status
-from trickletune.engine.export.small_files import add_stop_token
+from trickletune.engine.export.small_files import add_stop_token, make_greedy
 from trickletune.engine.hardware import heap
 from trickletune.engine.hardware.imports import importing_torch
 from trickletune.engine.hardware.process import hide_package
@@ -101,7 +101,7 @@ def _write_model(
 
     prompter, meta_model = Prompter(run, source), MetaModel(source)
     # These two refuse what llama.cpp could not run, before any long work.
-    gguf = GgufModel(meta_model, prompter) if format == "gguf" else None
+    gguf = GgufModel(meta_model, prompter, origin.needs) if format == "gguf" else None
     architecture = Architecture(meta_model) if format == ADAPTER_IN_GGUF else None
     meter.begin("Checking the model's files")
     check_model(run, source, meter)
@@ -110,7 +110,7 @@ def _write_model(
         meter.begin("Opening the 4-bit weights that were trained on")
         trained_on = cached_nf4(source, settings.quantize_head, meter)
     heap.reuse_freed(True)  # the pieces are small and alike, so the heap stays small
-    model = TunedModel(meta_model, trained_on, origin.tuned_weights)
+    model = TunedModel(meta_model, trained_on, origin.tuned_weights, origin.strength)
     if architecture:
         return write_lora(model, architecture, prompter, origin, folder / f"{name}-lora.gguf", meter)
     if gguf:
@@ -124,6 +124,8 @@ def _write_model(
         findings = write_merged(model, folder, meter)
         write_tokenizer(prompter, folder)
         add_stop_token(folder, prompter.format.stop_id)
+        if origin.needs.is_greedy:
+            make_greedy(folder)
         findings = findings.joined(check_tokenizer(prompter, folder))
     if settings.training_method.quantises_base:
         findings.notes.append("The adapter is added to the 4-bit weights that it was trained on, widened again.")

@@ -144,10 +144,13 @@ class Weight:
 class TunedModel:
     """Every tensor of a model, with the change that training made to it. Nothing is read until it is asked for."""
 
-    def __init__(self, original: MetaModel, trained_on: Path | ModelSource, tuned_weights: Path) -> None:
+    def __init__(
+        self, original: MetaModel, trained_on: Path | ModelSource, tuned_weights: Path, strength: float = 1.0
+    ) -> None:
         """`trained_on` is the original or its 4-bit copy, since an adapter has learned to suit those very weights.
 
-        `tuned_weights` is the adapter, checkpoint or model that holds what was learned.
+        `tuned_weights` is the adapter, checkpoint or model that holds what was learned. `strength` multiplies an
+        adapter's low-rank changes, and not its trained rows.
         """
         self.original = original
         self.meta_model = original if open_source(trained_on) == original.source else MetaModel(trained_on)
@@ -155,7 +158,7 @@ class TunedModel:
         """The tensors' names in transformers' class, without the companions of 4-bit weights."""
         self._transposed = {f"{name}.weight" for module, name in original.names.items() if isinstance(module, Conv1D)}
         changes = (
-            self._read_adapter(tuned_weights)
+            self._read_adapter(tuned_weights, strength)
             if (tuned_weights / WEIGHTS_FILE).exists()
             else self._read_weights(tuned_weights)
         )
@@ -190,10 +193,12 @@ class TunedModel:
         )
         return {name: NewValues(tuned[key]) for name in trainable if (key := self.meta_model.keys[name]) in tuned}
 
-    def _read_adapter(self, adapter: Path) -> dict[str, Change]:
+    def _read_adapter(self, adapter: Path, strength: float) -> dict[str, Change]:
         """Return the adapter's changes, by the name of the weight that each applies to."""
         placement, spans = Placement(adapter, self.original), read_header(adapter / WEIGHTS_FILE)
         changes: dict[str, Change] = {
             self.original.locate(table).name: NewRows(spans[key], ids) for key, table, ids in placement.rows
         }
-        return changes | {f"{layer.name}.weight": LowRank(layer.saved, layer.scale) for layer in placement.layers}
+        return changes | {
+            f"{each.name}.weight": LowRank(each.saved, each.scale * strength) for each in placement.layers
+        }

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -36,6 +36,8 @@ class Replica:
     objective: Objective
     spec: RunSpec
     autotuner: Autotuner | None
+    strength: float = field(default=1.0, kw_only=True)
+    """The adapter's strength in `evaluate`."""
 
     def __post_init__(self) -> None:
         self._update_s = 0.0
@@ -90,7 +92,7 @@ class Replica:
         """
         self.model.use_int8(None)
         groups, totals = self._prepare(samples)
-        context = self.model.context()
+        context = replace(self.model.context(), strength=self.strength)
         sums = self._within_memory(lambda: summed_loss(self.backbone, self.objective, groups, totals, context))
         return Sums(sums, self.objective.denominator(totals))
 

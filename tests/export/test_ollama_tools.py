@@ -6,6 +6,7 @@ import pytest
 from trickletune.engine.export.gguf.prompt_template import decoded_prompt
 from trickletune.engine.export.gguf.recipes import Prompts
 from trickletune.engine.export.gguf.templates import go_template
+from trickletune.engine.export.needs import Needs
 from trickletune.engine.inference.prompts import Prompter
 from trickletune.engine.weights.gguf.ollama_template import go_renderer
 
@@ -48,7 +49,7 @@ def chats(prompter, start, takes_several_calls=True):
 
 def test_the_callers_tools_replace_the_runs_own_however_many_those_are(tmp_path):
     _, prompter = run_with(tmp_path, "qwen3", shared={"tools": TOOLS[1:] * 15}, system_prompt="Ahoy.")
-    prompt = Prompts(prompter, None).template
+    prompt = Prompts(prompter, None, Needs()).template
     assert prompt.tools.tag == "<tool_call>"
     assert prompt.render(["Hi"]).count('"name": "tide"') == 15
 
@@ -56,7 +57,7 @@ def test_the_callers_tools_replace_the_runs_own_however_many_those_are(tmp_path)
 @pytest.mark.parametrize("template", ["smollm2", "qwen2_5"])
 def test_tools_calls_and_results_are_written_as_in_training(tmp_path, template):
     _, prompter = run_with(tmp_path, template)
-    prompt = Prompts(prompter, None).template
+    prompt = Prompts(prompter, None, Needs()).template
     render = go_renderer(go_template(prompt))
     for messages, tools, expected in chats(prompter, prompt.start):
         assert render(messages=messages, tools=tools) == expected
@@ -90,7 +91,7 @@ def server(tmp_path_factory):
 )
 def test_ollama_renders_them_so_and_parses_the_call_that_was_taught(tmp_path, server, template, options):
     run, prompter = run_with(tmp_path, template, **options)
-    prompt, chat_format, name = Prompts(prompter, None).template, prompter.format, template or "plain"
+    prompt, chat_format, name = Prompts(prompter, None, Needs()).template, prompter.format, template or "plain"
     taught = chat_format.adapt([TURNS["Q"], TURNS["C"]], TOOLS)
     _, reply = chat_format.exchange_ids(taught.messages[:-1], taught.messages[-1], taught.tools)
     export_here(run, "gguf", tmp_path / "out")

@@ -19,11 +19,9 @@ from trickletune.engine.projects.corrections import corrections_of, keep_example
 from trickletune.engine.projects.deleting import delete_project
 from trickletune.engine.projects.packing import pack_project
 from trickletune.engine.projects.unpacking import unpack_project
-from trickletune.engine.runs.folder import Run
-from trickletune.engine.runs.repair import restore_examples
 from trickletune.engine.settings import Settings, Source
 
-from tests.support.commands import trickletune, write_jsonl
+from tests.support.commands import events, started, trickletune, write_jsonl
 from tests.support.data import exchange
 from tests.support.projects import ended_run, project_with
 from tests.support.slow_tier import CHAT, ENGINE, EXPORT
@@ -207,17 +205,23 @@ def test_the_commands_teach_a_correction_and_an_earlier_run_still_restores_and_r
     data = write_jsonl(tmp_path / "q.jsonl", [exchange(f"What is number {n}?", "the sea") for n in range(30)])
     project = project_with("Sea", data, model=chat_model, lr=0.01, rank=8, batch=4, holdout=0.1, dtype="fp32")
     trickletune("project", "correct", "Sea", "--prompt", "What is number 3?", "--reply", "fog", "--rejected", "the sea")
-    trickletune("train", "--project", "Sea", "--steps", 4)
-    [first] = project.runs
+    gate.close_after_update(2)
+    with started("train", "--project", "Sea", "--steps", 4) as training:
+        gate.wait_until_reached()
+        [first] = project.runs
+        (first.folder / "pause").touch()
+        training.wait()
+    gate.open()
     examples = (first.data_folder / "tokens.arrow").read_bytes()
 
-    trickletune("project", "correct", "Sea", "--prompt", "Who goes there?", "--reply", "a crab")
+    trickletune("project", "correct", "Sea", "--prompt", "Who goes there?", "--reply", "x")
     trickletune("project", "corrections", "Sea", "--remove", 1)
-    assert trickletune("project", "corrections", "Sea").stdout == "1. Prompt: Who goes there?\n   Reply: a crab\n"
+    assert trickletune("project", "corrections", "Sea").stdout == "1. Prompt: Who goes there?\n   Reply: x\n"
     assert "There is no correction 2" in trickletune("project", "corrections", "Sea", "--remove", 2, status=2).stderr
     (first.data_folder / "tokens.arrow").write_bytes(b"")
-    assert "gave the same checksum" in restore_examples(Run(first.folder))
+    assert "gave the same checksum" in trickletune("resume", first.folder).stderr
+    assert [event["step"] for event in events(first.folder, "step")] == [1, 2, 3, 4]
     assert (first.data_folder / "tokens.arrow").read_bytes() == examples
 
     trickletune("train", "--project", "Sea", "--steps", 150)
-    assert trickletune("chat", project.runs[0].folder, "--prompt", "Who goes there?").stdout.strip() == "a crab"
+    assert trickletune("chat", project.runs[0].folder, "--prompt", "Who goes there?").stdout.strip() == "x"

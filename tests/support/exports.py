@@ -100,12 +100,9 @@ def trained_on(run):
     return cached_nf4(model, run.settings.quantize_head) if run.settings.method == "qlora" else model
 
 
-def export_here(run, format, out, quant="f16", tuned_weights=None):
+def export_here(run, format, out, quant="f16", tuned_weights=None, **origin):
     """The task's work, without the seconds that a process of its own takes to start."""
     out.mkdir()
     with mock.patch.object(heap, "reuse_freed"):  # which would stay set for the other tests
-        return vars(
-            write_export(
-                lambda status: None, Origin(run, tuned_weights or run.tuned_weights), format, quant, "tuned", out
-            )
-        )
+        origin = Origin(run, tuned_weights or run.tuned_weights, **origin)
+        return vars(write_export(lambda status: None, origin, format, quant, "tuned", out))

@@ -20,6 +20,17 @@ from trickletune.ui.data.edits import Edited, Undo
 from trickletune.ui.visit import Visit
 
 SHOW, REMOVE = "show-corrections", "remove-correction"
+SCROLL_TO_THEM_JS = """() => {
+    if (!document.querySelector('#data [data-action="show-corrections"]:is(:hover, :focus)')) return;
+    const scroll = () => {
+        const first = document.querySelector('#all-examples [data-action="remove-correction"]');
+        if (first?.offsetParent) first.scrollIntoView({ block: 'center' });
+        else if (performance.now() < deadline) requestAnimationFrame(scroll);
+    };
+    const deadline = performance.now() + 30000;
+    scroll();
+}"""
+"""After a click on the button that shows them, waits for their table to be drawn and brings it into view."""
 
 
 def up_to_date(sources: list[Source], visit: Visit) -> list[Source]:

@@ -69,6 +69,7 @@ class DataTab:
         goal.change(lambda name: gr.Radio(info=GOALS[name].expectation), goal, goal, show_progress="hidden")
         sources.edit_on(self._use_sample.click, edits.with_sample, [goal])
         sources.edit_on(self._verdict.click, corrections.after_click, sent=["action", "key"])
+        self._verdict.click(None, js=corrections.SCROLL_TO_THEM_JS)
         widgets: list[Any] = [form[name] for name in _SETTINGS_THAT_COUNT]
         advanced = [widget.blur if isinstance(widget, gr.Textbox) else widget.input for widget in widgets]
         for changed in (*refilled, self._use_limit.click(str, self._limit, form["seq_len"]).then):

@@ -5,8 +5,8 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from trickletune.engine.api.exporting import export_run
-from trickletune.engine.errors import UserError
+from trickletune.engine.api.exporting import export_run, score_in_ollama
+from trickletune.engine.errors import Stopped, UserError
 from trickletune.engine.export import ollama
 from trickletune.engine.export.adapter import zip_folder
 from trickletune.engine.export.for_ollama import export_for_ollama
@@ -31,13 +31,15 @@ class RunExports:
         self.last: tuple[Choices, Exported] | None = None
         self._made: dict[tuple[Choices, str], Exported] = {}
         """Each export, by its choices and its format. Ollama may have needed another format than the chosen one."""
-        self.reported_step = 0
-        """The checkpoint that the work's report is about."""
+        self.reported_tuning = Choices().tuning
+        """The checkpoint and the strength that the work's report is about."""
+        self.is_scoring = False
+        """Whether the work has added the model to Ollama, and is now only scoring it there."""
 
-    def start(self, action: Callable[[OnStatus], str], step: int) -> None:
+    def start(self, action: Callable[[OnStatus], str], choices: Choices) -> None:
         """Start an action in the background. While another goes on, as after a double click, do nothing."""
         if not self.work.is_busy:
-            self.reported_step = step
+            self.reported_tuning = choices.tuning
             self.work.start(action)
 
     def save(self, choices: Choices, on_status: OnStatus) -> str:
@@ -55,9 +57,21 @@ class RunExports:
         return _report(headline, exported, [f"It is in {exported.path}."])
 
     def add_to_ollama(self, choices: Choices, on_status: OnStatus) -> str:
-        """Export a GGUF or a GGUF adapter, unless the same one has been exported, and hand it to Ollama."""
+        """Export a GGUF or a GGUF adapter, unless the same one has been exported, and add and score it there."""
         name = choices.ollama_name(ollama.model_names() or set())
         exported = export_for_ollama(choices.request(self.run), name, partial(self._export_once, choices), on_status)
+
+        def show(done: float, total: float) -> None:
+            on_status(Status(f"Added to Ollama as {name}. Scoring it there", done, total))
+
+        self.is_scoring = True
+        try:
+            show(0, 0)
+            exported = score_in_ollama(self.run, name, exported, show)
+        except Stopped:
+            exported = replace(exported, notes=["You cancelled its scoring there.", *exported.notes])
+        finally:
+            self.is_scoring = False
         advice = [f"Ollama has its own copy, and no longer needs {exported.path}."]
         return _report(f"Added to Ollama. Choose {name} there, and chat.", exported, advice)
 
@@ -102,7 +116,8 @@ def hub_name(exported: Exported) -> str:
 
 
 def _report(headline: str, exported: Exported, places: list[str]) -> str:
-    """Return the report. An export that has lost much of the run's gain gets no tick, though its file is sound."""
+    """Return the report. An export that has lost much of the run's gain, or of its score, gets no tick."""
     checks = [f"\u2713 {check}" for check in exported.checks]
     has_lost = exported.kept is not None and exported.kept < ENOUGH
+    has_lost |= exported.score is not None and not exported.score.is_as_good
     return markup.verdict("info" if has_lost else "good", headline, [*exported.notes, *checks, *places])

@@ -8,6 +8,7 @@ from trickletune.engine.errors import UserError
 from trickletune.engine.export.request import GGUF_FORMATS, Request, folder_name, free_name, plain_name
 from trickletune.engine.places import exports_folder
 from trickletune.engine.runs.folder import Run
+from trickletune.engine.runs.strength import AS_TRAINED
 
 
 def lm_studio_folder() -> Path:
@@ -24,7 +25,12 @@ class Choices:
     name: str = ""
     step: int = 0
     save_in: str = ""
-    strength: float = 1.0
+    strength: float = AS_TRAINED
+
+    @property
+    def tuning(self) -> tuple[int, float]:
+        """The choices that decide what an export has learned: the checkpoint and the strength."""
+        return self.step, self.strength
 
     @property
     def stem(self) -> str:
@@ -36,7 +42,8 @@ class Choices:
         folder = parent or self._chosen_folder()
         out = folder / free_name(self.stem, lambda name: os.path.lexists(folder / name))
         quant = self.quant if self.format == "gguf" else None
-        return Request(run=run.folder, format=self.format, out=out, quant=quant, step=self.step or None)
+        step = self.step or None
+        return Request(run=run.folder, format=self.format, out=out, quant=quant, step=step, strength=self.strength)
 
     def ollama_name(self, taken: set[str]) -> str:
         return free_name(plain_name(self.name), taken.__contains__)

@@ -79,7 +79,7 @@ class ExportTab:
         with verdict_row():
             self._status = gr.HTML(elem_id="export-status")
             self._back = go_to(gr.Button("Go to the Train tab", variant="primary", visible=False, **ACTION), "train")
-            self._cancel = gr.Button("Cancel the export", visible=False, **ACTION)
+            self._cancel = gr.Button(_cancel_label(None), visible=False, **ACTION)
             self._save = gr.Button("Export", visible=False, **ACTION)
             self._studio = gr.Button("Add to LM Studio", visible=False, **ACTION)
             self._ollama = gr.Button("Add to Ollama", visible=False, **ACTION)
@@ -181,14 +181,14 @@ class ExportTab:
     def _start(self, action: Action, shown: _Shown, *values: Any) -> Page:
         shown.choices = Choices(*values)
         if exports := self._exports.get(shown.version):
-            exports.start(partial(action, exports, shown.choices), shown.choices.step)
+            exports.start(partial(action, exports, shown.choices), shown.choices)
         return self._draw(shown)
 
     def _start_upload(self, shown: _Shown, name: str, token: str, private: bool) -> Page:
         if token.strip():
             use_token(token)
         if exports := self._exports.get(shown.version):
-            exports.start(partial(exports.upload, name, private), shown.choices.step)
+            exports.start(partial(exports.upload, name, private), shown.choices)
         return self._draw(shown)
 
     def _cancel_work(self, shown: _Shown) -> None:
@@ -218,7 +218,7 @@ class ExportTab:
         """Draw the work's progress and, once it has ended, the whole tab with the names that are free by then."""
         exports = self._exports.get(shown.version)
         if exports and exports.work.is_busy:
-            return {self._status: exports.work.html}
+            return {self._status: exports.work.html, self._cancel: gr.Button(_cancel_label(exports))}
         if shown.in_ollama is not None:
             shown.in_ollama = ollama.model_names()
         return self._draw(shown)
@@ -238,7 +238,7 @@ class ExportTab:
         page: Page = {
             self._status: shown.problem,
             self._back: gr.Button(visible=not exports),
-            self._cancel: gr.Button(visible=is_busy),
+            self._cancel: gr.Button(_cancel_label(exports), visible=is_busy),
             **action(self._save, can_start),
             **action(self._studio, can_start and is_gguf and views.has_lm_studio()),
             **action(self._ollama, has_ollama),
@@ -251,7 +251,7 @@ class ExportTab:
         }
         if not exports:
             return page
-        report = exports.work.html if is_busy or exports.reported_step == choices.step else ""
+        report = exports.work.html if is_busy or exports.reported_tuning == choices.tuning else ""
         try:
             if not is_busy:
                 page |= self._draw_results(exports, choices)
@@ -271,8 +271,8 @@ class ExportTab:
         return self._open_folder if is_exported else self._save
 
     def _draw_results(self, exports: RunExports, choices: Choices) -> Page:
-        """Offer the last export, unless it is of another checkpoint than the chosen one."""
-        if not exports.last or exports.last[0].step != choices.step:
+        """Offer the last export, unless it is of another checkpoint or strength than the chosen one."""
+        if not exports.last or exports.last[0].tuning != choices.tuning:
             return {}
         made_with, exported = exports.last
         is_adapter = exported.ollama.is_adapter if exported.ollama else made_with.format == "adapter"
@@ -282,6 +282,10 @@ class ExportTab:
             self._published: views.what_is_published(exports.run),
             self._repository: gr.Textbox(placeholder=hub_name(exported)),
         }
+
+
+def _cancel_label(exports: RunExports | None) -> str:
+    return "Cancel the scoring" if exports and exports.is_scoring else "Cancel the export"
 
 
 def _ollama_format(run: Run) -> str:

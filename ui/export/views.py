@@ -14,6 +14,7 @@ from trickletune.engine.export.request import ADAPTER_IN_GGUF, GGUF_FORMATS
 from trickletune.engine.files import disk_usage
 from trickletune.engine.projects.labels import label_of
 from trickletune.engine.runs.folder import Run
+from trickletune.engine.runs.strength import AS_TRAINED
 from trickletune.engine.units import size_text
 from trickletune.ui import markup
 from trickletune.ui.export.choices import Choices, lm_studio_folder
@@ -36,7 +37,10 @@ def still_training(run: Run) -> str:
 
 def ready(run: Run, choices: Choices) -> str:
     size = size_in_words(run, choices.format, choices.quant)
-    return markup.verdict("info", f"Ready to export {label_of(run).name}: {size}.", [_FORMAT_HELP[choices.format]])
+    at_strength = "" if choices.strength == AS_TRAINED else f" at a strength of {choices.strength:g}"
+    return markup.verdict(
+        "info", f"Ready to export {label_of(run).name}{at_strength}: {size}.", [_FORMAT_HELP[choices.format]]
+    )
 
 
 def has_lm_studio() -> bool:

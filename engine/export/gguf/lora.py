@@ -83,7 +83,7 @@ def write_lora(
     file.write(path, meter)
     file.read_back(path, meter)
     source = model.original.source
-    prompts = Prompts(prompter, base := source if isinstance(source, GgufSource) else None)
+    prompts = Prompts(prompter, base := source if isinstance(source, GgufSource) else None, origin.needs)
     return Findings(
         [f"It holds the run's change to {len(tensors) // 2:,} matrices, in 32 bits with nothing lost."],
         list(_notes(origin, prompter, prompts, base)),
@@ -92,7 +92,9 @@ def write_lora(
 
 
 def _notes(origin: Origin, prompter: Prompter, prompts: Prompts, base: GgufSource | None) -> Iterator[str]:
-    if base:
+    if base and not origin.is_as_trained:
+        yield f"It goes on top of {origin.base_name}, the very weights that it was trained on."
+    elif base:
         yield f"On top of {origin.base_name}, the very weights that it was trained on, it keeps all of the run's gain."
     else:
         yield (

@@ -84,6 +84,8 @@ class PromptTemplate:
     """True if the model has seen no conversations. It then gets the last message as a text to go on with."""
     tools: ToolTemplate | None = None
     """None if a caller cannot pass tools of its own."""
+    last_question_only: bool = False
+    """True if the turns before the last question are left out."""
 
     def render(self, turns: list[str], system: str = "") -> str:
         """Return the prompt for these turns, which alternate from a question to a question."""
@@ -91,7 +93,7 @@ class PromptTemplate:
         separators = Separators(
             *(separator.replace(SYSTEM, system) for separator in (self.with_system if system else self.bare))
         )
-        if self.continues or len(turns) == 1:
+        if self.continues or self.last_question_only or len(turns) == 1:
             return self.start + separators.only + turns[-1] + separators.end
         before = [
             separators.first,

@@ -13,9 +13,10 @@ from trickletune.engine.export.gguf.prompt_template import (
     infer_template,
     prompt_text,
 )
-from trickletune.engine.export.gguf.templates import modelfile, ollama_model
+from trickletune.engine.export.gguf.templates import modelfile, ollama_model, parameter_lines
 from trickletune.engine.export.gguf.tool_template import with_tools
 from trickletune.engine.export.modelfile import MODELFILE, UNKNOWN_BASE, OllamaRecipe
+from trickletune.engine.export.needs import Needs
 from trickletune.engine.export.request import CannotWrite
 from trickletune.engine.inference.prompts import Prompter
 from trickletune.engine.weights.gguf.ollama_template import template_obstacle
@@ -30,9 +31,10 @@ _GEMMA4_PARSERS = {True: "gemma4", False: "gemma4-no-thinking"}
 class Prompts:
     """A run's prompts as they must be spelled for llama.cpp and Ollama to tokenise them as training did."""
 
-    def __init__(self, prompter: Prompter, base: GgufSource | None) -> None:
+    def __init__(self, prompter: Prompter, base: GgufSource | None, needs: Needs) -> None:
         """`base` is the model that was trained on if that is a GGUF, whose tokenizer the export then keeps."""
         self._prompter, self._base, encoder = prompter, base, prompter.format.encoder
+        self._needs = needs
         self._added_space = None
         """Finds the spaces that the file's tokenizer adds by itself, after its special tokens."""
         if base and adds_space(base.header()):
@@ -41,12 +43,15 @@ class Prompts:
         self.problem: CannotWrite | None = None
         """Why no template can be written for the run, if none can."""
         try:
-            self.template = self._respelled(with_tools(infer_template(prompter), prompter))
+            template = self._respelled(with_tools(infer_template(prompter), prompter))
+            self.template = replace(template, last_question_only=needs.last_question_only)
         except CannotWrite as problem:
             self.problem = problem
         follows_ollama = bool(base and base.ollama and template_obstacle(base.ollama) is None)
         self.keeps_own = follows_ollama and prompter.format.name == "template" and not prompter.tools
-        """True if the model's own template in Ollama is the one that training followed."""
+        """True if the model's own template in Ollama is the one that training followed, and suits the task."""
+        if self.template and needs.last_question_only:
+            self.keeps_own = False
         if self.keeps_own and self.template:  # Ollama turns thinking on by default, and a Modelfile cannot turn it off
             question, prompt_ids = conversation(_TRIALS[0]), prompter.format.prompt_ids
             self.keeps_own = prompt_ids(question, thinking=prompter.thinking) == prompt_ids(question, thinking=True)
@@ -85,6 +90,10 @@ class Prompts:
             keeps_template=self.keeps_own,
             start=chat_format.encoder.decode(chat_format.encoder.start_ids),
             trials=[(conversation(turns), self._as_ollama_renders(turns)) for turns in _TRIALS],
+            prompts_of_last_questions=[
+                self._as_ollama_renders(turns[-1:]) for turns in _TRIALS if self._needs.last_question_only
+            ],
+            is_greedy=self._needs.is_greedy,
         )
         text = "\n".join(_adapter_lines(recipe) if is_adapter else _model_lines(recipe))
         path.with_name(MODELFILE).write_text(f"{text}\n", encoding="utf-8", newline="\n")
@@ -102,17 +111,20 @@ def _model_lines(recipe: OllamaRecipe, start: str | None = None) -> list[str]:
     lines = [start or f"FROM ./{recipe.file}"]
     if recipe.written:
         return lines + _settings_lines(recipe.written_settings())
-    return lines + (_settings_lines(recipe.own_settings()) if recipe.keeps_template else [])
+    if recipe.keeps_template:
+        return lines + _settings_lines(recipe.own_settings())
+    return lines + parameter_lines(recipe.task_parameters)
 
 
 def _adapter_lines(recipe: OllamaRecipe) -> list[str]:
     """Return a Modelfile that is built from the user's model in Ollama, if that can prompt as training did."""
     adapter, own, system = f"ADAPTER ./{recipe.file}", recipe.own, recipe.system
+    parameters = parameter_lines(recipe.task_parameters)
     if own and recipe.keeps_template and system in ("", own.text("system")):
-        return [f"FROM {own.name}", adapter]
+        return [f"FROM {own.name}", adapter, *parameters]
     system_lines = [line for line in _model_lines(recipe) if line == f'SYSTEM """{system}"""']
     if own and recipe.keeps_template and system_lines:
-        return [f"FROM {own.name}", adapter, *system_lines]
+        return [f"FROM {own.name}", adapter, *system_lines, *parameters]
     if own and recipe.can_override(system if system_lines else ""):
         start = f"FROM {own.name}"
     elif recipe.base:

@@ -12,6 +12,14 @@ from trickletune.engine.export.gguf.prompt_template import SYSTEM, PromptTemplat
 from trickletune.engine.weights.gguf.go_to_jinja import jinja_literal
 
 _OUTPUT = "{{- %s }}"  # in both languages
+_GO_FIND_LAST_QUESTION = (
+    '{{- $asked := 0 }}{{- range $place, $_ := .Messages }}{{- if eq .Role "user" }}{{- $asked = $place }}'
+    "{{- end }}{{- end }}"
+)
+_JINJA_FROM_LAST_QUESTION = (
+    '{%- set ns.asked = 0 %}{%- for message in messages %}{%- if message.role == "user" %}'
+    "{%- set ns.asked = loop.index0 %}{%- endif %}{%- endfor %}{%- for message in messages[ns.asked:] %}"
+)
 
 
 class _Language(NamedTuple):
@@ -63,6 +71,9 @@ def go_template(prompt: PromptTemplate) -> str:
             '{{- if eq .Role "assistant" }}{{- if not $first }}' + reply + "{{- .Content }}{{- end }}",
             '{{- else if ne .Role "system" }}' + asking + "{{- end }}",
         ]
+    if prompt.last_question_only:
+        opening.append(_GO_FIND_LAST_QUESTION)
+        turn = ["{{- if ge $index $asked }}", *turn, "{{- end }}"]
     loop = "{{- range $index, $_ := .Messages }}{{- $last := eq (len (slice $.Messages $index)) 1 }}"
     return "\n".join([*opening, loop, *turn, "{{- end }}"])
 
@@ -81,7 +92,7 @@ def jinja_template(prompt: PromptTemplate) -> str:
         '{%- for message in messages %}{%- if message.role == "system" and message.content %}',
         "{%- set ns.system = message.content %}{%- endif %}{%- endfor %}",
         "{{- " + jinja_literal(prompt.start) + " }}",
-        "{%- for message in messages %}",
+        _JINJA_FROM_LAST_QUESTION if prompt.last_question_only else "{%- for message in messages %}",
         *(["{%- if loop.last %}" + question + "{{- message.content }}{%- endif %}"] if prompt.continues else turn),
         "{%- endfor %}",
     ]
@@ -108,6 +119,11 @@ def modelfile(model: dict[str, Any]) -> str:
     # A line of the prompt that begins with a command would look like one, to a reader if not to Ollama.
     if model["system"] and "\n" not in model["system"]:
         lines.append(f'SYSTEM """{model["system"]}"""')
-    for name, value in model["parameters"].items():
+    return "\n".join([*lines, *parameter_lines(model["parameters"])]) + "\n"
+
+
+def parameter_lines(parameters: dict[str, Any]) -> list[str]:
+    lines = []
+    for name, value in parameters.items():
         lines += [f'PARAMETER stop "{stop}"' for stop in value] if name == "stop" else [f"PARAMETER {name} {value}"]
-    return "\n".join(lines) + "\n"
+    return lines

@@ -24,6 +24,7 @@ from trickletune.engine.export.gguf.recipes import Prompts
 from trickletune.engine.export.gguf.templates import jinja_template
 from trickletune.engine.export.gguf.vocabulary import describe_vocabulary
 from trickletune.engine.export.meter import Meter
+from trickletune.engine.export.needs import Needs
 from trickletune.engine.export.request import CannotWrite, Findings, misread
 from trickletune.engine.export.rounding import loses_weight_change
 from trickletune.engine.export.tuned import Piece, TunedModel
@@ -34,6 +35,8 @@ from trickletune.engine.weights.gguf.tokenizer import adds_space
 from trickletune.engine.weights.meta_model import MetaModel
 
 _TEMPLATE = "tokenizer.chat_template"
+_GREEDY = {gguf.Keys.General.SAMPLING_TEMP: 0.0, gguf.Keys.General.SAMPLING_PENALTY_REPEAT: 1.0}
+"""llama.cpp's programs take these as their defaults."""
 _OF_THE_OLD_FILE = re.compile(r"split\.|quantize\.|general\.(architecture|alignment|uuid|quantized_by|(repo_)?url)$")
 """The keys that describe a file, or where it came from, and not the model in it."""
 
@@ -41,13 +44,13 @@ _OF_THE_OLD_FILE = re.compile(r"split\.|quantize\.|general\.(architecture|alignm
 class GgufModel:
     """A model's GGUF metadata, which is worked out before any weights are read."""
 
-    def __init__(self, source: MetaModel, prompter: Prompter) -> None:
+    def __init__(self, source: MetaModel, prompter: Prompter, needs: Needs) -> None:
         """Refuse a family, a tokenizer or a template that cannot be written correctly."""
         base = source.source if isinstance(source.source, GgufSource) else None
         self._architecture, self._format = Architecture(source), prompter.format
         self._base = base.header(vocabulary=True) if base else None
         metadata = self._inherited(self._base) if self._base else self._described()
-        self._prompts = prompts = Prompts(prompter, base)
+        self._prompts = prompts = Prompts(prompter, base, needs)
         if prompts.problem and not (base and self._format.name == "template"):
             raise prompts.problem
         if not base:
@@ -56,7 +59,7 @@ class GgufModel:
         if prompts.template and not (own and self._renders_as_trained(own)):
             metadata = {key: value for key, value in metadata.items() if not key.startswith(_TEMPLATE)}
             metadata[_TEMPLATE] = jinja_template(prompts.template)
-        self._metadata = metadata
+        self._metadata = metadata | (_GREEDY if needs.is_greedy else {})
 
     @staticmethod
     def _inherited(base: Header) -> dict[str, Any]:
