@@ -106,7 +106,7 @@ class Table:
 
     def _guessed_contexts(self, head: list[Record], mapping: ColumnMapping) -> tuple[str, ...]:
         """Return the columns that training joins to such a question by itself, such as Alpaca's `input`."""
-        for records in (head, [_with_answer(record, "output") for record in head]):
+        for records in ([_with_answer(record, "output") for record in head], head):
             detected = detect_columns(records, Source(path=str(self.path)))
             if not detected.question and detected.mapping.prompt == mapping.prompt:
                 return detected.mapping.contexts
