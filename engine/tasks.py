@@ -1,7 +1,8 @@
 """Call a function in a process of its own, so that its imports and its memory leave with it.
 
 A task is an ordinary module-level function. The function, its arguments and its result travel by pickle, over pipes
-that only the two processes hold. A `UserError` that it raises is raised again in the caller.
+that only the two processes hold. A `UserError` that it raises is raised again in the caller. A `Server` is a task
+that stays, and to which the caller goes on sending.
 
 The caller imports the task's module, and the app's process must never import torch. So a task that needs torch or
 transformers lives in its package's `tasks.py`, and imports them inside the function.
@@ -20,7 +21,7 @@ import threading
 import time
 from collections.abc import Callable, Generator
 from functools import partial
-from typing import IO, Any, Concatenate, Literal, NamedTuple, ParamSpec, TypeVar
+from typing import IO, Any, Concatenate, Generic, Literal, NamedTuple, ParamSpec, TypeVar
 
 import psutil
 from trickletune.engine.errors import UserError, explain_os_error
@@ -28,6 +29,7 @@ from trickletune.engine.errors import UserError, explain_os_error
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 Published = TypeVar("Published")
+Sent = TypeVar("Sent")
 
 Progress = Callable[[float, float], None]
 """A callback that is told how much is done, and of what total (0 when unknown). It may raise to cancel the work."""
@@ -40,6 +42,7 @@ _SILENCE_S = 0.5
 
 _channel: IO[bytes] | None = None
 """In a task's process, the pipe to the caller."""
+_from_caller: IO[bytes] | None = None
 
 
 class _Message(NamedTuple):
@@ -152,34 +155,85 @@ def _run(call: partial[Result], on_latest: Callable[[Any], None]) -> Result:
 
 def _messages(call: partial[Any]) -> Generator[_Message, None, None]:
     """Start the task and yield its messages, ending with its result. Each half second of silence is a message too."""
-    command, request, pipe = python_command(serve, str(os.getpid())), pickle.dumps(call), subprocess.PIPE
-    with (
-        tempfile.TemporaryFile() as log,
-        subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=log, env=python_environment()) as process,
-    ):
-        assert process.stdin and process.stdout
-        inbox: queue.SimpleQueue[_Message] = queue.SimpleQueue()
-        try:  # once the thread reads, the pipe cannot be closed until the process has been ended
-            threading.Thread(target=_listen, args=(process.stdout, inbox), daemon=True).start()
-            with process.stdin:
-                process.stdin.write(request)
-            message = _Message("silence")
-            while message.kind != "result":
-                try:
-                    message = inbox.get(timeout=_SILENCE_S)
-                except queue.Empty:
-                    message = _Message("silence")
-                if message.kind == "error":
-                    raise message.value
-                if message.kind == "ended":
-                    status = process.wait()
-                    log.seek(0)
-                    fault = RuntimeError if status == 1 else TaskKilled
-                    output = log.read().decode(errors="replace")
-                    raise fault(f"{call.func.__name__} ended with status {status}:\n{output}")
-                yield message
-        finally:
-            process.kill()  # it has nothing more to say, and unloading torch takes a while
+    with contextlib.closing(_TaskProcess(call, call.func.__name__)) as process:
+        while (message := process.next_message()).kind != "result":
+            yield message
+        yield message
+
+
+class _TaskProcess:
+    """A task's process, as its caller sees it."""
+
+    def __init__(self, call: partial[Any], name: str) -> None:
+        command, pipe = python_command(serve, str(os.getpid())), subprocess.PIPE
+        self._name = name
+        self._inbox: queue.SimpleQueue[_Message] = queue.SimpleQueue()
+        with contextlib.ExitStack() as resources:
+            self._log = resources.enter_context(tempfile.TemporaryFile())
+            self._process = subprocess.Popen(
+                command, stdin=pipe, stdout=pipe, stderr=self._log, env=python_environment()
+            )
+            resources.callback(self._end)
+            threading.Thread(target=_listen, args=(self._process.stdout, self._inbox), daemon=True).start()
+            self.send(call)
+            self._resources = resources.pop_all()
+
+    @property
+    def is_running(self) -> bool:
+        return self._process.poll() is None
+
+    def send(self, value: object) -> None:
+        """Send the task a value. If it has ended, `next_message` says so."""
+        assert self._process.stdin
+        with contextlib.suppress(OSError):
+            self._process.stdin.write(pickle.dumps(value))
+            self._process.stdin.flush()
+
+    def next_message(self) -> _Message:
+        """Wait up to half a second for a message. Raise the task's error, or say why it ended without a result."""
+        try:
+            message = self._inbox.get(timeout=_SILENCE_S)
+        except queue.Empty:
+            return _Message("silence")
+        if message.kind == "error":
+            raise message.value
+        if message.kind == "ended":
+            status = self._process.wait()
+            self._log.seek(0)
+            fault = RuntimeError if status == 1 else TaskKilled
+            raise fault(f"{self._name} ended with status {status}:\n{self._log.read().decode(errors='replace')}")
+        return message
+
+    def close(self) -> None:
+        """Kill the process and wait for it. Left to end by itself, it would take a while to unload torch."""
+        self._resources.close()
+
+    def _end(self) -> None:
+        assert self._process.stdin and self._process.stdout
+        self._process.kill()  # first, since a pipe cannot be closed while a thread reads it
+        self._process.wait()
+        self._process.stdout.close()
+        with contextlib.suppress(OSError):  # it has left something unread
+            self._process.stdin.close()
+
+
+class Server(_TaskProcess, Generic[Sent, Published]):
+    """A task that stays, and serves what its caller sends. It gets a way to publish, and a queue of what was sent."""
+
+    def __init__(
+        self,
+        task: Callable[Concatenate[Publish[Published], "queue.SimpleQueue[Sent]", Arguments], object],
+        /,
+        *args: Arguments.args,
+        **kwargs: Arguments.kwargs,
+    ) -> None:
+        super().__init__(partial(_serve_sent_values, partial(task, _publish), args, kwargs), task.__name__)
+
+    def receive(self) -> Published | None:
+        """Return the next value that the task publishes, or None after half a second of silence."""
+        message = self.next_message()
+        published: Published | None = message.value if message.kind == "published" else None
+        return published
 
 
 def _listen(stdout: IO[bytes], inbox: queue.SimpleQueue[_Message]) -> None:
@@ -203,12 +257,15 @@ def end_with(caller: int) -> None:
 
 def serve(caller: str) -> None:
     """Be a task's process: read the call from stdin, make it, and write the messages to stdout."""
-    global _channel
+    global _channel, _from_caller
     _channel = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # a library's prints must not reach the channel
+    # On Windows, a library that loads while a thread waits on stdin would hang, so the pipe moves away from there.
+    _from_caller = os.fdopen(os.dup(0), "rb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the caller decides what Ctrl-C means
     end_with(int(caller))
-    call = pickle.load(sys.stdin.buffer)
+    call = pickle.load(_from_caller)
     try:
         _send(_Message("result", call()))
     except UserError as error:
@@ -216,6 +273,21 @@ def serve(caller: str) -> None:
         _send(_Message("error", error if travels_whole else UserError(str(error))))
     except OSError as error:
         _send(_Message("error", UserError(explain_os_error(error))))
+
+
+def _serve_sent_values(task: Callable[..., object], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Call a server's function with a queue, which a thread fills with what the caller sends."""
+    sent: queue.SimpleQueue[Any] = queue.SimpleQueue()
+
+    def fill() -> None:
+        assert _from_caller
+        with contextlib.suppress(EOFError):
+            while True:
+                sent.put(pickle.load(_from_caller))
+        os._exit(0)  # the caller has dropped the server
+
+    threading.Thread(target=fill, daemon=True).start()
+    task(sent, *args, **kwargs)
 
 
 def _publish(value: object) -> None:

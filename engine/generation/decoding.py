@@ -51,14 +51,27 @@ class Advance(NamedTuple):
     """The number of tokens that went through the blocks, including those of prompts."""
 
 
-def generate(backbone: Backbone, replies: Sequence[Reply], stop_ids: Collection[int]) -> Iterator[Advance]:
-    """Grow the replies to their ends, yielding after each pass. The caller may then mark any of them as stopped."""
+class KeptCache(NamedTuple):
+    """A KV cache, and the record of which tokens its rows hold, which outlive a call of `generate`."""
+
+    cache: KeyValueCache
+    rows: Rows
+
+
+def generate(
+    backbone: Backbone, replies: Sequence[Reply], stop_ids: Collection[int], kept: KeptCache | None = None
+) -> Iterator[Advance]:
+    """Grow the replies to their ends, yielding after each pass. The caller may then mark any of them as stopped.
+
+    With a `kept` cache, whose rows must have room for the replies, this call goes on from what earlier ones computed.
+    """
     waiting = deque(_in_order_of_admission(replies))
     if not waiting:
         return
     model, count = backbone.model, min(backbone.model.layout.rows, len(waiting))
     capacity = max(len(reply.prompt) + reply.max_new_tokens - 1 for reply in waiting)  # the last token is never fed
-    cache, rows = KeyValueCache(model, count, capacity), Rows(model, count)
+    cache, rows = kept or (KeyValueCache(model, count, capacity), Rows(model, count))
+    rows.release_all()
     running: dict[int, Reply] = {}
     samplers: dict[Reply, Sampler] = {}
     while True:
@@ -81,7 +94,11 @@ def generate(backbone: Backbone, replies: Sequence[Reply], stop_ids: Collection[
         if not running:
             return
         feeds, batch = rows.take_feeds(), [running[row] for row in sorted(running)]
-        logits = next_logits(backbone, cache, feeds)
+        try:
+            logits = next_logits(backbone, cache, feeds)
+        except BaseException:
+            rows.abandon(feeds)
+            raise
         for index, (reply, token) in enumerate(zip(batch, _choose(logits, batch, samplers), strict=True)):
             if reply.search:
                 reply.search.advance(logits[index])

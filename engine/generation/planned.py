@@ -14,6 +14,13 @@ from trickletune.engine.streaming.opening import Opened
 _SHORTEST_RECORDED_S = 5  # shorter work says more about warming up than about the device
 
 
+def pack_as_planned(opened: Opened) -> None:
+    """Pack the resident weights for products with few tokens, if the layout asks for that."""
+    if opened.model.layout.packed and packed.is_available():
+        opened.model.replace_resident_matrices(packed.pack_matrices)
+        opened.autotuner.guard_heap()  # the weights have moved from mapped files into the heap
+
+
 def generate_as_planned(
     opened: Opened, planner: Planner, replies: Sequence[Reply], stop_ids: Collection[int]
 ) -> Iterator[Advance]:
@@ -28,10 +35,9 @@ def generate_as_planned(
             seconds += time.perf_counter() - started  # the caller's own time between passes does not count
             yield advance
             started = time.perf_counter()
-            is_due = layout.packed and passes == passes_before_packing(min(layout.rows, len(replies)))
-            if is_due and any(reply.tokens_left for reply in replies) and packed.is_available():
-                model.replace_resident_matrices(packed.pack_matrices)
-                opened.autotuner.guard_heap()  # the weights have moved from mapped files into the heap
+            is_due = passes == passes_before_packing(min(layout.rows, len(replies)))
+            if is_due and any(reply.tokens_left for reply in replies):
+                pack_as_planned(opened)
     finally:
         model.device.reuse_freed(None)
     target = planner.target

@@ -1,7 +1,7 @@
 """Decides which row of the KV cache each sequence gets, and which of its tokens need computing.
 
 A new sequence takes the longest prefix that any row holds already, or will hold after this pass. That covers a system
-prompt, several samples of one prompt, and what a finished reply has left behind.
+prompt, several samples of one prompt, and what a finished reply has left behind, such as a chat's earlier turns.
 """
 
 from dataclasses import dataclass, field
@@ -43,6 +43,22 @@ class Rows:
 
     def release(self, row: int) -> None:
         self._rows[row].is_free = True
+
+    def release_all(self) -> None:
+        for row in self._rows:
+            row.is_free = True
+
+    def abandon(self, feeds: list[Feed]) -> None:
+        """Forget the tokens of a pass that was broken off, and so reached only some of the blocks."""
+        for feed in feeds:
+            is_spoiled = self._model.is_recurrent or feed.copied_from is not None
+            del self._rows[feed.row].ids[0 if is_spoiled else feed.start :]
+
+    def forget_tuned(self) -> None:
+        """Forget what was computed with an adapter, because its weights have changed."""
+        for row in self._rows:
+            if row.variant and row.variant.context.adapter:
+                row.ids.clear()
 
     def admit(self, ids: list[int], context: ForwardContext) -> int | None:
         """Give a sequence a row and return it, or return None if no row is free or the pass is full."""
@@ -87,8 +103,15 @@ class Rows:
         return source, 0 if source is None else longest
 
     def _can_copy(self, row: int, shared: int) -> bool:
-        """Linear attention keeps only its latest state, so that can be copied only as this pass goes by it."""
-        return not self._model.is_recurrent or (row in self._prompts and shared > self._prompts[row].start)
+        """Linear attention keeps only its latest state, so a prefix is of use only where the state is at its end.
+
+        That is where this pass goes by it, or where the sequence of a free row has ended.
+        """
+        if not self._model.is_recurrent:
+            return True
+        if row in self._prompts:
+            return shared > self._prompts[row].start
+        return self._rows[row].is_free and shared == len(self._rows[row].ids)
 
     def _cut_where_copied(self, feed: Feed) -> list[Feed]:
         pieces = [feed]

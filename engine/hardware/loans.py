@@ -86,6 +86,11 @@ def recall_loan() -> None:
         pass
 
 
+def is_lent() -> bool:
+    """Return whether a borrower would have to wait for the loan."""
+    return _is_held(_loan_lock())
+
+
 def lent_ram_bytes() -> int:
     """Return the RAM that recalling the loan from another process would add to what the system calls available."""
     if not (note := _borrowers_note()):
@@ -107,7 +112,7 @@ def lent_gpu_bytes(device: str) -> int:
 def _borrowers_note() -> dict[str, Any] | None:
     with suppress(OSError, ValueError):
         note: dict[str, Any] = json.loads(_note_file().read_bytes())
-        if note["pid"] != os.getpid() and _is_held(_loan_lock()):
+        if note["pid"] != os.getpid() and is_lent():
             return note
     return None
 

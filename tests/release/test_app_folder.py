@@ -1,6 +1,7 @@
 """The app folder and the settings files that version 0.1.0 stored are still understood."""
 
 import json
+import re
 import shutil
 from dataclasses import replace
 
@@ -12,7 +13,7 @@ from trickletune.engine.projects.labels import label_of
 from trickletune.engine.runs.folder import Run, past_runs
 from trickletune.engine.settings import read_settings_file
 
-from tests.support.browser import click, leave_by, open_page, running_app
+from tests.support.browser import click, leave_by, open_page, running_app, type_in
 from tests.support.commands import events, trickletune
 from tests.support.release import STORED
 from tests.support.slow_tier import PLANNER, PRODUCT, READERS, TRAINER
@@ -76,5 +77,7 @@ def test_the_page_opens_every_run_and_the_remembered_choices(release, app_folder
         [on_the_drive] = (release / "drive" / "Trickletune" / "runs").iterdir()
         open_run(on_the_drive, "Finished")
         page.get_by_role("button", name="Next: try it").click()
-        expect(page.locator("#try-status")).to_contain_text("Before and after")
-        expect(page.locator("#held-out .asked")).to_have_text(["Where is boat 0?", "Where is boat 11?"])
+        expect(page.locator("#try-status")).to_contain_text("Chat with your tuned model")
+        type_in(page.get_by_placeholder("Type a message"), "Where is boat 0?")
+        page.get_by_role("button", name="Send").click()
+        expect(page.locator("#chat .learned .markdown")).to_have_text(re.compile(r"\S"))

@@ -31,7 +31,7 @@ def test_a_run_whose_model_has_moved_is_resumed_from_the_page(tmp_path):
         page.get_by_role("button", name="Resume").click()
         expect(page.locator("#status")).to_contain_text("Finished")
         page.get_by_role("button", name="Next: try it").click()
-        expect(page.locator("#try-status")).to_contain_text("Before and after")
+        expect(page.locator("#try-status")).to_contain_text("Chat with your tuned model")
     assert run.is_finished
 
 

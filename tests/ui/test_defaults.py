@@ -36,7 +36,7 @@ def test_facts_are_learned_and_judged_by_recall_and_nothing_goes_to_the_temporar
         with page.expect_download():
             click(page, "Download the adapter")
         page.get_by_role("tab", name="Try").click()
-        expect(page.locator("#try-status")).to_contain_text("how it starts to answer what it was taught")
+        expect(page.locator("#chat")).to_contain_text("click one that it was taught")
     assert not [path for path in temporary.rglob("*") if path.is_file()]
     assert [path.parent.parent.name for path in (tmp_path / "home").rglob("facts.jsonl")] == ["added"]
     assert (left_behind.exists(), stat.S_IMODE(left_behind.parent.stat().st_mode)) == (False, 0o700)

@@ -171,7 +171,8 @@ def test_try_export_and_both_zips_mean_the_same_checkpoint_and_never_an_old_one(
         assert downloaded_weights(page, "Download the adapter") == weights
 
         open_tab(page, "Try")
-        expect(page.locator("#try-status")).to_contain_text("Before and after")
+        expect(page.locator("#try-status")).to_contain_text("Chat with your tuned model")
+        page.get_by_role("button", name="Chat options").click()
         assert words in checkpoint(page).input_value()
         click(page, "Next: export it")
         expect(status).to_contain_text('Ready to export <a href="x">link')
@@ -186,7 +187,7 @@ def test_try_export_and_both_zips_mean_the_same_checkpoint_and_never_an_old_one(
         expect(status).to_contain_text("Ready to export")
         assert len(list(tmp_path.rglob("*.zip"))) == 1
         open_tab(page, "Try")
-        expect(page.get_by_placeholder("Ask both models")).to_be_visible()
+        expect(page.get_by_placeholder("Type a message")).to_be_visible()
         expect(checkpoint(page)).to_have_value("Try and export update 120")
         pick_checkpoint(page, words)
         open_tab(page, "Export")

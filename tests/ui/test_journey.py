@@ -72,8 +72,8 @@ def test_train_stop_and_download(chat_model, tmp_path, gate):
         ]
 
         page.get_by_role("button", name="Next: try it").click()
-        expect(page.locator("#try-status")).to_contain_text("Before and after")
-        expect(page.locator("#held-out .asked").first).to_have_text(re.compile(r"^Where is \d+\?$"))
+        expect(page.locator("#try-status")).to_contain_text("Chat with your tuned model")
+        expect(page.locator("#chat button").first).to_have_text(re.compile(r"^Where is \d+\?$"))
 
         assert len(list((tmp_path / "home" / "runs").iterdir())) == 1
         process = psutil.Process(app.pid)

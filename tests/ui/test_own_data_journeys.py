@@ -34,7 +34,7 @@ def test_a_semicolon_csv_from_excel_to_a_model_that_answers_in_ollama(tmp_path):
         expect(page.locator("#plan")).to_contain_text("You have changed: Learning rate 0.01.")
         click(page, "Start training")
         click(page, "Next: try it")
-        expect(page.locator("#try-status")).to_contain_text("Before and after")
+        expect(page.locator("#try-status")).to_contain_text("Chat with your tuned model")
         click(page, "Next: export it")
         click(page, "Add to Ollama")
         expect(page.locator("#export-status")).to_contain_text("Choose ou-est there")
@@ -78,7 +78,7 @@ def test_a_folder_of_documents_by_elevator_with_a_pause_and_a_restart(chat_model
         wait_for_points(page, 40)
         assert chart_points(page)[: len(seen)] == seen
         page.get_by_role("button", name="Next: try it").click()
-        expect(page.locator("#try-status")).to_contain_text("Before and after")
+        expect(page.locator("#try-status")).to_contain_text("Chat with your tuned model")
         click(page, "Next: export it")
         expect(page.get_by_role("radio", name="Merged model")).to_be_visible()
         expect(page.get_by_role("radio", name="Adapter")).to_have_count(0)

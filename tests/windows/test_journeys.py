@@ -88,7 +88,7 @@ def test_the_app_trains_tries_exports_and_deletes(inputs, gate):
         assert run.is_finished
 
         page.get_by_role("button", name="Next: try it").click()
-        expect(page.locator("#try-status")).to_contain_text("Before and after")
+        expect(page.locator("#try-status")).to_contain_text("Chat with your tuned model")
         click(page, "Next: export it")
         page.get_by_role("button", name="Export", exact=True).click()
         expect(page.locator("#export-status")).to_contain_text(str(home() / "exports"))

@@ -53,8 +53,8 @@ def test_from_a_file_to_a_tuned_model(windows, model, data, gate):
             assert archive.read(name) == (run / "adapter" / name).read_bytes()
 
         page.get_by_role("button", name="Next: try it").click()
-        expect(page.locator("#try-status")).to_contain_text("Before and after")
-        type_in(page.get_by_placeholder("Ask both models"), "What is number 99?")
+        expect(page.locator("#try-status")).to_contain_text("Chat with your tuned model")
+        type_in(page.get_by_placeholder("Type a message"), "What is number 99?")
         page.get_by_role("button", name="Send").click()
-        expect(page.locator("#chat .learned")).to_have_text("After (tuned)the sea")
+        expect(page.locator("#chat .learned .markdown")).to_have_text("the sea")
     assert "Traceback" not in "".join([*app.printed(), (run / "worker.log").read_text(errors="replace")])

@@ -1,1 +1,1 @@
-"""Builds the Try tab, and generates what it shows."""
+"""Builds the Try tab, which is a chat with a run's model."""

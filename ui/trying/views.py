@@ -1,19 +1,29 @@
-"""Writes the Try tab's verdicts, and draws the two models' answers side by side."""
+"""Writes the Try tab's verdicts, and draws the chat for assets/chat.js."""
 
 from contextlib import suppress
 
 from trickletune.engine.errors import UserError
+from trickletune.engine.inference.turns import forgetting_note
 from trickletune.engine.projects.labels import label_of
 from trickletune.engine.projects.project import project_of
 from trickletune.engine.runs.folder import Run
+from trickletune.engine.runs.strength import AS_TRAINED
 from trickletune.engine.units import duration_text
 from trickletune.ui import markup
-from trickletune.ui.trying.generations import Generation, Turn
-from trickletune.ui.trying.trial import Trial
+from trickletune.ui.trying.background import Background
+from trickletune.ui.trying.chat import Chat, Work
+from trickletune.ui.trying.markdown import safe_html
+from trickletune.ui.trying.transcript import Reply, Turn
 
 NOTHING_TO_TRY = markup.verdict(
     "info", "There is nothing to try yet.", ["Train a model first, or open a run that has saved what it learned."]
 )
+_DOING = {
+    "waiting": "Waiting for other work to free the memory...",
+    "opening": "Opening the model...",
+    "reading": "Reading your message...",
+}
+_WORTH_A_FORECAST_S = 60
 
 
 def training_verdict(run: Run) -> str:
@@ -21,46 +31,20 @@ def training_verdict(run: Run) -> str:
     return markup.verdict("info", f"Training is using the memory: {_in_words(run)}.", details)
 
 
-def trial_verdict(trial: Trial, at_work: Generation | None) -> str:
-    """Say what a trial is doing or has found. `at_work` has the device, and may be another trial's."""
-    if pending := trial.pending:
-        return _progress(trial, pending, at_work) + markup.progress_bar(0, 0)
-    comparison = trial.comparison
-    if trouble := trial.notice or (trial.chat and trial.chat[-1].failure) or (comparison and comparison.failure):
-        return trouble
-    if comparison and comparison.is_complete:
-        return markup.verdict("good", f"Before and after: how it starts to answer what {_which(trial)}.", trial.notes)
-    return markup.verdict("info", "Ask both models something, or compare them on a few of your examples.")
+def chat_verdict(chat: Chat, work: Work | None) -> str:
+    """Say what the chat is doing, or what has come of the last action."""
+    if work is None:
+        return chat.notice or markup.verdict("info", "Chat with your tuned model.", chat.notes)
+    left = work.progress.seconds_left
+    replying = f"Replying. At most {duration_text(left)} more." if left > _WORTH_A_FORECAST_S else "Replying..."
+    return chat.notice or markup.verdict("info", _DOING.get(work.progress.phase, replying))
 
 
-def _progress(trial: Trial, pending: list[Generation], at_work: Generation | None) -> str:
-    if at_work and at_work.is_pending and at_work not in pending:
-        details = [f"{_in_words(at_work.run)} is answering, and only one model is opened at a time."]
-        return markup.verdict("info", "Waiting for the memory...", details)
-    current = at_work if at_work and at_work in pending else pending[0]
-    doing = f"Answering questions that {_which(trial)}." if current is trial.comparison else "Replying."
-    left = current.seconds_left
-    words = f"{doing} At most {duration_text(left)} more." if left else "Opening the model..."
-    is_question_waiting = any(each not in (current, trial.comparison) for each in pending)
-    return markup.verdict("info", words, ["Your question is next. Skip goes straight to it."] * is_question_waiting)
-
-
-def comparison_html(trial: Trial) -> str:
-    """Draw the comparison so far. One that was broken off is left out, since its answers stop short."""
-    comparison = trial.comparison
-    if not (comparison and comparison.turns and (comparison.is_pending or comparison.is_complete)):
-        return ""
-    caption = markup.hint(f"Questions that {_which(trial)}:") if trial.chat else ""
-    return caption + _side_by_side(comparison.turns)
-
-
-def chat_html(trial: Trial) -> str:
-    """Draw the chat with its newest turn first, so that a reply appears right below the box for asking."""
-    return _side_by_side([reply.turns[0] for reply in reversed(trial.chat)])
-
-
-def _which(trial: Trial) -> str:
-    return "it never saw in training" if trial.are_held_out else "it was taught"
+def chat_parts(chat: Chat, work: Work | None) -> list[str]:
+    """Return the HTML of each turn or, before the first, of the suggestions. The page redraws those that change."""
+    if not chat.turns:
+        return [_suggestions(chat.background)] if chat.background else []
+    return [_turn(turn, work if work and work.turn is turn else None) for turn in chat.turns]
 
 
 def _in_words(run: Run) -> str:
@@ -71,11 +55,55 @@ def _in_words(run: Run) -> str:
     return name
 
 
-def _side_by_side(turns: list[Turn]) -> str:
-    """Draw each question above the two models' answers."""
-    return "".join(
-        f'<div class="pair"><div class="bubble asked">{markup.text(question[-1500:])}</div>'
-        f'<div class="bubble base"><small>Before (base model)</small>{markup.text(base)}</div>'
-        f'<div class="bubble learned"><small>After (tuned)</small>{markup.text(tuned)}</div></div>'
-        for question, base, tuned in turns
+def _suggestions(background: Background) -> str:
+    if background.continues_text:
+        return markup.hint("This model has learned from plain text. Type the start of a text, and see how it goes on.")
+    if not background.suggestions:
+        return ""
+    which = "it never saw in training" if background.are_held_out else "it was taught"
+    buttons = [markup.Button(prompt, "suggest", str(index)) for index, prompt in enumerate(background.suggestions)]
+    return markup.hint(f"Type a message below, or click one that {which}:") + markup.offer("", buttons)
+
+
+def _turn(turn: Turn, work: Work | None) -> str:
+    left_out = max(reply.so_far.messages_left_out for reply in turn.replies)
+    replies = "".join(_reply(turn, reply, work) for reply in turn.replies)
+    return (
+        f'<div class="bubble user asked">{markup.text(turn.question)}</div>'
+        f'{markup.hint(forgetting_note(left_out) if left_out else "")}<div class="replies">{replies}</div>'
     )
+
+
+def _reply(turn: Turn, reply: Reply, work: Work | None) -> str:
+    is_growing = bool(work and reply in work.replies.values() and not reply.so_far.ending)
+    body = safe_html(reply.text) or (markup.progress_bar(0, 0) if is_growing else markup.hint("No text."))
+    buttons = [markup.Button("Edit", "edit", reply.key)]
+    if reply.so_far.ending == "finished" and reply.text.strip() and turn.rival_of(reply) and not reply.mark:
+        buttons.append(markup.Button("This is better", "prefer", reply.key))
+    return (
+        f'<div class="bubble reply {"base" if reply.side == "base" else "learned"}" '
+        f'data-reply="{reply.key}" data-text="{markup.text(reply.text)}" aria-busy="{str(is_growing).lower()}">'
+        f"<small>{markup.text(_caption(turn, reply))}</small>"
+        f'<div class="markdown">{body}</div>{"" if work else markup.offer(_remark(reply), buttons)}</div>'
+    )
+
+
+def _caption(turn: Turn, reply: Reply) -> str:
+    """Say whose reply it is, and name whatever it was not generated with as trained."""
+    options, is_tuned = reply.options, reply.side == "tuned"
+    parts = ["Tuned model" if is_tuned else "Original model"]
+    if is_tuned and reply is not turn.tries[-1]:
+        parts.append("earlier try")
+    if is_tuned and options.step:
+        parts.append(f"update {options.step:,}")
+    if is_tuned and options.strength != AS_TRAINED:
+        parts.append(f"strength {options.strength:g}")
+    if not options.sampling.is_greedy:
+        parts.append(f"temperature {options.sampling.temperature:g}")
+    return ", ".join(parts)
+
+
+def _remark(reply: Reply) -> str:
+    if reply.mark:
+        return f"\u2713 {reply.mark}"
+    return {"finished": "", "at its limit": "It reached the longest reply.", None: "Stopped."}[reply.so_far.ending]

@@ -1,0 +1,45 @@
+"""Reads what the Try tab needs to know of a run's training: its system prompt, its task and a few of its prompts."""
+
+from dataclasses import dataclass
+from itertools import islice
+
+from trickletune.engine.data.store import DETAILS_FILE, TokenStore
+from trickletune.engine.data.summary import Summary
+from trickletune.engine.inference.scoring.task import task_of
+from trickletune.engine.inference.turns import ChatOptions
+from trickletune.engine.runs.examples import examples_to_show
+from trickletune.engine.runs.fingerprint import require_model
+from trickletune.engine.runs.folder import Run
+from trickletune.engine.runs.repair import restore_examples
+from trickletune.engine.workers.chat_client import OnNote, verified_weights
+
+
+@dataclass(frozen=True)
+class Background:
+    system: str | None
+    continues_text: bool
+    """True if the run has learned only plain text, and no conversation."""
+    sorts: bool
+    """True if its replies are labels. Such a model does worse when earlier messages stay in its context."""
+    suggestions: list[str]
+    are_held_out: bool
+    """Whether the suggested prompts were kept out of training."""
+
+
+def read_background(run: Run, on_note: OnNote) -> Background:
+    """Verify the run's files, repairing what can be repaired, and read the background from its examples."""
+    require_model(run)
+    verified_weights(run, ChatOptions(), base_only=False, on_note=on_note)
+    if note := restore_examples(run):
+        on_note(note)
+    store, summary = TokenStore(run.data_folder), Summary.open(run.data_folder)
+    indices, are_held_out = examples_to_show(run, store)
+    shown = set(indices.tolist())
+    details = [each for index, each in islice(enumerate(store.details()), max(shown, default=-1) + 1) if index in shown]
+    return Background(
+        system=summary.system_prompt(run.settings),
+        continues_text=not summary.has_conversations,
+        sorts=(run.data_folder / DETAILS_FILE).exists() and task_of(run).kind == "label",
+        suggestions=[each.prompt for each in details if each.prompt and not each.other_replies],
+        are_held_out=are_held_out,
+    )
