@@ -109,7 +109,8 @@ class RunPrinter:
                     self._bar = tqdm(total=self._steps, initial=self._step, unit="update")
             case events.PhaseProgress():
                 if self._bar is None:
-                    self._bar = tqdm(total=event.total, unit="row" if self._phase == "data" else "B", unit_scale=True)
+                    unit = {"data": "row", "search": "update"}.get(self._phase, "B")
+                    self._bar = tqdm(total=event.total, unit=unit, unit_scale=unit != "update")
                 self._bar.update(event.done - self._bar.n)
             case events.TrainingStarted():
                 self._steps, self._step = event.steps, event.done
@@ -120,13 +121,17 @@ class RunPrinter:
                 self._step = event.step
             case events.Evaluated() if event.loss is not None and math.isfinite(event.loss):
                 say(f"Held-out loss {event.loss:.4f}, perplexity {event.perplexity:.2f}.")
+            case events.TrialTested():
+                say(f"With {event.lr:g}, the held-out loss is {event.loss:.4f} after {event.step:,} updates.")
+            case events.TrialDropped():
+                say(f"The rate {event.lr:g} {'diverged, and ' if event.diverged else ''}is dropped.")
             case events.Recalled():
                 say(event.sentence)
             case events.StageStarted() if self._run.settings.training_method.trains_in_stages:
                 say(f"The elevator is at {blocks_text(event.trained)}, in sweep {event.sweep} of {event.sweeps}.")
             case events.Planned():
                 say(" ".join([event.verdict, *event.notes]))
-            case events.Note() | events.LayoutTuned():
+            case events.Note() | events.LayoutTuned() | events.RateChosen():
                 say(event.message)
             case events.Ending():
                 self._print_ending(event)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from trickletune.engine.api.applying import apply_run
-from trickletune.engine.api.exporting import add_run_to_ollama, export_run
+from trickletune.engine.api.exporting import add_run_to_ollama, export_run, score_in_ollama
 from trickletune.engine.api.scoring import score_run, write_base_answers
 from trickletune.engine.errors import UserError
 from trickletune.engine.events import Event, Note, RunFailed
@@ -107,10 +107,17 @@ class TrainedRun(Run):
         return write_base_answers(self, Path(out), **_given(device=device, memory_gib=memory_gib))
 
     def export(
-        self, format: str, out: str | os.PathLike[str], quant: str | None = None, step: int | None = None
+        self,
+        format: str,
+        out: str | os.PathLike[str],
+        quant: str | None = None,
+        step: int | None = None,
+        *,
+        strength: float = AS_TRAINED,
     ) -> Exported:
         """Write the `adapter`, a `merged` model, a `gguf` or a `gguf-adapter` to the new folder `out`, and check it."""
-        return export_run(Request(run=self.folder, format=format, out=Path(out), quant=quant, step=step))
+        request = Request(run=self.folder, format=format, out=Path(out), quant=quant, step=step, strength=strength)
+        return export_run(request)
 
     def add_to_ollama(
         self,
@@ -119,12 +126,17 @@ class TrainedRun(Run):
         out: str | os.PathLike[str] | None = None,
         quant: str | None = None,
         step: int | None = None,
+        *,
+        strength: float = AS_TRAINED,
+        score: bool = True,
     ) -> Exported:
         """Add the run to this computer's Ollama under a new name. The export is kept only if `out` is given.
 
-        A run on a GGUF goes as an adapter on top of it, unless `format` is `gguf` or a `quant` is given.
+        A run on a GGUF goes as an adapter on top of it, unless `format` is `gguf` or a `quant` is given. With
+        `score`, the run's test is then put to the model there.
         """
-        return add_run_to_ollama(self, name, format, Path(out) if out else None, quant, step)
+        exported = add_run_to_ollama(self, name, format, Path(out) if out else None, quant, step, strength)
+        return score_in_ollama(self, name, exported) if score else exported
 
 
 class TrainingJob:

@@ -100,6 +100,7 @@ def write_card(origin: Origin, format: str, licence: dict[str, str], findings: F
         *_prompting(origin, summary, has_template=format != ADAPTER_IN_GGUF),
         *_earlier_training(history_of(origin.run), record),
         "## Results",
+        *_strength(origin),
         _table(("Measure", "Value"), results.items()),
         *_scores(origin),
         "## Settings",
@@ -123,6 +124,10 @@ def _prompting(origin: Origin, summary: Summary, has_template: bool) -> list[str
         parts = ["An adapter holds no chat template. Its Modelfile gives Ollama one; elsewhere, prompt it alike."]
     if summary.chat_format == "plain":
         parts += ["That template writes this format:", _block("### User:\n...\n\n### Assistant:")]
+    if origin.needs.is_greedy:
+        parts.append(f"Each of its replies is {origin.needs.answer}, so run it at a temperature of 0.")
+    if origin.needs.last_question_only:
+        parts.append("It was taught single questions, so give it one at a time, without earlier messages.")
     if (summary.shared or {}).get("tools"):
         parts.append("The template lists the tools that it was trained with, unless you pass others.")
     if system := summary.system_prompt(origin.run.settings):
@@ -143,10 +148,19 @@ def _results(origin: Origin, record: RunRecord) -> dict[str, object]:
     return results
 
 
+def _strength(origin: Origin) -> list[str]:
+    if origin.is_as_trained:
+        return []
+    return [
+        f"This export holds the adapter at a strength of {origin.strength:g}, which multiplies its low-rank update. "
+        "The run's held-out losses and its alpha below are those of training, at a strength of 1."
+    ]
+
+
 def _scores(origin: Origin) -> list[str]:
     """Return the exported checkpoint's scorecards, without any of the user's examples, labels or fields."""
     parts = []
-    for card in scorecards(origin.run, origin.step):
+    for card in scorecards(origin.run, origin.step) if origin.is_as_trained else []:
         test = {"held out": "held-out examples", "taught": "training examples", "file": "examples of a test file"}
         parts += [
             f"### {TASK_NAMES[card.task]}, on {card.examples:,} {test[card.test]}",

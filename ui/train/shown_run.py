@@ -27,6 +27,7 @@ from trickletune.ui.scoring.scorings import Scorings
 from trickletune.ui.train.curves import detail_charts, loss_chart
 from trickletune.ui.train.moved_model import MovedModel
 from trickletune.ui.train.presets import PRESETS, has_own_length, timed_choices
+from trickletune.ui.train.search import SearchChart
 from trickletune.ui.train.status import block_strip, result_place, run_status
 from trickletune.ui.transfers import START_DOWNLOAD_JS, OnDemandDownload, new_zip_path
 from trickletune.ui.visit import Visit
@@ -63,6 +64,7 @@ class ShownRun:
                 self.converse = gr.Button("Teach it conversations next", size="sm")
             self._scorecard.add_examples()
             self._chart = chart("loss-chart")
+            self._search = SearchChart()
             self._strip = gr.HTML(elem_id="strip")
             self._notes = gr.HTML(elem_id="notes")
             with gr.Accordion("Speed, memory and other charts", open=False):
@@ -75,6 +77,7 @@ class ShownRun:
             *(self._status, self._pause, self._stop, self._resume, self._try, self.new_run, *self._moved.widgets),
             *(self._chart, self._more_row, self._length, self._afterwards, self._download, self.build_on),
             *(self._more, self.converse, self._strip, *self._details, self._notes, *self._scorecard.widgets),
+            *self._search.widgets,
         ]
         """The outputs of `draw`."""
 
@@ -123,7 +126,7 @@ class ShownRun:
             notes = [*view.notes[-_NOTES_SHOWN:], result_place(view)]
             page |= {self._chart: loss_chart(view), self._notes: "".join(map(markup.hint, notes))}
             page |= dict(zip(self._details, detail_charts(view), strict=True))
-            page |= self._buttons(view) | self._moved.draw(view)
+            page |= self._buttons(view) | self._moved.draw(view) | self._search.draw(view)
         return page
 
     def _buttons(self, view: RunView) -> Page:

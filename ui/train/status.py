@@ -106,7 +106,8 @@ def _ending(view: RunView, ending: Ending, card: Scorecard | None) -> str:
         return markup.verdict("bad", ending.message, [safe])
     if isinstance(ending, RunPaused):
         freed = "Its memory is free again, and you can turn the computer off. Click Resume to carry on."
-        return markup.verdict("info", f"Paused after {len(view.steps):,} updates.", [freed])
+        when = "while finding good settings" if view.phase == "search" else f"after {len(view.steps):,} updates"
+        return markup.verdict("info", f"Paused {when}.", [freed])
     if not (tuned_weights := view.run.adapter or view.run.model):
         if view.steps:
             return markup.verdict("info", f"Ended after {len(view.steps):,} updates, but its result is not there.")

@@ -62,5 +62,6 @@ def score_answerer(result: Result, answerer: Answerer, on_progress: Progress) ->
     metrics = grade(task, cases, answers).metrics
     metrics.pop("stopped")  # an answerer does not say
     own = (card.tuned for card in scorecards(run, result.step) if card.test != "file" and card.task == task.kind)
-    here = next((each.get("accuracy", each.get("chrf")) for each in own), None)
+    # Another program cannot pick the likeliest label, so it is compared with the replies that the model wrote.
+    here = next((each[name] for each in own for name in ("written_accuracy", "accuracy", "chrf") if name in each), None)
     return ScoreElsewhere(task.kind, len(cases), metrics, here)
