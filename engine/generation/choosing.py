@@ -1,18 +1,17 @@
-"""Finds the likeliest of a list of replies, such as a classifier's labels, without computing each of them in full.
+"""Finds the likeliest of a list of replies, such as a classifier's labels, when the model may give nothing else.
 
-The replies' tokens form a tree. A prefix is at least as likely as any reply that starts with it, so the search always
-extends the likeliest open prefix, and ends once the open ones cannot matter (uniform-cost search). The result is that
-of scoring every reply. A tuned model is sure of itself, and needs little more than the tokens of one label.
+The replies' tokens form a tree. At each fork, the softmax is taken over the tokens that lead on, as in constrained
+decoding, and a reply's probability is the product over its forks. Tokens that leave no choice cost nothing, so a long
+label is not marked down for its length, nor a base model for wanting to say more after it.
+
+The search always extends the likeliest open fork, and ends once none can hide a likelier reply (uniform-cost search).
+Labels that differ in their first token need a single pass.
 """
 
 import heapq
-import math
 from collections.abc import Sequence
 
-import numpy as np
 from torch import Tensor
-
-_NEGLIGIBLE = math.log(1e-3)  # the most that the open prefixes may hold, as a share of the replies found
 
 _Prefix = tuple[int, ...]
 
@@ -27,43 +26,43 @@ class Choices:
         for prefix in dict.fromkeys(ids[: length + 1] for ids in self.index_of for length in range(len(ids))):
             self.next_tokens.setdefault(prefix[:-1], []).append(prefix[-1])
 
+    def next_fork(self, prefix: _Prefix) -> _Prefix:
+        """Extend a prefix for as long as it leaves no choice: to a fork, or to a whole reply."""
+        while len(tokens := self.next_tokens.get(prefix, ())) == 1:
+            prefix = (*prefix, tokens[0])
+        return prefix
+
 
 class Search:
     """The search for the likeliest of the choices after one prompt."""
 
     def __init__(self, choices: Choices) -> None:
-        self._choices = choices
-        self._open: list[tuple[float, _Prefix]] = []  # a heap of negative log-probabilities
+        self._choices, self._probability = choices, 1.0
+        self._open: list[tuple[float, _Prefix]] = []  # a heap of forks, by their negated probabilities
         self._found: dict[int, float] = {}
-        self._log_probability = 0.0
         self.prefix: _Prefix | None = ()
         """The tokens after which it needs the logits next, or None when it has ended."""
         self.has_turned_back = False
-        """Whether `prefix` is other than the last one with a token added."""
+        """Whether `prefix` is other than the last one with one token added."""
 
     def advance(self, logits: Tensor) -> None:
         """Take in the logits of (vocabulary,) that follow `prefix`, and move on."""
         extended = self.prefix
         assert extended is not None
-        tokens, log_probabilities = self._choices.next_tokens[extended], logits.cpu().float().log_softmax(0)
-        for token, step in zip(tokens, log_probabilities[tokens].nan_to_num(-1e30).tolist(), strict=True):
-            longer, log_probability = (*extended, token), self._log_probability + step
+        tokens = self._choices.next_tokens[extended]
+        for token, share in zip(tokens, logits.cpu()[tokens].float().nan_to_num().softmax(0).tolist(), strict=True):
+            longer = self._choices.next_fork((*extended, token))
             if longer in self._choices.index_of:
-                self._found[self._choices.index_of[longer]] = log_probability
+                self._found[self._choices.index_of[longer]] = self._probability * share
             else:
-                heapq.heappush(self._open, (-log_probability, longer))
-        if _log_sum([-cost for cost, _ in self._open]) <= _log_sum(list(self._found.values())) + _NEGLIGIBLE:
+                heapq.heappush(self._open, (-self._probability * share, longer))
+        if not self._open or (self._found and -self._open[0][0] <= max(self._found.values())):
             self.prefix = None
             return
-        cost, self.prefix = heapq.heappop(self._open)
-        self._log_probability, self.has_turned_back = -cost, self.prefix[:-1] != extended
+        negated, self.prefix = heapq.heappop(self._open)
+        self._probability, self.has_turned_back = -negated, self.prefix[:-1] != extended
 
     @property
     def best(self) -> tuple[int, float]:
-        """The index of the likeliest choice, and its probability among the choices, to within 0.001."""
-        index = max(self._found, key=self._found.__getitem__)
-        return index, math.exp(self._found[index] - _log_sum(list(self._found.values())))
-
-
-def _log_sum(log_probabilities: list[float]) -> float:
-    return float(np.logaddexp.reduce(log_probabilities))
+        """The index of the likeliest choice, and its probability."""
+        return max(self._found.items(), key=lambda found: found[1])

@@ -13,7 +13,8 @@ from trickletune.engine.streaming.context import NO_ADAPTER
 from tests.support.models import VOCAB, stock_base, stock_with_adapter, streamed
 
 STOP = 2
-LABELS = [[5, 6, STOP], [5, 7, STOP], [5, 7, 8, STOP], [9, 6, STOP], [10, 11, STOP], [10, 12, STOP], [13, 14, STOP]]
+LABELS = [[5, 6, STOP], [5, 7, STOP], [5, 7, 8, STOP], [9, 6, 4, 3, STOP], [9, 6, 4, 5, STOP], [10, 11, STOP]]
+LABELS += [[10, 12, STOP]]
 
 
 @torch.no_grad()
@@ -21,8 +22,11 @@ def probabilities(stock, prompt):
     totals = []
     for label in LABELS:
         logits = stock(input_ids=torch.tensor([prompt + label]), use_cache=False).logits[0, len(prompt) - 1 : -1]
-        totals.append(logits.log_softmax(-1)[range(len(label)), label].sum())
-    return torch.stack(totals).softmax(0)
+        allowed = torch.full_like(logits, -torch.inf)
+        for place in range(len(label)):
+            allowed[place, [other[place] for other in LABELS if other[:place] == label[:place]]] = 0
+        totals.append((logits + allowed).softmax(-1)[range(len(label)), label].prod())
+    return torch.stack(totals)
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "mistral", "qwen3_5_text"])
@@ -40,7 +44,7 @@ def test_the_choice_and_its_confidence_are_those_of_scoring_every_label(tiny, tm
     for reply in searches:
         with stock.disable_adapter() if reply.context is NO_ADAPTER else contextlib.nullcontext():
             expected = probabilities(stock, reply.prompt)
-        assert reply.search.best == (int(expected.argmax()), pytest.approx(float(expected.max()), abs=1.1e-3))
+        assert reply.search.best == (int(expected.argmax()), pytest.approx(float(expected.max()), abs=1e-4))
     assert len({reply.search.best[0] for reply in searches}) > 1
 
 
@@ -53,13 +57,14 @@ def walk(search, likely):
     return asked
 
 
-def test_a_model_that_is_sure_computes_only_its_label():
+def test_a_model_that_is_sure_computes_only_the_forks_of_its_label():
     search = Search(Choices(LABELS))
-    assert walk(search, {(): [10], (10,): [12], (10, 12): [STOP]}) == [(), (10,), (10, 12)]
-    assert search.best == (5, pytest.approx(1))
+    assert walk(search, {(): [9], (9, 6, 4): [5]}) == [(), (9, 6, 4)]
+    assert search.best == (4, pytest.approx(1))
 
 
-def test_a_likely_start_that_leads_nowhere_does_not_win():
-    search = Search(Choices([[5, 6, STOP], [9, 6, STOP]]))
-    walk(search, {(): [5, 9], (5,): [99], (9,): [6], (9, 6): [STOP]})
-    assert search.best[0] == 1
+def test_a_start_that_several_labels_share_does_not_win_by_their_sum():
+    search = Search(Choices([[5, 6, STOP], [5, 7, STOP], [9, 6, 4, 3, STOP]]))
+    search.advance(torch.zeros(VOCAB).index_fill(0, torch.tensor([5]), 0.5))
+    walk(search, {(5,): [6, 7]})
+    assert search.best == (2, pytest.approx(0.3775, abs=1e-4))

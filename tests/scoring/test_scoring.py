@@ -68,7 +68,7 @@ def test_an_interrupted_scoring_carries_on_and_a_finished_one_asks_nothing(sorte
     early = score_here(sorter, step=2)
     assert asked[2] == asked[0] / 2  # the base model's answers serve every checkpoint
     assert early.base == carried_on.base
-    assert early.verdict.outcome != "worked" == carried_on.verdict.outcome
+    assert early.tuned["written_accuracy"] < carried_on.tuned["written_accuracy"]
 
 
 def test_a_scorecard_counts_only_for_its_own_weights_and_a_damaged_one_not_at_all(sorter):
