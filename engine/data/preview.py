@@ -131,6 +131,8 @@ class Entry:
     """Whether the user has left it out."""
     is_held_out: bool
     """Whether it is in a test set."""
+    rejected: str = ""
+    """The reply that a preference likes less."""
 
 
 @dataclass(frozen=True)
@@ -160,7 +162,8 @@ def browse(source: Source, system_prompt: str | None = None, query: str = "", pa
 
 def _entry(file: str, row: Row) -> Entry:
     is_left_out, is_held_out = row.problem == LEFT_OUT_BY_USER, row.outcome == "tested"
-    return Entry(row.id, file, row.number, row.example, row.problem, is_left_out, is_held_out)
+    rejected = " ".join(texts_in(row.record.fields.get("rejected")))
+    return Entry(row.id, file, row.number, row.example, row.problem, is_left_out, is_held_out, rejected)
 
 
 def _every_row(source: Source, system_prompt: str | None) -> Iterator[tuple[str, Row]]:

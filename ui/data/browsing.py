@@ -108,6 +108,7 @@ def _row(index: int, source: Source, entry: Entry) -> markup.Listed:
         mark, actions, learned = "skipped", {}, f"Nothing: {entry.problem}."
     elif source.corrections:
         mark, actions = "", {corrections.REMOVE: "Remove"}
+        learned += f" (preferred to: {entry.rejected})" if entry.rejected else ""
     else:
         mark, actions = "tested on" if entry.is_held_out else "", {"leave-out": "Leave this out"}
     key = edits.key_for(index, source, entry.id)

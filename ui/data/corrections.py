@@ -2,10 +2,9 @@
 
 import json
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 
-from trickletune.engine.data.report import Report
+from trickletune.engine.data.sources import open_source
 from trickletune.engine.errors import UserError
 from trickletune.engine.projects.corrections import (
     corrections_source,
@@ -49,7 +48,8 @@ def up_to_date(sources: list[Source], visit: Visit) -> list[Source]:
 
 def offer(line: str) -> str:
     """Return a sentence about the corrections, with the button that lists them."""
-    return markup.offer(line, [markup.Button("Show the corrections", SHOW)])
+    advice = "A new run learns them, but Train more keeps to its run's own examples."
+    return markup.offer(f"{line} {advice}", [markup.Button("Show the corrections", SHOW)])
 
 
 def after_click(sources: list[Source], index: int, action: str, key: str) -> Edited:
@@ -65,8 +65,8 @@ def after_click(sources: list[Source], index: int, action: str, key: str) -> Edi
 def _without(sources: list[Source], source: Source, row_id: str) -> Edited:
     """Remove the correction that has this id. If it has gone already, nothing changes."""
     corrections, place = read_corrections(source), sources.index(source)
-    rows = Report().read_all([replace(source, leave_out=None)], None)
-    kept = [each for each, (_, row) in zip(corrections, rows, strict=True) if row.id != row_id]
+    rows = open_source(source).files[0].rows()
+    kept = [each for each, row in zip(corrections, rows, strict=True) if row.id != row_id]
     if kept == corrections:
         return Edited(sources, place)
     undo = Undo("Removed the correction.", sources, [source])
