@@ -10,7 +10,7 @@ from typing import Any, Self, TypedDict
 from trickletune.engine.data.examples import Message
 from trickletune.engine.errors import UserError
 from trickletune.engine.generation.options import Sampling
-from trickletune.engine.inference.tasks import answer_prompt
+from trickletune.engine.inference.tasks import answer_once
 from trickletune.engine.inference.turns import ChatOptions, ReplySoFar, Side, forgetting_note
 from trickletune.engine.runs.folder import Run
 from trickletune.engine.tasks import run_task
@@ -51,7 +51,8 @@ def read_keywords(keywords: ChatKeywords) -> tuple[bool, ChatOptions, dict[str, 
 def reply_once(run: Run, prompt: str, keywords: ChatKeywords) -> str:
     """Return one reply, from a process that ends with it."""
     base, options, changes = read_keywords(keywords)
-    return run_task(answer_prompt, run.folder, verified_weights(run, options, base), prompt, options, changes)
+    messages = [{"role": "user", "content": prompt}]
+    return run_task(answer_once, run.folder, verified_weights(run, options, base), messages, options, changes)
 
 
 class Conversation:

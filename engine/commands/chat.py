@@ -10,7 +10,7 @@ from typing import Any, cast
 from trickletune.engine.api.conversation import ChatKeywords, Conversation, read_keywords
 from trickletune.engine.errors import UserError
 from trickletune.engine.flags import add_command, add_run, add_step, settings_from_flags
-from trickletune.engine.inference.tasks import answer_prompt
+from trickletune.engine.inference.tasks import answer_once
 from trickletune.engine.runs.folder import Run
 from trickletune.engine.runs.result import Result
 from trickletune.engine.runs.strength import AS_TRAINED, STRENGTH
@@ -50,7 +50,7 @@ def _chat(arguments: argparse.Namespace) -> None:
         return
     base, options, changes = read_keywords(keywords)
     tuned_weights = verified_weights(run, options, base, _note)
-    reply = answer_prompt(run.folder, tuned_weights, arguments.prompt, options, changes)
+    reply = answer_once(run.folder, tuned_weights, [{"role": "user", "content": arguments.prompt}], options, changes)
     if tuned_weights:
         _note(f"The reply is from {Result(run, tuned_weights).description}.")
     print(reply)

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from trickletune.engine.data.examples import Message
 from trickletune.engine.generation.options import Sampling
 from trickletune.engine.inference.turns import ChatOptions
 from trickletune.engine.runs.folder import Run
@@ -11,14 +12,14 @@ if TYPE_CHECKING:
     from trickletune.engine.inference.session import Session
 
 
-def answer_prompt(
-    run: Path, tuned_weights: Path | None, prompt: str, options: ChatOptions, changes: dict[str, Any]
+def answer_once(
+    run: Path, tuned_weights: Path | None, messages: list[Message], options: ChatOptions, changes: dict[str, Any]
 ) -> str:
     """Return the reply of the run's model with these weights or, given none, of its base model."""
     from trickletune.engine.inference.chat import Prompt, RunChat
 
     chat = RunChat(Run(run), tuned_weights, **changes)
-    ids = chat.prompter.ids([{"role": "user", "content": prompt}], options.system)
+    ids = chat.prompter.ids(messages, options.system)
     *_, finished = chat.stream(
         [Prompt(ids, base=tuned_weights is None, strength=options.strength)], options.max_new_tokens, options.sampling
     )
@@ -35,6 +36,10 @@ def open_session(run: Path, changes: dict[str, Any]) -> "Session":
 def answer(
     run: Path, tuned_weights: Path | None, prompt: str, max_new_tokens: int, sampling: Sampling, changes: dict[str, Any]
 ) -> str:
-    return answer_prompt(
-        run, tuned_weights, prompt, ChatOptions(max_new_tokens=max_new_tokens, sampling=sampling), changes
+    return answer_once(
+        run,
+        tuned_weights,
+        [{"role": "user", "content": prompt}],
+        ChatOptions(max_new_tokens=max_new_tokens, sampling=sampling),
+        changes,
     )
