@@ -22,6 +22,7 @@ from trickletune.engine.hardware.devices import traits_of
 from trickletune.engine.places import own_folder
 
 _POLL_S = 0.05
+_DISMISS_S = 2
 _RECALL_S = 300  # a borrower may look only between passes, and a pass of a streamed model reads all of its weights
 
 
@@ -83,6 +84,16 @@ def loan_recalled() -> Iterator[None]:
 def recall_loan() -> None:
     """Have any borrower give way, and wait until it has freed its memory and closed the model's files."""
     with loan_recalled():
+        pass
+
+
+def dismiss_idle_borrower() -> None:
+    """Have a borrower give way if it is idle, for work that needs memory but no device. One that is at work stays."""
+    with (
+        suppress(Timeout),
+        _request(Priority.BACKGROUND).acquire(_DISMISS_S, _POLL_S),
+        _loan_lock().acquire(_DISMISS_S, _POLL_S),
+    ):
         pass
 
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import pytest
 from trickletune.engine.errors import UserError
-from trickletune.engine.hardware.loans import Priority, lent_gpu_bytes
+from trickletune.engine.hardware.loans import Priority, dismiss_idle_borrower, lent_gpu_bytes
 from trickletune.engine.hardware.ownership import any_device_in_use, borrowed_device, exclusive_device
 from trickletune.engine.hardware.target import find_target
 from trickletune.engine.units import GIB, MIB
@@ -61,6 +61,16 @@ def test_a_borrower_gives_way_to_more_important_work_and_when_idle_to_any(holder
             assert loan.is_wanted() == gives_way_at_work
             assert not taken.done()
         assert taken.result(PATIENCE_S)
+
+
+def test_an_export_asks_only_an_idle_borrower_and_goes_on_beside_one_at_work(monkeypatch):
+    with ThreadPoolExecutor() as threads, borrowed_device("cpu") as loan:
+        monkeypatch.setattr("trickletune.engine.hardware.loans._DISMISS_S", 0)
+        threads.submit(dismiss_idle_borrower).result(PATIENCE_S)
+        monkeypatch.setattr("trickletune.engine.hardware.loans._DISMISS_S", PATIENCE_S)
+        threads.submit(dismiss_idle_borrower)
+        wait_until(lambda: loan.is_wanted(idle=True), "the request")
+        assert not loan.is_wanted()
 
 
 def test_a_device_that_a_run_holds_is_not_lent(monkeypatch):

@@ -144,12 +144,12 @@ class TryTab:
         return self._act(act, values[self._shown])
 
     def _redraw(self, shown: _Shown, typed: str) -> Page:
-        """Draw the replies' progress. A question that has failed goes back into its box, if that is empty."""
+        """Draw the replies' progress. A question that has failed goes back into its box, before anything typed since."""
         chat = self._chats.get(shown.key)
         if chat and (work := chat.work):  # the buttons are as they were
             return {self._status: views.chat_verdict(chat, work), self._log: views.chat_parts(chat, work)}
-        question = chat.take_back_question() if chat and not typed else None
-        return self._draw(shown) | ({self._prompt: question} if question else {})
+        question = chat.take_back_question() if chat else None
+        return self._draw(shown) | ({self._prompt: f"{question}\n{typed}" if typed else question} if question else {})
 
     def _draw(self, shown: _Shown, draws_again: bool = False) -> Page:
         """Draw everything. With `draws_again`, the timer ticks even if a new question has failed already."""
