@@ -75,6 +75,8 @@ def test_a_run_moves_between_a_gpu_and_the_cpu(chat_model, questions, tmp_path, 
     with mock.patch.dict(os.environ, environment(profile)):
         trickletune(*train, tmp_path / "gpu")
         reply = trickletune(*chat, "--device", device).stdout
+        lines = "What is number 3?\n/new\n" * 2  # the second reply comes from the kept cache
+        assert trickletune(*chat[:2], *chat[4:], "--device", device, input=lines).stdout == reply * 2
     trickletune(*train, tmp_path / "cpu")
     on_gpu, on_cpu = ([step["loss"] for step in events(tmp_path / run, "step")] for run in ("gpu", "cpu"))
     assert on_gpu == pytest.approx(on_cpu, rel=1e-3)

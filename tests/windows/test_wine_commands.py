@@ -183,6 +183,8 @@ def test_chat_replies_as_on_linux(windows, on_windows, on_linux):
     reply = windows.trickletune("chat", on_windows("lora"), *asking).stdout
     assert reply.strip()
     assert reply == trickletune("chat", on_linux("lora"), *asking).stdout
+    lines = "What is number 99?\r\n/new\r\n" * 2
+    assert windows.trickletune("chat", on_windows("lora"), *asking[2:], typed=lines).stdout == reply * 2
 
 
 def tensors_in(folder):

@@ -144,7 +144,7 @@ class TryTab:
         return self._act(act, values[self._shown])
 
     def _redraw(self, shown: _Shown, typed: str) -> Page:
-        """Draw the replies' progress. A question that has failed goes back into its box, before anything typed since."""
+        """Draw the replies' progress. A question that has failed goes back into its box."""
         chat = self._chats.get(shown.key)
         if chat and (work := chat.work):  # the buttons are as they were
             return {self._status: views.chat_verdict(chat, work), self._log: views.chat_parts(chat, work)}
