@@ -28,7 +28,7 @@ class Choices:
 
     def next_fork(self, prefix: _Prefix) -> _Prefix:
         """Extend a prefix for as long as it leaves no choice: to a fork, or to a whole reply."""
-        while len(tokens := self.next_tokens.get(prefix, ())) == 1:
+        while len(tokens := self.next_tokens.get(prefix, [])) == 1:
             prefix = (*prefix, tokens[0])
         return prefix
 
