@@ -5,31 +5,29 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 from trickletune.engine.api.applying import apply_run
+from trickletune.engine.api.conversation import ChatKeywords, Conversation, reply_once
 from trickletune.engine.api.exporting import add_run_to_ollama, export_run, score_in_ollama
 from trickletune.engine.api.scoring import score_run, write_base_answers
 from trickletune.engine.errors import UserError
 from trickletune.engine.events import Event, Note, RunFailed
 from trickletune.engine.export.request import Exported, Request
-from trickletune.engine.generation.options import Sampling
 from trickletune.engine.hardware.target import Target
 from trickletune.engine.inference.applying.applied import Applied
-from trickletune.engine.inference.tasks import answer
 from trickletune.engine.places import damaged_places_warning, home
 from trickletune.engine.planning.estimate import exact_planner, preflight
 from trickletune.engine.planning.plan import Plan
 from trickletune.engine.projects.project import Project
 from trickletune.engine.runs.fingerprint import relocate_model
 from trickletune.engine.runs.folder import Run
-from trickletune.engine.runs.repair import check_before_use, check_starting_point, repair_finished_run
-from trickletune.engine.runs.result import result_of
+from trickletune.engine.runs.repair import check_starting_point, repair_finished_run
 from trickletune.engine.runs.resuming import rewind
 from trickletune.engine.runs.scorecard import Scorecard
 from trickletune.engine.runs.strength import AS_TRAINED
 from trickletune.engine.settings import Settings
-from trickletune.engine.tasks import Progress, no_progress, run_task
+from trickletune.engine.tasks import Progress, no_progress
 from trickletune.engine.workers.launch import follow, start_worker
 from trickletune.engine.workers.verdicts import estimate, require_disk
 
@@ -39,36 +37,16 @@ _log = logging.getLogger("trickletune")
 class TrainedRun(Run):
     """A run as `TrainingJob` returns it, which can also be asked and exported."""
 
-    def chat(
-        self,
-        prompt: str,
-        *,
-        base: bool = False,
-        step: int | None = None,
-        max_new_tokens: int = 256,
-        temperature: float | None = None,
-        top_p: float | None = None,
-        top_k: int | None = None,
-        repetition_penalty: float = 1.0,
-        seed: int | None = None,
-        device: str | None = None,
-        memory_gib: float | None = None,
-    ) -> str:
+    def chat(self, prompt: str, **options: Unpack[ChatKeywords]) -> str:
         """Return the tuned model's reply, which is greedy unless `temperature`, `top_p` or `top_k` is given.
 
         The model is opened in a process of its own, so its memory is returned with the reply.
         """
-        if not isinstance(max_new_tokens, int) or max_new_tokens < 1:
-            raise UserError("max_new_tokens must be a whole number of 1 or more.")
-        sampling = Sampling(
-            temperature=temperature, top_p=top_p, top_k=top_k, repetition_penalty=repetition_penalty, seed=seed
-        )
-        for repair in check_before_use(self, result=not base and step is None):
-            _log.warning(repair)
-        tuned_weights = None if base else result_of(self, step).tuned_weights
-        given = {"device": device, "memory_gib": memory_gib}
-        changes = {name: value for name, value in given.items() if value is not None}
-        return run_task(answer, self.folder, tuned_weights, prompt, max_new_tokens, sampling, changes)
+        return reply_once(self, prompt, options)
+
+    def conversation(self, **options: Unpack[ChatKeywords]) -> Conversation:
+        """Start a conversation whose model stays loaded between its turns. The options are those of `chat`."""
+        return Conversation(self, options)
 
     def score(
         self,

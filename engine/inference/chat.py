@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from trickletune.engine.data.examples import Message
-from trickletune.engine.data.store import TokenStore
 from trickletune.engine.errors import UserError
 from trickletune.engine.generation.options import GREEDY, Sampling
 from trickletune.engine.hardware.imports import importing_torch
@@ -25,13 +24,9 @@ from trickletune.engine.observer import Unobserved
 from trickletune.engine.planning.catalogue import load_shape
 from trickletune.engine.planning.planner import Planner
 from trickletune.engine.planning.shapes import ModelShape
-from trickletune.engine.runs.examples import examples_to_show
 from trickletune.engine.runs.fingerprint import model_folder, require_unchanged
 from trickletune.engine.runs.folder import Run
 from trickletune.engine.runs.result import Result
-
-_TEXT_PROMPT_TOKENS = 24
-_PLACEHOLDER = "Qq1"  # a question that is easy to find again in a rendered prompt
 
 
 class Prompt(NamedTuple):
@@ -64,7 +59,7 @@ class RunChat:
     def __init__(self, run: Run, tuned_weights: Path | None, **changes: Any) -> None:
         """`tuned_weights` is the folder of an adapter, a checkpoint or a model. `changes` override settings."""
         changes = {"dtype": run.settings_as_given.dtype} | changes  # chosen afresh, since it may be another computer
-        self._run, self._tuned_weights, self.settings = run, tuned_weights, replace(run.settings, **changes)
+        self._tuned_weights, self.settings = tuned_weights, replace(run.settings, **changes)
         if not run.data_folder.exists():
             raise UserError(f"{run.folder} has not trained yet. Let its training finish first.")
         self.folder = model_folder(run)
@@ -73,21 +68,6 @@ class RunChat:
         with importing_torch(target.device, target.budget(self.settings.memory_gib)):
             self.prompter = Prompter(run, self.folder)
         self._format = self.prompter.format
-
-    def prompts_to_show(self) -> list[tuple[list[int], str]]:
-        """Return a few held-out prompts or, if there are none, a few that were taught.
-
-        Each comes as its tokens, and as its question in the way that a person reads it.
-        """
-        store, encoder = TokenStore(self._run.data_folder), self._format.encoder
-        indices, _ = examples_to_show(self._run, store)
-        rendered = encoder.decode(self.prompter.ids([{"role": "user", "content": _PLACEHOLDER}]))
-        before, _, after = rendered.partition(_PLACEHOLDER)
-        prompts = []
-        for sample in store.read(indices):
-            ids = sample.ids[: _TEXT_PROMPT_TOKENS if sample.is_plain_text else int(sample.loss_mask.argmax())].tolist()
-            prompts.append((ids, encoder.decode(ids).removeprefix(before).removesuffix(after)))
-        return prompts
 
     def require_readable(self, prompts: Sequence[list[int]], shape: ModelShape) -> None:
         """Refuse prompts that leave no room for a reply, or that have a token which the model lacks."""
