@@ -3,14 +3,25 @@
 import builtins
 import logging
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from trickletune.engine.api.job import TrainedRun, TrainingJob, new_run, train_in_worker
+from trickletune.engine.data.adapting import Tools
+from trickletune.engine.data.examples import Message
 from trickletune.engine.planning.plan import Plan
 from trickletune.engine.projects import project as stored
 from trickletune.engine.projects.copying import copy_project
+from trickletune.engine.projects.corrections import (
+    Correction,
+    Reply,
+    corrections_of,
+    keep_example,
+    keep_preference,
+    remove_correction,
+)
 from trickletune.engine.projects.deleting import delete_project
 from trickletune.engine.projects.goals import FIRST_GOAL, goal_named
 from trickletune.engine.projects.labels import label_of
@@ -119,6 +130,27 @@ class Project:
     def compare(self, first: str | Run, second: str | Run) -> Comparison:
         """Set two runs side by side. Each is a run, or the name of one of this project's."""
         return compare_runs(*(self.run(run) if isinstance(run, str) else run for run in (first, second)))
+
+    @property
+    def corrections(self) -> builtins.list[Correction]:
+        """The replies that its next runs learn in place of the data's, starting with the oldest."""
+        return corrections_of(self._stored)
+
+    def correct(
+        self, prompt: str | Sequence[Message], reply: Reply, rejected: Reply | None = None, tools: Tools | None = None
+    ) -> None:
+        """Keep the right reply to a prompt or a conversation. With a `rejected` reply, this is a preference."""
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        if rejected is None:
+            keep_example(self._stored, messages, reply, tools)
+        else:
+            keep_preference(self._stored, messages, reply, rejected, tools)
+
+    def remove_correction(self, correction: Correction) -> None:
+        """Remove one of its `corrections`. If that has gone already, nothing changes."""
+        with stored.projects_locked():
+            if correction in (corrections := self.corrections):
+                remove_correction(self._stored, 1 + corrections.index(correction))
 
     def rename(self, name: str) -> None:
         rename_project(self._stored, name)

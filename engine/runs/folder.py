@@ -18,6 +18,7 @@ from pydantic import BaseModel, ConfigDict, StrictInt, ValidationError
 from trickletune.engine.errors import UserError, failed_file
 from trickletune.engine.events import Ending, RunFailed, RunFinished, Saved, Step
 from trickletune.engine.files import absolute, move_all_or_none, read_json_object, write_json
+from trickletune.engine.hardware.loans import recall_loan
 from trickletune.engine.paths import require_room_below
 from trickletune.engine.places import homes
 from trickletune.engine.planning.adapters import WEIGHTS_FILE
@@ -308,11 +309,18 @@ class Run:
         """Return whether a worker is at work. An ended run's lock is left alone, as its drive may be read-only."""
         return not self.event_log.of(Ending) and self.has_worker()
 
+    def close_loaded_weights(self) -> None:
+        """End any loaded chat if the run has base weights, whose files Windows would not move while they are mapped."""
+        with suppress(UserError):  # the move then says which file is in use
+            if self.settings.training_method.trains_base_weights:
+                recall_loan()
+
     def delete(self) -> None:
         """Delete the run's folder, unless it is being trained or another run needs its files."""
         locks = [self.folder / name for name in (_RESERVATION_LOCK, _WORKER_LOCK)]
         with self._holding(_RESERVATION_LOCK, timeout=0), self.exclusively(timeout=1):
             self.require_no_dependants("Deleting")
+            self.close_loaded_weights()
             doomed = Path(tempfile.mkdtemp(".draft", ".trickletune-", self.folder))
             try:  # Windows refuses to move a file that is in use, as it would refuse to delete it
                 move_all_or_none(sorted(set(self.folder.iterdir()) - {*locks, doomed, self.events_file}), doomed)

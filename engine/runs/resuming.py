@@ -35,6 +35,7 @@ def rewind(run: Run, **changes: Any) -> list[str]:
             raise UserError(f"{run.folder} has already finished. To train more, start a new run from its result.")
         require_model(run)
         _require_checkpoints(run)
+        run.close_loaded_weights()
         state = run.checkpoints.newest_intact()
         must_not_train = _must_not_train(run, state)
         damaged = run.checkpoints.set_aside_after(state)

@@ -102,8 +102,8 @@ def test_a_second_project_is_set_up_while_the_first_trains_and_trained_after_a_r
         expect_step_in_view(page, "#status", "Finished", "Next: try it")
         expect(page.locator("#runs tbody tr")).to_have_text([re.compile("Run 1 shownfinishedcolours.jsonlother-model")])
         click(page, "Next: try it")
-        expect_step_in_view(page, "#try-status", "Before and after", "Next: export it")
-        expect(page.locator("#held-out .asked").first).to_contain_text("Colour")
+        expect_step_in_view(page, "#try-status", "Chat with your tuned model", "Next: export it")
+        expect(page.locator("#chat button").first).to_contain_text("Colour")
         click(page, "Next: export it")
         expect_step_in_view(page, "#export-status", "Run 1", "Export")
 
