@@ -105,7 +105,7 @@ def download_answers(page, path, timeout=None):
 def test_a_run_is_scored_corrected_and_put_to_work(chat_model, tmp_path):
     data = write_csv(tmp_path / "notes.csv", [("text", "label"), *notes(120)])
     test = write_csv(tmp_path / "more.csv", [("text", "label"), *notes(9, seed=1), (f"{MARKUP} zzzz", MARKUP)])
-    unnamed = write_csv(tmp_path / "new.csv", [("north", "south", "west"), *((1, text, 2) for text, _ in notes(6, 2))])
+    unnamed = write_csv(tmp_path / "new.csv", [("north", "south", "west"), *(("It is up there.", text, "It is over there.") for text, _ in notes(6, 2))])
     with (
         running_app() as (address, _),
         open_page(address + project_page("train", chat_model, data, **LEARNING)) as page,
