@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from trickletune.engine.data.examples import Message
-from trickletune.engine.generation.options import Sampling
 from trickletune.engine.inference.turns import ChatOptions
 from trickletune.engine.runs.folder import Run
 
@@ -31,15 +30,3 @@ def open_session(run: Path, changes: dict[str, Any]) -> "Session":
     from trickletune.engine.inference.session import Session
 
     return Session(Run(run), **changes)
-
-
-def answer(
-    run: Path, tuned_weights: Path | None, prompt: str, max_new_tokens: int, sampling: Sampling, changes: dict[str, Any]
-) -> str:
-    return answer_once(
-        run,
-        tuned_weights,
-        [{"role": "user", "content": prompt}],
-        ChatOptions(max_new_tokens=max_new_tokens, sampling=sampling),
-        changes,
-    )
