@@ -39,7 +39,7 @@ def sorting(base, tuned, examples=120, **options):
 
 def test_the_sentence_has_both_counts_and_an_interval():
     assert sorting(12, 91, examples=100).sentence == (
-        "It worked: it now sorts 91 of 100 unseen examples correctly, up from 12 (expect 84% to 95% on others)."
+        "It worked: it now sorts 91 of 100 unseen examples correctly, up from 12 (expect 84% to 95% on others like them)."
     )
 
 
@@ -60,6 +60,18 @@ def test_the_sentence_has_both_counts_and_an_interval():
 def test_only_a_large_and_clear_gain_is_green(base, tuned, examples, outcome, remedy):
     found = sorting(base, tuned, examples)
     assert (found.outcome, found.remedy) == (outcome, remedy)
+
+
+def test_near_twins_widen_the_interval():
+    assert "(expect 21% to 100% " in sorting(12, 120, case={"family": 7}).sentence
+
+
+def test_documents_are_judged_by_their_held_out_loss_or_not_at_all():
+    def outcome(**options):
+        return verdict(Task("text"), SEA, FLAT, SEA, case={"is_document": True}, **options).outcome
+
+    assert [outcome(losses=(3, after)) for after in (2.5, 2.95, 3.1)] == ["worked", "partly", "worse"]
+    assert outcome(test="taught") == "unclear"
 
 
 def test_guessing_never_works_even_against_a_base_model_that_gets_nothing():

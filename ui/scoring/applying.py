@@ -25,6 +25,7 @@ from trickletune.ui.transfers import OnDemandDownload, new_zip_path, uploaded_fi
 from trickletune.ui.visit import Visit
 
 _HELP = "It answers each row of a CSV, Excel or JSON Lines file, and gives you the file back with the answers added."
+_ANOTHER_COLUMN = "If it read the wrong column, choose the right one, and answer the file again."
 _LABELS_NAMED = 12
 
 
@@ -43,11 +44,12 @@ class ApplyPanel:
             self._refusal = gr.HTML(elem_id="apply-refusal")
             self._column = gr.Dropdown([], label="The column of questions", filterable=False, visible=False)
             self._file = gr.File(show_label=False, height=130, elem_id="apply-file")
-            self._step = checkpoint.add_list(visible="hidden")
+            self._step = checkpoint.add_list(container=False)
         self._timer = gr.Timer(1, active=False)
 
     def connect(self, tab: gr.Tab) -> None:
         visit = self._frame.visit
+        self._checkpoint.connect(self._step)
         drawn = [
             self._section,
             self._status,
@@ -82,7 +84,9 @@ class ApplyPanel:
             return apply_run(run, data, _new_output(data), in_background=True, on_working=show, **choices)
 
         if not ((job := self._job(visit)) and job.is_busy):
-            self._jobs[run.folder] = Job(work)
+            self._jobs[run.folder] = Job(
+                work, f"It is working through {data.name}. You can close this page, but not the app."
+            )
         return ""
 
     def _stop(self, visit: Visit) -> None:
@@ -104,9 +108,9 @@ class ApplyPanel:
         if is_busy:  # as after a reload
             page[self._section] = gr.update(visible=True, open=True)
         if job and isinstance(job.error, ChooseColumn):
-            page[self._column] = gr.Dropdown(job.error.columns, visible=True)
+            page[self._column] = gr.Dropdown(job.error.columns, visible=True, info="")
         elif applied:
-            page[self._column] = gr.Dropdown(applied.columns, visible=len(applied.columns) > 1)
+            page[self._column] = gr.Dropdown(applied.columns, visible=len(applied.columns) > 1, info=_ANOTHER_COLUMN)
         return page
 
     def _fetch(self, visit: Visit) -> Iterator[tuple[str, str]]:

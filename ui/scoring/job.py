@@ -17,7 +17,9 @@ Outcome = TypeVar("Outcome")
 class Job(Generic[Outcome]):
     """One piece of work, which starts at once."""
 
-    def __init__(self, work: Callable[[OnWorking], Outcome]) -> None:
+    def __init__(self, work: Callable[[OnWorking], Outcome], purpose: str) -> None:
+        """`purpose` is a line that says, below the progress, what the work is for."""
+        self._purpose = purpose
         self.outcome: Outcome | None = None
         self.error: Exception | None = None
         """What ended it early, if anything did."""
@@ -44,7 +46,7 @@ class Job(Generic[Outcome]):
         left = f" About {duration_text(working.seconds_left)} left." if working.seconds_left else ""
         share = f" {working.share:.0%}." if working.share else ""
         bar = markup.progress_bar(working.share, 1 if working.share else 0)
-        return markup.verdict("info", f"{working.doing}...{share}{left}") + bar
+        return markup.verdict("info", f"{working.doing}...{share}{left}", [self._purpose]) + bar
 
     def _show(self, working: Working) -> None:
         if self._is_cancelled.is_set():

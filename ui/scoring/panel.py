@@ -44,9 +44,9 @@ class ScorecardPanel:
         self._corrector = Corrector(self._frame)
         self._scroll_to = gr.Textbox(visible=False)
         with gr.Accordion("Score it on a test file, or in another way", open=False, visible=False) as self._other:
+            gr.HTML(markup.hint("A test file is laid out like your data. Without one, the held-out examples are used."))
             with gr.Row(equal_height=True):
-                label = "A test file, laid out like your data. Without one, the held-out examples are used."
-                self._file = gr.File(label=label, height=150, elem_id="test-file", scale=2)
+                self._file = gr.File(label="Test file", height=150, elem_id="test-file", scale=2)
                 with gr.Column():
                     tasks = [("As before", _AS_BEFORE), *((name, kind) for kind, name in TASK_NAMES.items())]
                     self._task = gr.Dropdown(tasks, value=_AS_BEFORE, label="What the replies are", filterable=False)

@@ -62,7 +62,7 @@ class Scorings:
         def work(show: OnWorking) -> Scorecard:
             return score_run(view.run, step=step, data=data, task=task, in_background=True, on_working=show)
 
-        self._start(view, work)
+        self._start(view, work, "The run is being scored, to see whether it worked.")
 
     def mix_in_base_answers(self, view: RunView, project: Project) -> None:
         """Have the base model answer general questions, and add those answers to the project's data."""
@@ -81,17 +81,17 @@ class Scorings:
                 f"{count} of the base model's own answers have joined your data. Click Plan a new run to train again."
             )
 
-        self._start(view, work)
+        self._start(view, work, "Its answers will join your data, so that the next run forgets less.")
 
     def cancel(self, run: Run) -> None:
         if latest := self._latest.get(run.folder):
             latest.job.cancel()
 
-    def _start(self, view: RunView, work: Callable[[OnWorking], Scorecard | str]) -> None:
+    def _start(self, view: RunView, work: Callable[[OnWorking], Scorecard | str], purpose: str) -> None:
         with self._lock:
             if not ((job := self.job_of(view)) and job.is_busy):
                 self.cancel(view.run)
-                self._latest[view.run.folder] = _Latest(view.version, Job(work))
+                self._latest[view.run.folder] = _Latest(view.version, Job(work, purpose))
 
 
 def can_be_scored(view: RunView) -> bool:

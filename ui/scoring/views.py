@@ -10,7 +10,7 @@ from trickletune.engine.inference.scoring.wording import (
 )
 from trickletune.engine.runs.scorecard import Outcome, Scorecard, ScoredExample
 from trickletune.ui import markup
-from trickletune.ui.charts import ORANGE, TEAL, Figure, figure, short_label
+from trickletune.ui.charts import Figure, figure, short_label
 
 TONES: dict[Outcome, markup.Tone] = {
     "worked": "good",
@@ -60,7 +60,7 @@ def _listing(card: Scorecard, title: str, indices: list[int]) -> str:
             row_key(card, index),
             _shortened(row.question),
             [_shortened(row.expected), _shortened(row.base), _tuned_text(row)],
-            {"correct": "Correct"} if row.messages else {},
+            {"correct": "Correct it"} if row.messages else {},
         )
         for index in indices
         for row in [card.rows[index]]
@@ -91,7 +91,7 @@ def confusion_figure(card: Scorecard) -> Figure | None:
         text=[[str(counts[i][j] or "") for j in shown] for i in shown],
         texttemplate="%{text}",
         textfont={"color": "#111827", "size": 13},
-        colorscale=[[0, ORANGE], [0.499, "#fed7aa"], [0.5, "#e5e7eb"], [0.501, "#ccfbf1"], [1, TEAL]],
+        colorscale=[[0, "#fb923c"], [0.499, "#fed7aa"], [0.5, "#e5e7eb"], [0.501, "#ccfbf1"], [1, "#2dd4bf"]],
         zmin=-1,
         zmax=1,
         showscale=False,

@@ -53,7 +53,9 @@ def own_test(run: Run, prompter: Prompter, task: Task) -> Test:
     chosen, most = (held_out, MOST_CASES) if len(held_out) else (learned, _MOST_TAUGHT)
     drawn = np.sort(chosen[family_ranks(store.groups[chosen], seed=0).argsort(kind="stable")[:most]])
     maker = _CaseMaker(prompter, task)
-    cases = [case for sample in store.read(drawn) for case in maker(sample)]
+    cases = [
+        replace(case, family=int(store.families[sample.key])) for sample in store.read(drawn) for case in maker(sample)
+    ]
     if not cases:
         raise UserError("None of the run's examples has a whole reply to compare with. Score it on a test file.")
     notes = [f"Of {len(chosen):,} examples, {most:,} were drawn at random."] * (len(chosen) > most)

@@ -9,7 +9,7 @@ _CHANCE = 0.05
 _STUDENTS_T = (12.706, 4.303, 3.182, 2.776)  # the 97.5% quantile, for 1 to 4 degrees of freedom
 
 
-def share_interval(right: int, examples: int) -> tuple[float, float]:
+def share_interval(right: float, examples: int) -> tuple[float, float]:
     """Return Wilson's 95% interval of a share (Wilson 1927). Unlike the usual one, it holds for few examples."""
     centre = (right + _Z**2 / 2) / (examples + _Z**2)
     margin = _Z * math.sqrt(right * (examples - right) / examples + _Z**2 / 4) / (examples + _Z**2)

@@ -41,6 +41,8 @@ class Case:
     is_document: bool = False
     """Whether the model is to continue a text, which has no end at which it should stop."""
     was_learned: bool = False
+    family: int | None = None
+    """Its family of near-twins, where that is known. Twins are right or wrong together, and so are less evidence."""
 
 
 @dataclass(frozen=True)

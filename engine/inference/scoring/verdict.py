@@ -13,7 +13,7 @@ from trickletune.engine.runs.scorecard import FIELD, Outcome, Remedy, Retention,
 
 _GOOD_ACCURACY = 0.7
 _GOOD_RECALL = 0.8  # of what it was taught, where nothing was held out
-_NEARLY_ALL = 0.95
+_READY_FOR_USE, _NEARLY_ALL = 0.9, 0.95
 _LEAST_ERRORS_REMOVED = 0.25
 _NOTICEABLE_GAIN = 0.15  # in accuracy; a gain of this size that may still be chance calls for more examples
 _LEAST_CHRF_GAIN = 3
@@ -75,7 +75,10 @@ class Evidence:
     def interval(self) -> tuple[float, float] | None:
         """The 95% interval of the tuned model's accuracy or, for free text, of its gain in chrF."""
         if self.task.kind != "text":
-            return share_interval(sum(self.tuned.are_right), len(self.cases))
+            families = len(
+                {number if case.family is None else (case.family,) for number, case in enumerate(self.cases)}
+            )
+            return share_interval(fmean(self.tuned.are_right) * families, families)
         gain = gain_interval(self.base.credits, self.tuned.credits)
         return gain and (100 * gain[0], 100 * gain[1])
 
@@ -86,6 +89,10 @@ class Evidence:
         return [case.expected == commonest for case in self.cases]
 
     @property
+    def are_documents(self) -> bool:
+        return all(case.is_document for case in self.cases)
+
+    @property
     def is_mostly_learned(self) -> bool:
         return self.test == "taught" or 2 * sum(case.was_learned for case in self.cases) > len(self.cases)
 
@@ -94,9 +101,11 @@ def judge(evidence: Evidence) -> Verdict:
     """Return the verdict. A flaw such as forgetting keeps a gain from being green."""
     if evidence.task.kind != "text":
         outcome, finding = _judge_accuracy(evidence)
+    elif evidence.test == "taught" and evidence.are_documents:
+        outcome, finding = "unclear", "no passage was kept aside, so there is nothing unseen to test it on"
     elif evidence.test == "taught":
         outcome, finding = _judge_recital(evidence)
-    elif all(case.is_document for case in evidence.cases) and evidence.test == "held out" and evidence.training.losses:
+    elif evidence.are_documents and evidence.test == "held out" and evidence.training.losses:
         outcome, finding = _judge_documents(evidence.training)
     else:
         outcome, finding = _judge_text(evidence)
@@ -116,7 +125,7 @@ def _judge_accuracy(evidence: Evidence) -> tuple[Outcome, str]:
     assert evidence.interval
     low, high = (f"{share:.0%}" for share in evidence.interval)
     deed = _DEEDS[evidence.task.kind].format(f"{sum(tuned):,} of {len(tuned):,} {_EXAMPLES[evidence.test]}")
-    likely = "" if evidence.is_mostly_learned else f" (expect {low} to {high} on others)"
+    likely = "" if evidence.is_mostly_learned else f" (expect {low} to {high} on others like them)"
     finding = f"it {deed}, {_change(sum(base), sum(tuned))}{likely}"
     rivals = [base, guess] if sum(guess) > 1 and not all(guess) else [base]
     accuracy, rival = fmean(tuned), max(map(fmean, rivals))
@@ -203,7 +212,7 @@ def _recites(evidence: Evidence) -> bool:
 
 def _next_step(evidence: Evidence, outcome: Outcome) -> tuple[Remedy, str]:
     training, metrics = evidence.training, evidence.tuned.metrics
-    is_done = outcome == "worked" and metrics.get("accuracy", 1) >= _NEARLY_ALL
+    is_done = outcome == "worked" and metrics.get("accuracy", 1) >= _READY_FOR_USE
     if outcome != "worked" and training.better_step and evidence.test != "taught":
         return "earlier checkpoint", (
             f"Take the earlier checkpoint, of update {training.better_step:,}, whose held-out loss is lower."
@@ -216,6 +225,8 @@ def _next_step(evidence: Evidence, outcome: Outcome) -> tuple[Remedy, str]:
         return "check data", "Train it again with replay on, which mixes in the earlier run's examples."
     if evidence.general.has_forgotten and evidence.task.kind == "text":
         return "mix in", "Train again with some of the base model's own answers mixed in, so that it keeps them."
+    if evidence.test == "taught" and evidence.are_documents:
+        return "test more", "Read below how it carries your text on, or score it on a document that it never saw."
     if evidence.test == "taught" and outcome != "worked":
         return "train longer", "If it should give them word for word, train longer: click Train more."
     if evidence.is_mostly_learned:
