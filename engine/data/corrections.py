@@ -6,7 +6,7 @@ left out.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from trickletune.engine.data.context import UsualContext
@@ -36,44 +36,82 @@ def prompt_of(messages: Sequence[Message]) -> Prompt:
     return (messages[0]["content"] if messages[0]["role"] == "system" else None), questions
 
 
+class _Matcher:
+    """Finds the replies to some prompts. A prompt with no system prompt fits a conversation with any."""
+
+    def __init__(self, prompts: Iterable[Prompt]) -> None:
+        self._prompts = set(prompts)
+        self._most_questions = max((len(questions) for _, questions in self._prompts), default=0)
+
+    def replies_in(self, messages: list[Message]) -> Iterator[tuple[int, Prompt]]:
+        """Yield the place of each learned reply that answers one of the prompts, with that prompt."""
+        for place in _learned_replies(messages):
+            system, questions = prompt_of(messages[:place])
+            if len(questions) > self._most_questions:
+                return
+            yield from ((place, prompt) for prompt in self._prompts & {(system, questions), (None, questions)})
+
+
 class Corrections:
     """The corrections among some sources. If there are any, making this reads all the data once."""
 
     def __init__(self, sources: Sequence[Source], system_prompt: str | None) -> None:
-        self._prompts: set[Prompt] = set()
-        self._questions_by_reply: defaultdict[Words, list[Words]] = defaultdict(list)
-        for _, row in Report().read([source for source in sources if source.corrections], None):
-            if messages := _messages(row):
-                self._prompts.add(prompt_of(messages))
-                self._questions_by_reply[plain_words(messages[-1]["content"])].append(_question_words(messages))
-        self._most_questions = max((len(questions) for _, questions in self._prompts), default=0)
+        rows = (row for _, row in Report().read([source for source in sources if source.corrections], None))
+        self._written = corrections = {row.id: messages for row in rows if (messages := _messages(row))}
+        """Each correction's messages by its id, without any system prompt that the run's settings add."""
         self._usual: Example = {}
         """The `system` prompt and the `tools` that most of the other conversations have."""
+        self._standing_alone: set[Prompt] = set()
+        """The last questions of corrections that need no earlier messages, though they were asked after some."""
         self.open_prompts: set[Prompt] = set()
         """The corrected prompts that the data answers in many ways, such as "Write a poem". None of those is wrong."""
-        if self._prompts:
-            self._survey([source for source in sources if not source.corrections], system_prompt)
+        if corrections:
+            self._survey([source for source in sources if not source.corrections], system_prompt, corrections.values())
+        self._latest: dict[Prompt, str] = {}
+        """Each corrected prompt, with the id of its latest correction."""
+        self._questions_by_reply: defaultdict[Words, list[Words]] = defaultdict(list)
+        for row_id, messages in corrections.items():
+            needed = self._needed(messages)
+            self._latest[prompt_of(needed)] = row_id
+            self._questions_by_reply[plain_words(needed[-1]["content"])].append(_question_words(needed))
+        self._matcher = _Matcher(self._latest)
 
-    def _survey(self, others: Sequence[Source], system_prompt: str | None) -> None:
-        context, report = UsualContext(), Report()
+    def _survey(self, others: list[Source], system_prompt: str | None, corrections: Collection[list[Message]]) -> None:
+        """Find what the other data has to say about the corrections' prompts.
+
+        A question needs no earlier messages if the data asks it by itself, or if the data sorts single texts by label.
+        """
+        last_questions = {prompt_of(_last_exchange(messages)) for messages in corrections}
+        matcher, context, report = _Matcher({*last_questions, *map(prompt_of, corrections)}), UsualContext(), Report()
         answers: defaultdict[Prompt, set[Words]] = defaultdict(set)
-        for _, row in report.read(others, system_prompt):
-            if row.example and (messages := _messages(row)):
+        has_chats = False
+        for _, row in report.read_all(others, system_prompt):
+            if not (row.example and (messages := _messages(row))) or row.outcome == "left out":
+                continue
+            has_chats |= _last_exchange(messages) != messages
+            if row.outcome == "learned":
                 context.add(row.example, "", row.number)
-                for place, prompt in self._corrected_replies(messages):
-                    answers[prompt].add(plain_words(messages[place]["content"]))
+            for place, prompt in matcher.replies_in(messages):
+                answers[prompt].add(plain_words(messages[place]["content"]))
         self._usual = context.settle(report) or {}
         self.open_prompts = {prompt for prompt, given in answers.items() if len(given) > MOST_ANSWERS_CORRECTED}
+        is_sorting = bool(report.labels) and not has_chats
+        self._standing_alone = last_questions if is_sorting else last_questions & answers.keys() - self.open_prompts
+
+    def _needed(self, correction: list[Message]) -> list[Message]:
+        """Return a correction's messages, without the earlier ones if its question stands alone."""
+        last = _last_exchange(correction)
+        return last if prompt_of(last) in self._standing_alone else correction
 
     def amend(self, row: Row, source: Source) -> Row:
         """Return a row as a run takes it, now that there are these corrections."""
         messages = _messages(row)
-        if not (self._prompts and row.example and messages) or row.outcome == "left out":
+        if not (self._latest and row.example and messages) or row.outcome == "left out":
             return row
-        if source.corrections:  # chat adds the usual system prompt and tools, so a correction is learned after those
-            tools = {"tools": self._usual["tools"]} if self._usual.get("tools") else {}
-            return replace(row, example=tools | with_system_prompt(row.example, self._usual.get("system")))
-        corrected = {place for place, prompt in self._corrected_replies(messages) if prompt not in self.open_prompts}
+        if source.corrections:
+            return self._amend_correction(row, row.example)
+        matches = self._matcher.replies_in(messages)
+        corrected = {place for place, prompt in matches if prompt not in self.open_prompts}
         if row.outcome == "tested":
             is_given_away = bool(corrected) or self._is_twin_of_a_correction(messages)
             return replace(row, outcome="left out", problem=NO_LONGER_TESTED) if is_given_away else row
@@ -84,14 +122,16 @@ class Corrections:
         turns = [turn | {"weight": 0} if place in corrected else turn for place, turn in enumerate(messages)]
         return replace(row, example=row.example | {"messages": turns}, problem=PARTLY_REPLACED)
 
-    def _corrected_replies(self, messages: list[Message]) -> Iterator[tuple[int, Prompt]]:
-        """Yield the place of each reply whose prompt is a correction's. A correction with no system prompt fits any."""
-        for place in _learned_replies(messages):
-            system, questions = prompt_of(messages[:place])
-            if len(questions) > self._most_questions:
-                return
-            if found := self._prompts & {(system, questions), (None, questions)}:
-                yield from ((place, prompt) for prompt in found)
+    def _amend_correction(self, row: Row, example: Example) -> Row:
+        """Give a correction the usual system prompt and tools, as chat does, unless a later one has replaced it."""
+        written = self._written[row.id]
+        needed = self._needed(written)
+        if self._latest[prompt_of(needed)] != row.id:
+            return replace(row, outcome="left out", problem=REPLACED)
+        if needed != written:
+            example = example | {"messages": _last_exchange(example["messages"])}
+        tools = {"tools": self._usual["tools"]} if self._usual.get("tools") else {}
+        return replace(row, example=tools | with_system_prompt(example, self._usual.get("system")))
 
     def _is_twin_of_a_correction(self, messages: list[Message]) -> bool:
         """Return whether a correction gives the same reply to nearly the same words, with the same numbers."""
@@ -103,6 +143,13 @@ class Corrections:
 def _messages(row: Row) -> list[Message]:
     messages: list[Message] = (row.example or {}).get("messages", [])
     return messages
+
+
+def _last_exchange(messages: list[Message]) -> list[Message]:
+    """Return a conversation's system prompt, and its messages from the user's last one on."""
+    system = messages[:1] if messages[0]["role"] == "system" else []
+    last_question = max((n for n, turn in enumerate(messages) if turn["role"] == "user"), default=len(system))
+    return system + messages[last_question:]
 
 
 def _learned_replies(messages: list[Message]) -> list[int]:

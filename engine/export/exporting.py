@@ -20,12 +20,14 @@ from trickletune.engine.export.request import (
 )
 from trickletune.engine.export.tasks import write_export
 from trickletune.engine.files import files_in
+from trickletune.engine.hardware.loans import dismiss_idle_borrower
 from trickletune.engine.runs.folder import Run
 from trickletune.engine.tasks import TaskKilled, watch_task
 
 
 def export(request: Request, on_status: OnStatus = lambda status: None) -> Exported:
     """Write the export in a process of its own, and return what reading it back found."""
+    dismiss_idle_borrower()  # an idle chat's memory is of more use to the export, and to Ollama afterwards
     run = Run(request.run)
     with run.checkpoints.holding() as hold_only:  # the run may still be training
         origin = Origin.choose(run, request.step, request.strength)

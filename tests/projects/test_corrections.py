@@ -25,6 +25,7 @@ from tests.support.commands import events, started, trickletune, write_jsonl
 from tests.support.data import exchange
 from tests.support.projects import ended_run, project_with
 from tests.support.slow_tier import CHAT, ENGINE, EXPORT
+from trickletune import Project
 
 pytestmark = pytest.mark.usefixtures("no_bf16_probe")
 slow = pytest.mark.slow(inputs=ENGINE, ignores=CHAT + EXPORT)
@@ -159,6 +160,20 @@ def test_a_correction_is_learned_after_the_datas_usual_system_prompt_and_tools(t
     assert new.example == {"messages": asking("Port 1?", "Rough.", system="Be brief."), "tools": TOOLS}
 
 
+def test_a_question_that_stands_alone_is_corrected_whatever_came_before_it_in_the_chat(tmp_path):
+    project = project_with("Pets", write_jsonl(tmp_path / "pets.jsonl", [exchange("Who is Bo?", "A cat.")]))
+    keep_example(project, asking("Hi", "Ho", "Who is Bo?"), "A bat.")
+    keep_example(project, asking("Who is Mo?", "A dog.", "Who is Bo?"), "A rat.")
+    keep_example(project, asking("Who is Mo?", "A dog.", "Why?"), "It barks.")
+    old, first, second, follow_up = as_a_run_reads(project)
+    assert (old.problem, first.problem, second.example) == (REPLACED, REPLACED, exchange("Who is Bo?", "A rat."))
+    assert len(follow_up.example["messages"]) == 4
+
+    sorter = project_with("Numbers", numbered(tmp_path / "numbers.jsonl", 20), system_prompt="Sort it.")
+    keep_example(sorter, asking("Three", "odd", "A dozen"), "even")
+    assert as_a_run_reads(sorter)[-1].example == {"messages": asking("A dozen", "even", system="Sort it.")}
+
+
 @pytest.mark.parametrize(
     ("own", "corrections", "length", "repeats"),
     [
@@ -225,3 +240,14 @@ def test_the_commands_teach_a_correction_and_an_earlier_run_still_restores_and_r
 
     trickletune("train", "--project", "Sea", "--steps", 150)
     assert trickletune("chat", project.runs[0].folder, "--prompt", "Who goes there?").stdout.strip() == "x"
+
+
+def test_python_keeps_lists_and_removes_corrections():
+    project = Project.create("Boats")
+    project.correct("Who?", "Bo.")
+    project.correct(asking("Hi", "Ho", "Why?"), "So.", rejected="No.")
+    first, second = project.corrections
+    assert (second.messages, second.rejected["content"]) == (asking("Hi", "Ho", "Why?"), "No.")
+    for _ in range(2):
+        project.remove_correction(first)
+    assert project.corrections == [second]

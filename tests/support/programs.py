@@ -13,6 +13,8 @@ from tests.support.commands import ROOT
 from tests.support.ports import free_port
 from tests.support.waiting import wait_until
 
+CHATML = "{{ range .Messages }}<|im_start|>{{ .Role }}\n{{ .Content }}<|im_end|>\n{{ end }}<|im_start|>assistant\n"
+
 
 def program(package, name):
     found = shutil.which(name, path=ROOT / ".tools" / package / "bin") or shutil.which(name)
@@ -75,6 +77,14 @@ def create_from_modelfile(folder, name):
     command = [program("ollama", "ollama"), "create", name, "-f", "Modelfile"]
     result = subprocess.run(command, cwd=folder, capture_output=True, encoding="utf-8", check=False)
     assert result.returncode == 0, result.stderr
+
+
+def create_chat_model(folder, name, **parameters):
+    """Add a folder's `base.gguf` to Ollama. It and its tunes take one thread, since threads that share a core crawl."""
+    given = {"stop": "<|im_end|>", "num_thread": 1} | parameters
+    lines = ["FROM ./base.gguf", f'TEMPLATE """{CHATML}"""', *(f"PARAMETER {key} {given[key]}" for key in given)]
+    (folder / "Modelfile").write_text("\n".join(lines))
+    create_from_modelfile(folder, name)
 
 
 def rendered_by_ollama(post, name, messages, **request):
