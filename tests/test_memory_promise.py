@@ -121,6 +121,16 @@ def test_examples_of_many_lengths_do_not_pile_up_kernels(run, tmp_path):
     assert peak_gib("train", *flags, "--memory-gib", budget, "--out", run) <= budget
 
 
+@pytest.mark.slow(inputs=INPUTS, ignores=EXPORT)
+def test_scoring_and_labelling_keep_a_tight_budget(run, tmp_path):
+    budget, tickets = 0.65, ASSETS / "samples" / "tickets.csv"
+    trickletune("train", *on_the_cpu(model=SMOLLM, data=tickets, steps=1, holdout=0.02), "--out", run)
+    some = tmp_path / "some.csv"
+    some.write_text("".join(tickets.read_text().splitlines(keepends=True)[:140]))
+    for command in (["score", run], ["apply", run, "--data", some, "--out", tmp_path / "labelled.xlsx"]):
+        assert 0.4 < peak_gib(*command, "--memory-gib", budget) <= budget
+
+
 @pytest.mark.slow(inputs=(*ENGINE, "benchmarks"), ignores=READERS + RUN_FOLDER + EXPORT)
 @pytest.mark.parametrize("budget", [0.65, 1.05])
 def test_more_replies_than_the_budget_has_rows_for(tmp_path, budget):

@@ -150,6 +150,16 @@ def test_a_run_gives_the_same_replies(release, name):
         assert trickletune(*asking, "--base").stdout == replies["base"] + "\n"
 
 
+@pytest.mark.slow(inputs=STORED_RUNS)
+@pytest.mark.parametrize("name", ["lora-finished", "elevator-finished"])
+def test_a_run_is_scored_on_its_own_held_out_examples(release, name):
+    card = json.loads(trickletune("score", release / "runs" / name, "--json").stdout)
+    rows = [json.loads(line) for line in (STORED / "questions.jsonl").read_text().splitlines()]
+    assert card["test"] == "held out"
+    assert 0 < card["examples"] < len(rows)
+    assert all({"question": row["question"], "answer": row["expected"]} in rows for row in card["rows"])
+
+
 def assert_holds_the_tuning(exported_blocks, name, tolerance):
     """Compare each block's `down_proj` with the release's export, relative to the change that training made."""
     base = load_file(STORED / base_model(name) / "model.safetensors")

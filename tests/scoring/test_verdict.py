@@ -39,7 +39,8 @@ def sorting(base, tuned, examples=120, **options):
 
 def test_the_sentence_has_both_counts_and_an_interval():
     assert sorting(12, 91, examples=100).sentence == (
-        "It worked: it now sorts 91 of 100 unseen examples correctly, up from 12 (expect 84% to 95% on others like them)."
+        "It worked: it now sorts 91 of 100 unseen examples correctly, up from 12 "
+        "(expect 84% to 95% on others like them)."
     )
 
 

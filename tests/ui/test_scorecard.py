@@ -105,7 +105,10 @@ def download_answers(page, path, timeout=None):
 def test_a_run_is_scored_corrected_and_put_to_work(chat_model, tmp_path):
     data = write_csv(tmp_path / "notes.csv", [("text", "label"), *notes(120)])
     test = write_csv(tmp_path / "more.csv", [("text", "label"), *notes(9, seed=1), (f"{MARKUP} zzzz", MARKUP)])
-    unnamed = write_csv(tmp_path / "new.csv", [("north", "south", "west"), *(("It is up there.", text, "It is over there.") for text, _ in notes(6, 2))])
+    unnamed = write_csv(
+        tmp_path / "new.csv",
+        [("north", "south", "west"), *(("It is up there.", text, "It is over there.") for text, _ in notes(6, 2))],
+    )
     with (
         running_app() as (address, _),
         open_page(address + project_page("train", chat_model, data, **LEARNING)) as page,
@@ -197,3 +200,10 @@ def test_smollm2_learns_to_sort_tickets_unless_their_labels_are_shuffled(tmp_pat
         right = sum(row["answer"] == row["label"] for row in labelled)
         assert (right, len(labelled)) == (int(said[1]), int(said[2]))
         assert right > len(labelled) / 2
+
+        open_tab(page, "Train")
+        expect(page.locator("#score-offers")).to_contain_text("general questions, down from")
+        click(page, "Mix in the base model's answers")
+        expect(page.locator("#scoring")).to_contain_text("have joined your data", timeout=LONG_WAIT_MS)
+        click(page, "Plan a new run")
+        expect(page.locator("#plan")).to_contain_text("tickets.csv and general-answers.jsonl")
