@@ -61,9 +61,13 @@ class Queue:
         """Take a waiting run out. If it has not begun, and is not in a folder that you named, it is deleted."""
         _log.info(queueing.remove_from_queue(_folder(run)))
 
-    def pause(self) -> None:
-        """Have no further run start. One that is training goes on."""
-        queueing.pause_queue()
+    def skip(self) -> None:
+        """Stop the run that is training, which keeps what it has learned. The next one then starts."""
+        queueing.skip_in_queue()
+
+    def pause(self, now: bool = False) -> None:
+        """Have no further run start. One that is training goes on, unless it is to pause `now` too."""
+        queueing.pause_queue(now)
 
     def resume(self) -> None:
         """Carry on after a pause."""

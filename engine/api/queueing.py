@@ -150,12 +150,25 @@ def _add(run: Run) -> None:
             entry.stage, queue.paused = "waiting", False
 
 
-def pause_queue() -> None:
-    """Have no further run start. One that is training goes on."""
+def pause_queue(now: bool = False) -> None:
+    """Have no further run start. One that is training goes on, unless it is to pause `now` too."""
     with editing_queue() as queue:
-        if not queue.at("waiting", "paused"):
+        training = queue.at("training") if now else []
+        if not (training or queue.at("waiting", "paused")):
             raise UserError("No run is waiting in the queue, so there is nothing to pause.")
         queue.paused = True
+    for entry in training:
+        Run(entry.folder).request("pause")
+    keep_going()
+
+
+def skip_in_queue() -> None:
+    """Stop the queue's run that is training, which keeps what it has learned. The next one then starts."""
+    training = stored_queue().at("training")
+    if not training:
+        raise UserError("No run of the queue is training, so there is none to skip. To take one out, remove it.")
+    for entry in training:
+        Run(entry.folder).request("stop")
     keep_going()
 
 

@@ -23,7 +23,10 @@ def add_queue_commands(commands: "argparse._SubParsersAction[Any]") -> None:
     parser = commands.add_parser("queue", help=_HELP, description=_HELP, allow_abbrev=False)
     parser.set_defaults(command=_list, json=False)
     actions = parser.add_subparsers(metavar="ACTION")
-    listing, move, remove, *_ = (add_command(actions, run) for run in (_list, _move, _remove, _pause, _resume, _wait))
+    listing, move, remove, pause, *_ = (
+        add_command(actions, run) for run in (_list, _move, _remove, _pause, _resume, _skip, _wait)
+    )
+    pause.add_argument("--now", action="store_true", help="also pause the run that is training")
     listing.add_argument("--json", action="store_true", help="print JSON")
     for sub in (move, remove):
         sub.add_argument("run", metavar="RUN", help=_RUN_HELP)
@@ -82,8 +85,8 @@ def _remove(arguments: argparse.Namespace) -> None:
 
 
 def _pause(arguments: argparse.Namespace) -> None:
-    """Have no further run start. One that is training goes on."""
-    queueing.pause_queue()
+    """Have no further run start. One that is training goes on, unless --now is given."""
+    queueing.pause_queue(arguments.now)
     _print_queue()
 
 
@@ -91,6 +94,12 @@ def _resume(arguments: argparse.Namespace) -> None:
     """Carry on after a pause, beginning with the run that was paused, if one was."""
     queueing.resume_queue()
     _print_queue()
+
+
+def _skip(arguments: argparse.Namespace) -> None:
+    """Stop the run that is training, which keeps what it has learned. The next one then starts."""
+    queueing.skip_in_queue()
+    say("The run that is training will save what it has learned, and stop.")
 
 
 def _wait(arguments: argparse.Namespace) -> None:

@@ -124,13 +124,16 @@ def editing_queue() -> Iterator[QueueFile]:
             sync(own_folder())
 
 
-def note_started(folder: Path) -> None:
-    """Record that a worker has taken a run, if the run is queued. It may also have been resumed by a command."""
+def note_stage(folder: Path, stage: Stage) -> None:
+    """Record that a worker has taken a run or handed it back, if the run is queued. It then comes first.
+
+    A command may resume the run at which the queue is paused, and that ends the pause.
+    """
     if read_queue().entry_of(folder):
         with editing_queue() as queue:
             if entry := queue.entry_of(folder):
                 queue.paused = queue.paused and entry.stage != "paused"
-                queue.put_first(folder, "training")
+                queue.put_first(folder, stage)
 
 
 def leave_queue(*folders: Path) -> None:

@@ -82,7 +82,8 @@ class Standings:
         else:
             verdict += f". With {usual:g}, which the run would have had, the loss rose."
         if tried == len(self.plan.rates) and rate in (min(self.plan.rates), max(self.plan.rates)) and rate != usual:
-            verdict += f" No {'higher' if rate > usual else 'lower'} rate was tried. Set lr to it to search around it."
+            beyond = "higher" if rate > usual else "lower"
+            verdict += f" No {beyond} one was tried. To try some, search again with it as the learning rate."
         if self.plan.held_out < _FEWEST_FOR_A_FIRM_CHOICE:
             verdict += f" With only {self.plan.held_out} held out, the choice is rough."
         return verdict

@@ -215,14 +215,16 @@ class Search:
         """Train a trial to the end of a round and test it there, or drop it as soon as it diverges."""
         which = f"round {plan.rounds.index(until) + 1} of {len(plan.rounds)}"
         doing = f"Finding good settings, {which}: trying the learning rate {rate:g}"
-        on_progress = phase(self._observer, "search", doing)
-        trainer, observer = self._open_trial(trial_of(self._run, plan, rate), rate, plan.steps)
         before = math.inf if plan.untrained_loss is None else plan.untrained_loss
-        first = self._standings.reached(rate)
+        others_done = sum(self._standings.reached(other) for other in plan.rates if other != rate)
+        in_all = SearchPlan(plan.rates, plan.rounds, plan.steps).trial_updates
+        on_progress = phase(self._observer, "search", doing)
+        on_progress(others_done + self._standings.reached(rate), in_all)
+        trainer, observer = self._open_trial(trial_of(self._run, plan, rate), rate, plan.steps)
 
         def is_diverging() -> bool:
             self._emit(events.TrialAdvanced(lr=rate, step=trainer.state.step))
-            on_progress(max(0, trainer.state.step - first), until - first)
+            on_progress(others_done + trainer.state.step, in_all)
             losses = [_finite(step.loss) for step in observer.steps]
             return judge(losses, []) == "diverging" and (losses[-1] is None or losses[-1] > before)
 

@@ -27,7 +27,7 @@ from trickletune.engine.runs import examples
 from trickletune.engine.runs.fingerprint import earlier_model_folder, model_folder, pin_model
 from trickletune.engine.runs.folder import Run
 from trickletune.engine.runs.history import record_history
-from trickletune.engine.runs.queue_file import note_started
+from trickletune.engine.runs.queue_file import note_stage, read_queue
 from trickletune.engine.runs.repair import check_starting_point
 from trickletune.engine.runs.result import choose_earlier_result
 from trickletune.engine.runs.search import discard_trials, keep_the_leader
@@ -76,9 +76,14 @@ def work(run: Run, listener: Listener = lambda event: None, waits_for_device: bo
     If other work has the device, the run fails, unless it `waits_for_device`.
     """
 
+    is_shutting_down = False
+
     def stop(number: int, frame: object) -> None:
+        nonlocal is_shutting_down
         signal.signal(number, signal.SIG_DFL)  # a second one ends the process at once
-        run.request("stop")
+        # The system sends these signals before a restart, which must not cost a queued run its place.
+        is_shutting_down = number != signal.SIGINT and read_queue().entry_of(run.folder) is not None
+        run.request("pause" if is_shutting_down else "stop")
 
     for name in ("SIGINT", "SIGTERM", "SIGHUP"):
         number = getattr(signal, name, None)
@@ -88,7 +93,7 @@ def work(run: Run, listener: Listener = lambda event: None, waits_for_device: bo
     ending: events.Ending
     with run.exclusively(_LOCK_WAIT_S):
         try:
-            note_started(run.folder)
+            note_stage(run.folder, "training")
             with keep.running(on_fail="pass"):  # asks the system not to sleep
                 ending = _train(run, observer, waits_for_device)
         except Stopped as request:
@@ -103,6 +108,8 @@ def work(run: Run, listener: Listener = lambda event: None, waits_for_device: bo
         if isinstance(ending, events.RunFailed) and not ending.resumable:
             discard_trials(run)
         with suppress(OSError):  # a full disk
+            if is_shutting_down and isinstance(ending, events.RunPaused):
+                note_stage(run.folder, "waiting")
             observer.emit(ending)
     return ending
 

@@ -15,7 +15,7 @@ from trickletune.engine.hardware.target import find_target
 from trickletune.engine.projects.deleting import delete_project, deletion_consequences
 from trickletune.engine.projects.summaries import summarise
 from trickletune.engine.runs.folder import Run
-from trickletune.engine.runs.queue_file import note_started, queue_path, read_queue
+from trickletune.engine.runs.queue_file import note_stage, queue_path, read_queue
 from trickletune.engine.runs.scorecard import latest_scorecard
 from trickletune.engine.units import GIB
 from trickletune.engine.workers import queue as driving
@@ -53,7 +53,7 @@ def drive(monkeypatch, *endings, score=lambda run: None):
         run = Run(log.parent)
         taken.append(run.folder)
         run.event_log.remove(lambda event: isinstance(event, kinds.Ending))
-        note_started(run.folder)
+        note_stage(run.folder, "training")
         if ending := endings.pop(0):
             run.event_log.append(ending)
         return mock.Mock(**{"wait.return_value": 0 if ending else -9})
@@ -103,6 +103,15 @@ def test_pausing_a_run_pauses_the_queue_and_resuming_it_carries_on(queued, monke
     finished = kinds.RunFinished()
     assert drive(monkeypatch, finished, finished, kinds.RunPaused()) == folders(first, second, third)
     assert (read_queue().paused, in_queue()) == (False, []), "the last run has nothing to hold up"
+
+
+def test_skipping_stops_only_the_run_that_is_training(queued):
+    first, second = queued(), queued()
+    with pytest.raises(UserError, match="none to skip"):
+        Queue().skip()
+    note_stage(first.folder, "training")
+    Queue().skip()
+    assert (first.requested(), second.requested()) == ("stop", None)
 
 
 def test_a_run_that_is_training_joins_the_queue_and_is_resumed_if_it_dies(queued, monkeypatch):
@@ -188,12 +197,12 @@ def processes_of_the_queue(*functions):
     return found
 
 
-def kill(*functions):
-    """Kill the processes that run these functions, in that order, and check that each was there."""
+def kill(*functions, by=psutil.Process.kill):
+    """End the processes that run these functions, in that order, and check that each was there."""
     victims = [process for function in functions for process in processes_of_the_queue(function)]
     assert len(victims) == len(functions)
     for process in victims:
-        process.kill()
+        by(process)
     wait_until(lambda: all(map(has_ended, victims)), "the processes to end")
 
 
@@ -238,10 +247,14 @@ def test_three_queued_runs_end_without_the_app_one_failing_and_kills_lose_none(c
     gate.close_after_update(3)
     go_on_to_the_gate()
     kill(*everything)  # as a power cut would
-    gate.close_after_update(5)
+    if os.name == "posix":
+        gate.close_after_update(4)
+        go_on_to_the_gate()
+        kill(*everything, by=psutil.Process.terminate)  # as an orderly restart would
+    gate.close_after_update(6)
     go_on_to_the_gate()
     kill("train_queued")  # the queue starts another by itself
-    gate.close_after_update(7)
+    gate.close_after_update(9)
     gate.wait_until_reached()
     kill("serve_queue")  # and the worker goes on by itself
     gate.close_before_writing("*/.queue.json.*")
@@ -281,7 +294,7 @@ def test_python_and_the_commands_share_one_queue_behind_a_run_in_a_terminal(chat
         assert [(run.name, run.state) for run in queue.runs] == [
             *(("Mine", "training"), ("Rank 4", "queued"), ("Rank 2", "queued"))
         ]
-        project.run("Mine").request("pause")
+        trickletune("queue", "pause", "--now")
         assert terminal.wait() == 130
     queue.wait()
     assert queue.is_paused and [run.state for run in queue.runs] == ["paused", "queued", "queued"]

@@ -73,7 +73,7 @@ class SearchChart:
         elif standings.plan:
             finding = (
                 f"{len(standings.plan.rates)} learning rates begin the same run. After each round, the worse half is "
-                "dropped. The last one left carries on."
+                "dropped. The last one left carries on. You can close this page, and the app too."
             )
         words = markup.heading("Find good settings") + markup.offer(finding) if finding else ""
         return {self._finding: words, self._chart: _rates_chart(standings, view.run.folder.name)}
@@ -103,5 +103,5 @@ def _rates_chart(standings: Standings, revision: str) -> Figure | None:
         "range": [-0.02 * plan.rounds[-1], 1.04 * plan.rounds[-1]],
         "tickvals": [0, *plan.rounds],
     }
-    yaxis = {"title": "Held-out loss (lower is better)", "type": "log"}
+    yaxis = {"title": "Held-out loss", "type": "log"}
     return figure(traces, revision, height=270, xaxis=xaxis, yaxis=yaxis, showlegend=True)
