@@ -7,7 +7,6 @@ from unittest import mock
 
 import psutil
 import pytest
-from trickletune import Project, Queue, Settings, UserError
 from trickletune.engine import events as kinds
 from trickletune.engine.api import queueing
 from trickletune.engine.hardware.ownership import exclusive_device
@@ -24,6 +23,7 @@ from tests.support.commands import as_flags, events, started, trickletune
 from tests.support.projects import project_with
 from tests.support.slow_tier import ENGINE, EXPORT, READERS
 from tests.support.waiting import has_ended, wait_until
+from trickletune import Project, Queue, Settings, UserError
 
 SETTINGS = {"steps": 12, "batch": 2, "dropout": 0.1, "save_every": 2, "device": "cpu", "dtype": "fp32"}
 slow = pytest.mark.slow(inputs=ENGINE, ignores=READERS + EXPORT)
@@ -285,7 +285,7 @@ def test_python_and_the_commands_share_one_queue_behind_a_run_in_a_terminal(chat
         queue = Queue()
         low, high = (queue.add(project, f"Rank {rank}", rank=rank) for rank in (2, 4))
         unwanted = queue.add(project.settings, steps=99)
-        with pytest.raises(UserError, match="missing.csv"):
+        with pytest.raises(UserError, match=r"missing\.csv"):
             queue.add(project, data=str(tmp_path / "missing.csv"))
         project.change(steps=5)
         trickletune("queue", "move", 2, 1)

@@ -1,5 +1,6 @@
 """Find good settings: its sizing, and real searches on a tiny model."""
 
+import shutil
 import weakref
 
 import pytest
@@ -108,7 +109,14 @@ def test_a_search_that_cannot_work_is_refused_at_once(flags, tmp_path, changes, 
 
 @slow
 @pytest.mark.parametrize(
-    "changes", [{"dropout": 0.1}, {"method": "full"}, {"method": "elevator", "elevator_blocks": 1, "sweeps": 4}]
+    "changes",
+    [
+        {"dropout": 0.1},
+        {"method": "qlora"},
+        {"dtype": "int8"},
+        {"method": "full"},
+        {"method": "elevator", "elevator_blocks": 1, "sweeps": 4},
+    ],
 )
 def test_the_result_is_that_of_a_plain_run_with_the_best_rate(flags, tmp_path, changes, windows_rules):
     found, plain = tmp_path / "found", tmp_path / "plain"
@@ -156,6 +164,19 @@ def test_kills_and_a_pause_during_the_search_change_nothing(flags, tmp_path, gat
     tests = [[(each["lr"], each["step"], each["loss"]) for each in events(f, "trial_eval")] for f in (run, unbroken)]
     assert tests[0] == tests[1]
     assert not (run / "trials").exists()
+
+
+@slow
+def test_a_search_that_has_lost_its_trials_as_in_a_pack_trains_them_again(flags, tmp_path, gate):
+    unbroken, run = tmp_path / "unbroken", tmp_path / "run"
+    trickletune(*flags(unbroken))
+    gate.close_before_writing("*/trials/*/checkpoints/.step-00000016*")
+    with started(*flags(run)):
+        gate.wait_until_reached()
+    gate.open()
+    shutil.rmtree(run / "trials")
+    trickletune("resume", run)
+    assert outcome(run) == outcome(unbroken)
 
 
 @slow

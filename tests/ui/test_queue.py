@@ -2,13 +2,13 @@
 
 import pytest
 from playwright.sync_api import expect
-from trickletune import Project
 from trickletune.engine.runs.queue_file import read_queue
 
 from tests.support.browser import click, expect_in_view, open_page, project_page, running_app, set_advanced, type_in
 from tests.support.commands import events
 from tests.support.slow_tier import EXPORT, PLANNER, PRODUCT, READERS, STREAMING
 from tests.support.waiting import wait_until
+from trickletune import Project
 
 pytestmark = pytest.mark.slow(inputs=PRODUCT, ignores=STREAMING + PLANNER + READERS + EXPORT)
 
