@@ -27,7 +27,6 @@ from trickletune.engine.tasks import TaskKilled, watch_task
 
 def export(request: Request, on_status: OnStatus = lambda status: None) -> Exported:
     """Write the export in a process of its own, and return what reading it back found."""
-    dismiss_idle_borrower()  # an idle chat's memory is of more use to the export, and to Ollama afterwards
     run = Run(request.run)
     with run.checkpoints.holding() as hold_only:  # the run may still be training
         origin = Origin.choose(run, request.step, request.strength)
@@ -47,6 +46,7 @@ def _export(request: Request, origin: Origin, on_status: OnStatus) -> Exported:
         if out.is_relative_to(origin.run.folder / inner):
             raise UserError(f"{out} is among the run's own files, which training replaces. Choose another folder.")
     with atomic_export(out, request.is_zip) as temporary:
+        dismiss_idle_borrower()  # an idle chat's memory is of more use to the export, and to Ollama afterwards
         format, name = "zip" if request.is_zip else request.format, plain_name(out.name)
         try:
             findings = watch_task(
