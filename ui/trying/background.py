@@ -5,7 +5,7 @@ from itertools import islice
 
 from trickletune.engine.data.store import DETAILS_FILE, TokenStore
 from trickletune.engine.data.summary import Summary
-from trickletune.engine.inference.scoring.task import task_of
+from trickletune.engine.export.needs import needs_of
 from trickletune.engine.inference.turns import ChatOptions
 from trickletune.engine.runs.examples import examples_to_show
 from trickletune.engine.runs.fingerprint import require_model
@@ -19,8 +19,8 @@ class Background:
     system: str | None
     continues_text: bool
     """True if the run has learned only plain text, and no conversation."""
-    sorts: bool
-    """True if its replies are labels. Such a model does worse when earlier messages stay in its context."""
+    last_question_only: bool
+    """True if it does worse when earlier messages stay in its context, as a classifier does. Its exports drop them."""
     suggestions: list[str]
     are_held_out: bool
     """Whether the suggested prompts were kept out of training."""
@@ -39,7 +39,7 @@ def read_background(run: Run, on_note: OnNote) -> Background:
     return Background(
         system=summary.system_prompt(run.settings),
         continues_text=not summary.has_conversations,
-        sorts=(run.data_folder / DETAILS_FILE).exists() and task_of(run).kind == "label",
+        last_question_only=(run.data_folder / DETAILS_FILE).exists() and needs_of(run).last_question_only,
         suggestions=[each.prompt for each in details if each.prompt and not each.other_replies],
         are_held_out=are_held_out,
     )

@@ -63,7 +63,7 @@ class Chat:
             return
         self.notice = ""
         if not self.turns:
-            self.choices = Choices(ChatOptions(system=background.system), remembers=not background.sorts)
+            self.choices = Choices(ChatOptions(system=background.system), remembers=not background.last_question_only)
 
     def ask(self, question: str, choices: Choices) -> None:
         """Start the replies to a new question. The chat must not be at work."""

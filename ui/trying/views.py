@@ -23,6 +23,7 @@ _DOING = {
     "opening": "Opening the model...",
     "reading": "Reading your message...",
 }
+_ALONE = "It answers each message alone, without the earlier ones. You can change that under Chat options."
 _WORTH_A_FORECAST_S = 60
 
 
@@ -34,7 +35,8 @@ def training_verdict(run: Run) -> str:
 def chat_verdict(chat: Chat, work: Work | None) -> str:
     """Say what the chat is doing, or what has come of the last action."""
     if work is None:
-        return chat.notice or markup.verdict("info", "Chat with your tuned model.", chat.notes)
+        details = chat.notes if chat.choices.remembers else [*chat.notes, _ALONE]
+        return chat.notice or markup.verdict("info", "Chat with your tuned model.", details)
     left = work.progress.seconds_left
     replying = f"Replying. At most {duration_text(left)} more." if left > _WORTH_A_FORECAST_S else "Replying..."
     return chat.notice or markup.verdict("info", _DOING.get(work.progress.phase, replying))
