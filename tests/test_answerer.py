@@ -1,12 +1,16 @@
 import pytest
 from trickletune.engine.api.job import TrainedRun
 from trickletune.engine.generation.options import Sampling
-from trickletune.engine.inference.chat import RunChat, open_answerer
+from trickletune.engine.inference.chat import LocalAnswerer, RunChat
 from trickletune.engine.planning import generation
 from trickletune.engine.runs.result import result_of
 
 from tests.support.commands import trickletune
 from tests.support.exports import save_chat_model, untrained_run
+
+
+def open_answerer(run, result):
+    return LocalAnswerer(RunChat(run, result and result.tuned_weights), base=result is None)
 
 
 def asked(question):

@@ -13,7 +13,7 @@ from playwright.sync_api import expect
 from trickletune.assets import ASSETS
 from trickletune.engine.api.job import TrainedRun
 from trickletune.engine.data.store import TokenStore
-from trickletune.engine.inference.chat import Prompt, RunChat
+from trickletune.engine.inference.chat import LocalAnswerer, RunChat
 from trickletune.engine.weights.finding import fetch_model
 
 from benchmarks.export import Judge, reloaded
@@ -138,7 +138,7 @@ def test_ollama_and_llama_cpp_answer_as_the_app_does(captain, tmp_path):
         for prompt in PROMPTS:
             messages = [{"role": "user", "content": prompt}]
             ids = chat.prompter.ids(messages)
-            *_, ([ours], _) = chat.stream([Prompt(ids, base=False)], 200)
+            [ours] = LocalAnswerer(chat, base=False).answer([messages], 200)
             jinja = encoder.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
             assert rendered_by_ollama(to_ollama, "captain", messages) == jinja
             assert to_llama("/tokenize", content=jinja, add_special=True)["tokens"] == ids

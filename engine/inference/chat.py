@@ -4,8 +4,6 @@ Using this module imports torch, so only the `chat` command and tasks may do so.
 """
 
 import gc
-import time
-from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,7 +15,6 @@ from trickletune.engine.generation.options import GREEDY, Sampling
 from trickletune.engine.hardware.imports import importing_torch
 from trickletune.engine.hardware.ownership import exclusive_device
 from trickletune.engine.hardware.target import find_target
-from trickletune.engine.inference.answerer import Answerer
 from trickletune.engine.inference.answers import Answer, Question
 from trickletune.engine.inference.prompts import Prompter
 from trickletune.engine.observer import Unobserved
@@ -26,31 +23,16 @@ from trickletune.engine.planning.planner import Planner
 from trickletune.engine.planning.shapes import ModelShape
 from trickletune.engine.runs.fingerprint import model_folder, require_unchanged
 from trickletune.engine.runs.folder import Run
-from trickletune.engine.runs.result import Result
-
-
-class Prompt(NamedTuple):
-    ids: list[int]
-    base: bool
-    """True if the base model should reply, and False if the tuned model should."""
-    strength: float = 1.0
-    """How strongly the tuned model's adapter applies."""
+from trickletune.engine.runs.strength import AS_TRAINED
 
 
 class Answered(NamedTuple):
-    """What one pass did. An answer's key is its question's index."""
+    """What one pass did."""
 
-    growing: dict[int, Answer]
     ended: dict[int, Answer]
+    """The answers that it finished, by their questions' indices."""
     share: float
     """The share of all the work that is done, if every reply goes on to its limit."""
-
-
-class PartialReplies(NamedTuple):
-    texts: list[str]
-    """The reply so far to each prompt."""
-    seconds_left: float
-    """The most time that the rest can take, or 0 while the pace is unknown."""
 
 
 class RunChat:
@@ -68,6 +50,8 @@ class RunChat:
         with importing_torch(target.device, target.budget(self.settings.memory_gib)):
             self.prompter = Prompter(run, self.folder)
         self._format = self.prompter.format
+        self.device_bytes = 0
+        """The most memory that its model has used, in the measure that the budget bounds."""
 
     def require_readable(self, prompts: Sequence[list[int]], shape: ModelShape) -> None:
         """Refuse prompts that leave no room for a reply, or that have a token which the model lacks."""
@@ -76,22 +60,6 @@ class RunChat:
         if (last_token := max(map(max, prompts))) >= shape.vocab:
             token = self._format.encoder.decode([last_token])
             raise UserError(f"The prompt has the token {token!r}, for which the model has no embedding. Reword it.")
-
-    def stream(
-        self, prompts: Sequence[Prompt], max_new_tokens: int, sampling: Sampling = GREEDY
-    ) -> Iterator[PartialReplies]:
-        """Take the device and reply to any number of prompts, yielding the texts so far after each pass."""
-        samplings = sampling.for_each([prompt.ids for prompt in prompts])
-        questions = [
-            Question(prompt.ids, prompt.base, max_new_tokens, strength=prompt.strength, sampling=own)
-            for prompt, own in zip(prompts, samplings, strict=True)
-        ]
-        texts, began = [""] * len(prompts), time.monotonic()
-        with exclusive_device(find_target(self.settings.device).device):
-            for answered in self.passes(questions):
-                for index, answer in (answered.growing | answered.ended).items():
-                    texts[index] = answer.text
-                yield PartialReplies(list(texts), (time.monotonic() - began) * (1 / answered.share - 1))
 
     def passes(self, questions: Sequence[Question]) -> Iterator[Answered]:
         """Answer any number of questions, yielding after each pass over the weights. The caller holds the device.
@@ -108,17 +76,15 @@ class RunChat:
         finished = 0
         for checkpoint, asked in rounds.items():
             planner = Planner(self.settings, shape, find_target(self.settings.device), checkpoint=checkpoint)
-            for growing, ended, begun in self._generate(planner, asked):
+            for ended, begun in self._generate(planner, asked):
                 finished += len(ended)
-                yield Answered(growing, ended, (finished + begun) / len(questions))
+                yield Answered(ended, (finished + begun) / len(questions))
 
-    def _generate(
-        self, planner: Planner, questions: dict[int, Question]
-    ) -> Iterator[tuple[dict[int, Answer], dict[int, Answer], float]]:
+    def _generate(self, planner: Planner, questions: dict[int, Question]) -> Iterator[tuple[dict[int, Answer], float]]:
         """Open the planner's model, generate, and then free its memory.
 
-        After each pass, yield the answers that have grown and those that have ended, by their question's key, and how
-        many answers' worth of tokens the growing ones have.
+        After each pass, yield the answers that have ended, by their questions' keys, and how many answers' worth of
+        tokens the unfinished ones have.
         """
         from trickletune.engine.generation.choosing import Choices, Search
         from trickletune.engine.generation.decoding import Reply
@@ -142,21 +108,19 @@ class RunChat:
                 Reply(each.ids, opened.model.variant(each.base, each.strength), limit, each.sampling, search=search)
             ] = key
         for advance in generate_as_planned(opened, planner, list(keys), self._format.stop_ids):
-            growing: dict[int, Answer] = {}
+            self.device_bytes = device.peak_bytes()
             ended: dict[int, Answer] = {}
             for reply in advance.replies:
                 if not reply.search:
                     text, has_stopped = self._format.encoder.until_stop(reply.ids)
                     reply.stopped |= has_stopped
-                    (growing if reply.tokens_left else ended)[keys[reply]] = Answer(text, reply.stopped)
+                    if not reply.tokens_left:
+                        ended[keys[reply]] = Answer(text, reply.stopped)
                 elif reply.stopped:
                     index, confidence = reply.search.best
                     ended[keys[reply]] = Answer(label=questions[keys[reply]].labels[index], confidence=confidence)
-            yield (
-                growing,
-                ended,
-                sum(len(each.ids) / each.max_new_tokens for each in advance.replies if keys[each] in growing),
-            )
+            unfinished = (reply for reply in advance.replies if reply.tokens_left and not reply.search)
+            yield ended, sum(len(reply.ids) / reply.max_new_tokens for reply in unfinished)
         del opened, keys, advance, reply  # the replies' contexts hold the adapter
         gc.collect()
         device.release_freed()
@@ -168,17 +132,20 @@ class LocalAnswerer:
 
     chat: RunChat
     base: bool
+    strength: float = AS_TRAINED
+    system: str | None = None
+    """Replaces the run's system prompt."""
 
     def answer(
         self, conversations: Sequence[list[Message]], max_new_tokens: int, sampling: Sampling = GREEDY
     ) -> list[str]:
         if not conversations:
             return []
-        prompts = [Prompt(self.chat.prompter.ids(messages), self.base) for messages in conversations]
-        [finished] = deque(self.chat.stream(prompts, max_new_tokens, sampling), maxlen=1)
-        return finished.texts
-
-
-def open_answerer(run: Run, result: Result | None, **changes: Any) -> Answerer:
-    """Return the run's model with that result or, given none, its base model. `changes` override the run's settings."""
-    return LocalAnswerer(RunChat(run, result.tuned_weights if result else None, **changes), base=result is None)
+        prompts = [self.chat.prompter.ids(messages, self.system) for messages in conversations]
+        questions = [
+            Question(ids, self.base, max_new_tokens, strength=self.strength, sampling=own)
+            for ids, own in zip(prompts, sampling.for_each(prompts), strict=True)
+        ]
+        with exclusive_device(find_target(self.chat.settings.device).device):
+            answers = {index: each for done in self.chat.passes(questions) for index, each in done.ended.items()}
+        return [answers[index].text for index in range(len(questions))]

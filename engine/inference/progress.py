@@ -12,6 +12,7 @@ from trickletune.engine.tasks import Publish
 
 _SETTLING_S = 5  # before this, the pace says more about reading the first prompts than about the work
 _POLL_S = 0.2
+_NOTICEABLE_GROWTH = 1.05
 
 
 @dataclass(frozen=True)
@@ -52,11 +53,14 @@ def stage(publish: Publish[Working], doing: str) -> OnShare:
 
 
 @contextmanager
-def holding_device(device: str, publish: Publish[Working], in_background: bool) -> Iterator[None]:
+def holding_device(
+    device: str, publish: Publish[Working], in_background: bool, device_bytes: Callable[[], int]
+) -> Iterator[None]:
     """Hold the device in a task. In the background it is only borrowed, until a run or a chat asks for it.
 
     A thread then tells the caller, which ends this process. A pass of a streamed model may take minutes, so waiting for
-    its end would be too slow, and all that is finished is in the journal already.
+    its end would be too slow, and all that is finished is in the journal already. It also tells other processes'
+    plans of the `device_bytes` that giving way would free.
     """
     if not in_background:
         with exclusive_device(device):
@@ -67,7 +71,10 @@ def holding_device(device: str, publish: Publish[Working], in_background: bool) 
         is_over = threading.Event()
 
         def watch() -> None:
+            noted = 0
             while not is_over.wait(_POLL_S):
+                if device_bytes() > _NOTICEABLE_GROWTH * noted:
+                    loan.note_memory(noted := device_bytes())
                 if loan.is_wanted():
                     publish(_GIVING_WAY)
 

@@ -15,14 +15,11 @@ def answer_once(
     run: Path, tuned_weights: Path | None, messages: list[Message], options: ChatOptions, changes: dict[str, Any]
 ) -> str:
     """Return the reply of the run's model with these weights or, given none, of its base model."""
-    from trickletune.engine.inference.chat import Prompt, RunChat
+    from trickletune.engine.inference.chat import LocalAnswerer, RunChat
 
     chat = RunChat(Run(run), tuned_weights, **changes)
-    ids = chat.prompter.ids(messages, options.system)
-    *_, finished = chat.stream(
-        [Prompt(ids, base=tuned_weights is None, strength=options.strength)], options.max_new_tokens, options.sampling
-    )
-    return finished.texts[0]
+    answerer = LocalAnswerer(chat, tuned_weights is None, options.strength, options.system)
+    return answerer.answer([messages], options.max_new_tokens, options.sampling)[0]
 
 
 def open_session(run: Path, changes: dict[str, Any]) -> "Session":

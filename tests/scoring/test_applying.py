@@ -5,11 +5,10 @@ import json
 import pytest
 from trickletune.engine.errors import Stopped
 from trickletune.engine.inference.applying import applier, tasks
-from trickletune.engine.inference.chat import RunChat, open_answerer
+from trickletune.engine.inference.chat import LocalAnswerer, RunChat
 from trickletune.engine.inference.request import ApplyRequest
 from trickletune.engine.inference.scoring.task import choose_task
 from trickletune.engine.places import home
-from trickletune.engine.runs.result import result_of
 
 from tests.support.commands import trickletune, write_jsonl
 from tests.support.sorting import WORDS, notes, read_csv, write_csv
@@ -68,9 +67,9 @@ def test_free_answers_are_those_of_chat_and_follow_the_strength(sorter, tmp_path
         write_jsonl(tmp_path / "new.jsonl", rows),
         [[{"role": "user", "content": row["note"]}] for row in rows],
     )
-    for strength, result in ((1, result_of(sorter)), (0, None)):
+    for strength in (1, 0):
         applied = apply_here(sorter, data, tmp_path / f"{strength}.jsonl", strength=strength, max_new_tokens=9)
-        replies = open_answerer(sorter, result).answer(chats, 9)
+        replies = LocalAnswerer(RunChat(sorter, sorter.adapter), base=not strength).answer(chats, 9)
         expected = [row | {"answer": reply.strip()} for row, reply in zip(rows, replies, strict=True)]
         assert list(map(json.loads, applied.path.read_bytes().splitlines())) == expected
     assert applied.notes[-1] == "Answers that were cut off at 9 tokens: 3."

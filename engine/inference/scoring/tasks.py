@@ -5,10 +5,9 @@ from typing import TYPE_CHECKING
 
 from trickletune.engine.data.examples import Example
 from trickletune.engine.hardware.process import hide_package
-from trickletune.engine.inference.progress import Working, holding_device, stage
+from trickletune.engine.inference.progress import Working, stage
 from trickletune.engine.inference.request import ScoreRequest
 from trickletune.engine.runs.folder import Run
-from trickletune.engine.runs.result import result_of
 from trickletune.engine.runs.scorecard import Scorecard
 from trickletune.engine.tasks import Publish
 
@@ -17,24 +16,20 @@ if TYPE_CHECKING:  # task.py imports this module
 
 
 def score(publish: Publish[Working], request: ScoreRequest) -> Scorecard:
-    from trickletune.engine.inference.chat import RunChat
+    from trickletune.engine.inference.batch import opened_for
     from trickletune.engine.inference.scoring.scorer import Scorer
 
-    result = result_of(Run(request.run), request.step)
-    with holding_device(request.device, publish, request.in_background):
-        chat = RunChat(result.run, result.tuned_weights, **request.changes)
+    with opened_for(request, publish) as (result, chat):
         return Scorer(result, chat, request, publish).score()
 
 
 def answer_general_questions(publish: Publish[Working], request: ScoreRequest) -> list[Example]:
     """Return the base model's answers to the questions for rehearsal."""
-    from trickletune.engine.inference.chat import RunChat
+    from trickletune.engine.inference.batch import opened_for
     from trickletune.engine.inference.scoring.rehearsal import base_answers
     from trickletune.engine.inference.scoring.scorer import run_journal
 
-    result = result_of(Run(request.run), request.step)
-    with holding_device(request.device, publish, request.in_background):
-        chat = RunChat(result.run, result.tuned_weights, **request.changes)
+    with opened_for(request, publish) as (result, chat):
         return base_answers(chat, run_journal(result), stage(publish, "The base model is answering general questions"))
 
 
