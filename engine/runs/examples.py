@@ -189,4 +189,5 @@ def examples_to_show(run: Run, store: TokenStore) -> tuple[Indices, bool]:
     )
     shown = held_out if len(held_out) else learned
     firsts = np.sort(np.unique(store.families[shown], return_index=True)[1])  # of each family of near-twins
-    return shown[firsts[:_SHOWN]], bool(len(held_out))
+    spread = firsts[:: max(1, len(firsts) // _SHOWN)]  # a file may be sorted by label
+    return shown[spread[:_SHOWN]], bool(len(held_out))
