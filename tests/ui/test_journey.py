@@ -71,6 +71,8 @@ def test_train_stop_and_download(chat_model, tmp_path, gate):
             *tokenizer,
         ]
 
+        expect(page.locator("#score-examples")).to_contain_text("Where is")
+        expect(page.locator("#scoring")).to_be_hidden()
         page.get_by_role("button", name="Next: try it").click()
         expect(page.locator("#try-status")).to_contain_text("Chat with your tuned model")
         expect(page.locator("#chat button").first).to_have_text(re.compile(r"^Where is \d+\?$"))

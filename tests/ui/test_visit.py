@@ -12,6 +12,7 @@ from trickletune.ui.form import Form
 from trickletune.ui.frame import Frame
 from trickletune.ui.question import Question
 from trickletune.ui.remembering import save_choices
+from trickletune.ui.scoring.scorings import Scorings
 from trickletune.ui.train.run_list import RunList
 from trickletune.ui.visit import Visit
 
@@ -76,7 +77,7 @@ def test_a_run_in_the_users_own_folder_is_followed_but_not_offered_for_deletion(
     outside = ended_run(project, "Outside", out=tmp_path / "mine")
     with gr.Blocks():
         frame = Frame()
-        table = RunList(frame).draw(arrived(project=project.id), None)
+        table = RunList(frame, Scorings()).draw(arrived(project=project.id), None)
     assert ("Delete Inside" in table, "Delete Outside" in table, "Open Outside" in table) == (True, False, True)
     with outside.exclusively(timeout=0):
         outside.events_file.write_text("")

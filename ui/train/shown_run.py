@@ -143,7 +143,9 @@ class ShownRun:
                 lengths = _lengths(run) if view.is_finished else None
         return ({self._length: lengths} if lengths else {}) | {
             self._pause: gr.Button(visible=is_working),
-            self._stop: gr.Button("Stop and keep" if view.steps else "Cancel", visible=is_working),
+            self._stop: gr.Button(
+                "Stop and keep" if view.steps or view.search.leader else "Cancel", visible=is_working
+            ),
             self._resume: gr.Button(
                 "Queue to resume" if view.would_be_queued else "Resume",
                 visible=view.can_resume,
