@@ -65,6 +65,7 @@ from trickletune.engine.runs.repair import repair_finished_run
 from trickletune.engine.runs.resuming import rewind
 from trickletune.engine.settings import RULES, Settings, Source, rules_of
 from trickletune.engine.units import GIB
+from trickletune.engine.workers.queue import require_turn
 from trickletune.engine.workers.ranks import serve_rank
 from trickletune.engine.workers.training import work
 
@@ -275,6 +276,7 @@ def _resume(arguments: argparse.Namespace) -> int:
         queue_run(run, **settings_from_flags(arguments))
         print_queued(run)
         return 0
+    require_turn(run)
     with run.reserved():
         for note in rewind(run, **settings_from_flags(arguments)):
             say(note)

@@ -47,7 +47,7 @@ class CheckpointChoice:
             label="Strength",
             interactive=True,
             visible=False,
-            **{"info": "0 is the original model, and 1 is as trained.", **options},
+            **{"info": "0 turns the adapter off, and 1 is as trained.", **options},
         )
         self._sliders.append(slider)
         return slider

@@ -29,6 +29,7 @@ from trickletune.engine.runs.strength import AS_TRAINED
 from trickletune.engine.settings import Settings
 from trickletune.engine.tasks import Progress, no_progress
 from trickletune.engine.workers.launch import follow, start_worker
+from trickletune.engine.workers.queue import require_turn
 from trickletune.engine.workers.verdicts import estimate, require_disk
 
 _log = logging.getLogger("trickletune")
@@ -153,6 +154,7 @@ class TrainingJob:
         if run.is_finished:
             return run
         changes = {"device": device, "memory_gib": memory_gib, "processes": processes}
+        require_turn(run)
         with run.reserved():
             *losses, resumed = rewind(run, **{name: value for name, value in changes.items() if value is not None})
             for note in losses:

@@ -11,10 +11,11 @@ from typing import Any
 from trickletune.engine import events
 from trickletune.engine.api.job import new_run
 from trickletune.engine.api.scoring import score_run
-from trickletune.engine.errors import UserError
+from trickletune.engine.errors import Stopped, UserError
 from trickletune.engine.hardware.computer import ram
 from trickletune.engine.hardware.ranks import own_rank
 from trickletune.engine.hardware.target import Target, find_target
+from trickletune.engine.inference.progress import Working
 from trickletune.engine.places import own_folder
 from trickletune.engine.planning.estimate import exact_planner
 from trickletune.engine.projects.labels import label_of
@@ -23,7 +24,15 @@ from trickletune.engine.projects.summaries import summarise
 from trickletune.engine.runs.examples import take_examples
 from trickletune.engine.runs.fingerprint import require_model
 from trickletune.engine.runs.folder import Run
-from trickletune.engine.runs.queue_file import Entry, QueueFile, editing_queue, read_queue, stored_queue
+from trickletune.engine.runs.queue_file import (
+    Entry,
+    QueueFile,
+    editing_queue,
+    is_being_scored,
+    leave_queue,
+    read_queue,
+    stored_queue,
+)
 from trickletune.engine.runs.scorecard import latest_scorecard
 from trickletune.engine.settings import Settings
 from trickletune.engine.tasks import Progress, no_progress, python_command
@@ -73,8 +82,14 @@ def serve_queue() -> None:
 
 def _score(run: Run) -> None:
     """Make a finished run's scorecard, unless a page has. It gives way to a run or a chat that wants the device."""
+
+    def stop_if_unwanted(working: Working) -> None:
+        if not is_being_scored(run.folder):
+            raise Stopped
+
     if latest_scorecard(run) is None:
-        score_run(run, in_background=True)
+        with suppress(Stopped):
+            score_run(run, in_background=True, on_working=stop_if_unwanted)
 
 
 def keep_going() -> None:
@@ -154,17 +169,22 @@ def pause_queue(now: bool = False) -> None:
     """Have no further run start. One that is training goes on, unless it is to pause `now` too."""
     with editing_queue() as queue:
         training = queue.at("training") if now else []
-        if not (training or queue.at("waiting", "paused")):
+        scoring = queue.at("scoring") if now else []
+        if not (training or scoring or queue.at("waiting", "paused")):
             raise UserError("No run is waiting in the queue, so there is nothing to pause.")
         queue.paused = True
+        queue.remove([entry.folder for entry in scoring])
     for entry in training:
         Run(entry.folder).request("pause")
     keep_going()
 
 
 def skip_in_queue() -> None:
-    """Stop the queue's run that is training, which keeps what it has learned. The next one then starts."""
-    training = stored_queue().at("training")
+    """Stop the queue's run that is training, which keeps what it has learned, or its scoring. The next then starts."""
+    training, scoring = (stored_queue().at(stage) for stage in ("training", "scoring"))
+    if scoring:
+        leave_queue(*(entry.folder for entry in scoring))
+        return
     if not training:
         raise UserError("No run of the queue is training, so there is none to skip. To take one out, remove it.")
     for entry in training:
@@ -199,14 +219,15 @@ def remove_from_queue(folder: Path) -> str:
     name = label_of(run).name
     with editing_queue() as queue:
         entry = queue.entry_of(folder)
-        if entry is None or entry.stage != "paused":
+        if entry is None or entry.stage not in ("paused", "scoring"):
             _place_of(queue, folder)
         queue.remove([folder])
     keep_going()
     if entry and entry.is_present and run.is_in_app_folder and has_never_started(run):
         run.delete()
         return f"{name} is out of the queue. It had not begun, so it is deleted."
-    return f"{name} is out of the queue. It is kept as it is, and can be resumed later."
+    later = "scored" if entry and entry.stage == "scoring" else "resumed"
+    return f"{name} is out of the queue. It is kept as it is, and can be {later} later."
 
 
 def _place_of(queue: QueueFile, folder: Path) -> int:

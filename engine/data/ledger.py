@@ -6,7 +6,7 @@ that would pass over something asks `Ledger.admits`, which lets it in if the use
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 Kind = Literal["column", "key", "part", "sheet", "file"]
 
@@ -43,6 +43,10 @@ class Ledger:
     """For a chat log between people, each speaker's number of messages."""
     separator: str = ""
     """For a table in a text file, what stands between its cells."""
+    titles: dict[str, str] = field(default_factory=dict)
+    """For a table, each column's name in its order, with its title as the header has it."""
+    chosen_columns: dict[str, Any] = field(default_factory=dict)
+    """The columns of questions and answers that were used, guessed or not, under the names of a source's keys."""
 
     def note(self, sentence: str) -> None:
         """Tell the user something about how the input was read, once however often it is said."""

@@ -79,6 +79,8 @@ class Report:
     """If the answers are labels, each with its number of rows, the commonest first."""
     tool_calls: int = 0
     """The number of examples in which a reply calls a tool."""
+    chosen_columns: dict[str, Any] = field(default_factory=dict)
+    """The first table's columns of questions and answers, by which a later file can be read alike."""
     cautions: list[str] = field(default_factory=list)
     """Sentences about faults in the labels."""
     template_system_prompt: str = ""
@@ -130,6 +132,7 @@ class Report:
                 if has_begun:
                     raise
                 refusals.append((file, error))
+            self.chosen_columns = self.chosen_columns or file.ledger.chosen_columns
             notes = (note for note in file.ledger.notes if len(source.files) == 1 or not note.startswith(SIZE_NOTE))
             self.notes += [f"{file.name}: {note}" for note in notes]
         self._name_unused(index, [source.ledger, *(file.ledger for file in source.files)])

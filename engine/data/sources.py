@@ -98,6 +98,13 @@ class DataFile:
             raise UserError(f"{self.name}: {detected.question}")
         for note in filter(None, (detected.note, detected.mapping.quiz.note if detected.mapping.quiz else "")):
             self.ledger.note(note)
+        mapping, written = detected.mapping, detected.columns
+        if mapping.prompt and mapping.response:
+            self.ledger.chosen_columns = {
+                "prompt_column": written.get(mapping.prompt),
+                "context_column": [written[name] for name in mapping.contexts if name in written] or None,
+                "response_column": written.get(mapping.response),
+            }
         make_row = RowMaker(self.source, detected.mapping, self.ledger, system_prompt, self.is_test_set)
         problems: Counter[str] = Counter()
         for row in map(make_row, records):

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Literal
 
 from filelock import FileLock
-from pydantic import BaseModel
+from pydantic import BaseModel, field_validator
 from trickletune.engine.app_files import DamagedFile, read_app_file
 from trickletune.engine.errors import UserError
 from trickletune.engine.files import sync, write_json
@@ -29,6 +29,12 @@ class Entry(BaseModel):
     folder: Path
     stage: Stage = "waiting"
     """`training` means that a worker has taken the run, and the queue has yet to see how that ended."""
+
+    @field_validator("folder")
+    @classmethod
+    def _as_a_run_names_it(cls, folder: Path) -> Path:
+        """Follow any link that has taken the place of a moved folder."""
+        return folder.resolve()
 
     @property
     def is_present(self) -> bool:
@@ -115,7 +121,7 @@ def editing_queue() -> Iterator[QueueFile]:
             queue, is_damaged = QueueFile(), True
         before = queue.model_copy(deep=True)
         yield queue
-        if not queue.at("waiting", "paused"):  # a pause with nothing to show for it would hold up a later run unseen
+        if not queue.at("waiting", "paused", "training"):  # a pause with no run to show would hold up a later one
             queue.paused = False
         if queue != before:
             if is_damaged:  # a person may still be able to read the runs' folders in it
@@ -134,6 +140,16 @@ def note_stage(folder: Path, stage: Stage) -> None:
             if entry := queue.entry_of(folder):
                 queue.paused = queue.paused and entry.stage != "paused"
                 queue.put_first(folder, stage)
+
+
+def is_being_scored(folder: Path) -> bool:
+    return any(entry.folder == folder for entry in read_queue().at("scoring"))
+
+
+def end_scoring(folder: Path) -> None:
+    """Have the queue give up scoring a run, if it is doing so."""
+    if is_being_scored(folder):
+        leave_queue(folder)
 
 
 def leave_queue(*folders: Path) -> None:

@@ -195,7 +195,9 @@ def _continuation_settings(run: Run, preset: str | None) -> tuple[Settings, Sett
     last_update = max((*run.checkpoints.steps(), *(event.step for event in run.event_log.of(events.Saved))), default=0)
     if given.search_minutes:  # it keeps the rate that was found, and has no search to share its time with
         given = replace(given, search_minutes=None, lr=earlier.lr)
-        earlier = replace(earlier, search_minutes=None, minutes=given.minutes)
+        earlier = replace(
+            earlier, search_minutes=None, minutes=given.minutes, steps=earlier.steps or last_update or None
+        )
     length: dict[str, Any] = {}
     if preset is not None:
         repeats = {"fact_repeats": given.fact_repeats, "correction_repeats": given.correction_repeats}

@@ -16,6 +16,7 @@ from filelock import FileLock, Timeout
 from trickletune.engine import events
 from trickletune.engine.errors import UserError, error_text
 from trickletune.engine.hardware.ownership import any_device_in_use
+from trickletune.engine.inference.progress import GaveWay
 from trickletune.engine.projects.progress import progress_of
 from trickletune.engine.projects.registry import known_runs
 from trickletune.engine.runs.folder import Run
@@ -60,7 +61,7 @@ def has_never_started(run: Run) -> bool:
 
 def drive(score: Callable[[Run], object]) -> None:
     """Train the queued runs in turn, and `score` each one that finishes. Return at once if another process does so."""
-    lock, deaths = FileLock(queue_lock(_DRIVER_LOCK)), Counter[tuple[Path, Path | None]]()
+    lock, deaths = FileLock(queue_lock(_DRIVER_LOCK)), Counter[tuple[Path, str]]()
     try:
         lock.acquire(timeout=_LOCK_WAIT_S)
     except Timeout:
@@ -80,7 +81,7 @@ def _is_deleted(entry: Entry) -> bool:
     return entry.folder.parent.is_dir() and not entry.is_present
 
 
-def _take_step(queue: QueueFile, score: Callable[[Run], object], deaths: Counter[tuple[Path, Path | None]]) -> None:
+def _take_step(queue: QueueFile, score: Callable[[Run], object], deaths: Counter[tuple[Path, str]]) -> None:
     """See to the first run that needs it. A run whose files cannot be used leaves the queue, so the others go on."""
     started = (entry for entry in queue.at("training", "scoring") if entry.is_present)
     if (entry := next(started, queue.next_to_start)) is None:
@@ -95,15 +96,29 @@ def _take_step(queue: QueueFile, score: Callable[[Run], object], deaths: Counter
         elif run_in_training() or any_device_in_use() or run.is_reserved():
             time.sleep(_POLL_S)
         elif _worker_died(run):
-            deaths[attempt := (run.folder, run.last_checkpoint)] += 1
+            deaths[attempt := (run.folder, _saved_so_far(run))] += 1
             if deaths[attempt] >= MOST_ATTEMPTS:
+                del deaths[attempt]
                 _give_up(run, f"{INTERRUPTED} That happened {MOST_ATTEMPTS} times in a row, so the queue went on.")
+    except GaveWay:  # to a chat, so the scoring carries on after the reply
+        pass
     except (UserError, OSError) as error:
         print(f"{run.folder}, {entry.stage}: {error_text(error)}", flush=True)
         _leave(entry)
     except Exception:
         traceback.print_exc()
         _leave(entry)
+
+
+def _saved_so_far(run: Run) -> str:
+    """Return a key that changes whenever the run, or one of its search's trials, saves a checkpoint."""
+    return str([run.last_checkpoint, *sorted(run.trials_folder.glob("*/checkpoints/[!.]*"))])
+
+
+def require_turn(run: Run) -> None:
+    """Refuse to resume a waiting run beside another. It would fail for want of the device, and lose its place."""
+    if read_queue().place_of(run.folder) and (run_in_training() or any_device_in_use()):
+        raise UserError(f"{run.folder} waits in the queue, and starts by itself. To have it come next, move it up.")
 
 
 def _leave(entry: Entry) -> None:
@@ -133,7 +148,7 @@ def _settle(run: Run) -> None:
                 entry.stage = "waiting"
             case "finished":
                 entry.stage = "scoring"
-            case "paused" if queue.at("waiting"):  # the user wants the computer back, not the next run
+            case "paused" if queue.paused or queue.at("waiting"):  # the user wants the computer back, not the next run
                 entry.stage, queue.paused = "paused", True
             case _:
                 queue.remove([run.folder])
@@ -164,6 +179,9 @@ def claim(run: Run, reservation: ExitStack) -> bool:
             rewind(run)
     except (UserError, OSError) as error:
         _give_up(run, error_text(error))
+        return False
+    if read_queue().next_to_start != entry:  # the user has changed the queue while the checksums were verified
+        run.event_log.append(events.RunPaused())
         return False
     return True
 

@@ -11,6 +11,7 @@ from trickletune.engine import events as kinds
 from trickletune.engine.api import queueing
 from trickletune.engine.hardware.ownership import exclusive_device
 from trickletune.engine.hardware.target import find_target
+from trickletune.engine.inference.progress import GaveWay, Working
 from trickletune.engine.projects.deleting import delete_project, deletion_consequences
 from trickletune.engine.projects.summaries import summarise
 from trickletune.engine.runs.folder import Run
@@ -23,7 +24,7 @@ from tests.support.commands import as_flags, events, started, trickletune
 from tests.support.projects import project_with
 from tests.support.slow_tier import ENGINE, EXPORT, READERS
 from tests.support.waiting import has_ended, wait_until
-from trickletune import Project, Queue, Settings, UserError
+from trickletune import Project, Queue, Settings, TrainingJob, UserError
 
 SETTINGS = {"steps": 12, "batch": 2, "dropout": 0.1, "save_every": 2, "device": "cpu", "dtype": "fp32"}
 slow = pytest.mark.slow(inputs=ENGINE, ignores=READERS + EXPORT)
@@ -86,6 +87,49 @@ def test_runs_go_in_their_order_and_only_a_finished_one_is_scored(queued, monkey
 def test_a_failure_to_score_holds_nothing_up(queued, monkeypatch, error):
     runs, finished = (queued(), queued()), kinds.RunFinished()
     assert drive(monkeypatch, finished, finished, score=mock.Mock(side_effect=error)) == folders(*runs)
+
+
+def test_a_scoring_that_gave_way_to_a_chat_carries_on(queued, monkeypatch):
+    queued()
+    score = mock.Mock(side_effect=[GaveWay("A chat."), None])
+    drive(monkeypatch, kinds.RunFinished(), score=score)
+    assert score.call_count == 2
+
+
+@pytest.mark.parametrize(
+    "end",
+    [lambda run: queueing.skip_in_queue(), lambda run: queueing.pause_queue(now=True), lambda run: Queue().remove(run)],
+)
+def test_the_queues_scoring_can_be_ended(queued, monkeypatch, end):
+    run, went_on = queued(), []
+    run.event_log.append(kinds.PhaseStarted(phase="train", message="Training"))
+
+    def score_run(run, in_background, on_working):
+        on_working(Working("Answering"))
+        end(run)
+        went_on.append("ended")
+        on_working(Working("Answering"))
+        went_on.append("and on")
+
+    monkeypatch.setattr(queueing, "score_run", score_run)
+    drive(monkeypatch, kinds.RunFinished(), score=queueing._score)
+    assert (went_on, in_queue(), run.folder.exists()) == (["ended"], [], True)
+
+
+def test_the_last_run_of_a_paused_queue_is_resumed_with_it(queued, monkeypatch):
+    run = queued()
+    note_stage(run.folder, "training")
+    queueing.pause_queue(now=True)
+    drive(monkeypatch)
+    queueing.resume_queue()
+    assert drive(monkeypatch, kinds.RunFinished()) == [run.folder]
+
+
+def test_a_waiting_run_keeps_its_place_when_it_is_resumed_beside_another(queued):
+    run = queued()
+    with exclusive_device("cpu"), pytest.raises(UserError, match="waits in the queue"):
+        TrainingJob.resume(run.folder)
+    assert in_queue() == [run.folder]
 
 
 def test_a_worker_that_keeps_dying_fails_its_run_and_the_next_one_starts(queued, monkeypatch):

@@ -108,8 +108,9 @@ def test_a_loop_counts_as_repetition_unless_the_expected_reply_has_one():
 
 
 def test_one_very_long_expected_reply_does_not_set_the_limit():
-    assert reply_limit([20] * 99 + [5000]) == 38
-    assert reply_limit([5000]) == 1024
+    assert reply_limit([20] * 99 + [5000], Task("text")) == 38
+    assert reply_limit([5000], Task("text")) == 1024
+    assert reply_limit([2], Task("number")) == 195
 
 
 @pytest.mark.parametrize(("right", "examples"), [(0, 1), (3, 3), (7, 8), (0, 40), (91, 100), (1999, 2000)])

@@ -47,6 +47,10 @@ def test_the_final_number(reply, number):
 def test_a_reply_ends_in_a_number_only_if_little_follows():
     assert all(map(ends_in_a_number, ["#### 72", "It is **18** apples.", "$\\boxed{4}$.", "12%"]))
     assert not any(map(ends_in_a_number, ["In 1912 the ship went down.", "Is it 4?", ""]))
+    assert not any(
+        map(ends_in_a_number, ["2024-05-03", "14:30", "3.5.2024", "May 3, 2024", "SELECT a FROM b WHERE id = 7"])
+    )
+    assert all(map(ends_in_a_number, ["3/4", "2 + 3 = 5", "-4.5"]))
 
 
 def test_only_an_object_or_a_list_is_json():

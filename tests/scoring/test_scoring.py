@@ -2,6 +2,7 @@
 
 import json
 import threading
+from dataclasses import replace
 
 import pytest
 from trickletune.engine.api.scoring import score_elsewhere, score_run
@@ -13,6 +14,7 @@ from trickletune.engine.inference.request import ScoreRequest
 from trickletune.engine.inference.scoring import tasks
 from trickletune.engine.projects.summaries import summarise
 from trickletune.engine.runs.folder import Run
+from trickletune.engine.runs.resuming import continuation
 from trickletune.engine.runs.scorecard import latest_scorecard, scorecards, scores_folder, store_scorecard
 
 from tests.support.commands import as_flags, trickletune, write_jsonl
@@ -152,6 +154,16 @@ def test_a_run_that_continues_another_takes_that_ones_test_too(sorter, tmp_path,
     assert card.task == "text"
     assert card.earlier.before == score_here(sorter).tuned["accuracy"]
     assert card.earlier.has_forgotten != replay
+
+
+@pytest.mark.slow(inputs=ENGINE)
+def test_more_training_that_ruins_the_model_is_held_against_the_earlier_run(sorter):
+    more = continuation(sorter)
+    more.save_settings(replace(more.settings, lr=1.0, steps=3))
+    trickletune("resume", more.folder)
+    card = score_here(more)
+    assert card.earlier.has_forgotten
+    assert card.verdict.advice == "The run that it continues did better on this test. Use that one."
 
 
 @pytest.mark.slow(inputs=ENGINE)

@@ -2,6 +2,7 @@
 
 import datetime
 import json
+import zipfile
 
 import openpyxl
 import pytest
@@ -97,6 +98,39 @@ def test_a_csv_keeps_its_cells_its_separator_and_its_own_answer_column(tmp_path)
     assert (tmp_path / "out.csv").read_bytes().startswith(b"\xef\xbb\xbfid;question;Answer;answer_2\r\n")
     rows = [list(row.values()) for row in read_csv(tmp_path / "out.csv", delimiter=";")]
     assert rows == [["007", "Caf\u00e9 au lait,\nou th\u00e9?", "NA", "yes"], ["-1,5", "Why?", "", "yes"]]
+
+
+def test_columns_keep_their_order_and_their_titles(tmp_path):
+    lines = [",,text,Note,note", "0,,One.,a,b", "1,,Two.,c,d", "2,rare,Three.,e,f"]
+    (tmp_path / "rows.csv").write_text("\n".join(lines))
+    table = Table(Source(path=str(tmp_path / "rows.csv")), "text")
+    write_table(table, [{"answer": "yes"}] * 3, tmp_path / "out.csv")
+    assert (tmp_path / "out.csv").read_text().splitlines() == [
+        f"{lines[0]},answer",
+        *(f"{each},yes" for each in lines[1:]),
+    ]
+
+
+def test_two_columns_of_text_are_not_guessed_between(tmp_path):
+    with pytest.raises(ChooseColumn):
+        asked(write_jsonl(tmp_path / "rows.jsonl", [{"customer": "Ann Lee", "complaint": "It broke in two."}]))
+
+
+def test_a_workbook_whose_styles_are_refused_is_still_answered(tmp_path):
+    book = openpyxl.Workbook()
+    for row in (["question", "id"], ["Why?", 7]):
+        book.active.append(row)
+    book.save(tmp_path / "sound.xlsx")
+    with zipfile.ZipFile(tmp_path / "sound.xlsx") as sound, zipfile.ZipFile(tmp_path / "odd.xlsx", "w") as odd:
+        for name in sound.namelist():
+            odd.writestr(name, sound.read(name).replace(b'<family val="2"', b'<family val="34"'))
+    assert "as the text that it shows" in answered(tmp_path / "odd.xlsx", tmp_path / "out.xlsx")[0]
+    assert list(openpyxl.load_workbook(tmp_path / "out.xlsx").active.values)[1] == ("Why?", "7", "yes")
+
+
+def test_a_long_id_is_not_rounded(tmp_path):
+    answered(write_jsonl(tmp_path / "rows.jsonl", [{"text": "Why?", "id": 1234567890123456789}]), tmp_path / "out.xlsx")
+    assert openpyxl.load_workbook(tmp_path / "out.xlsx").active["B2"].value == "1234567890123456789"
 
 
 def test_no_cell_becomes_a_formula(tmp_path):

@@ -8,6 +8,8 @@ from trickletune.engine.data.build import build
 from trickletune.engine.data.prepare import Ingredients, Limits
 from trickletune.engine.data.store import TokenStore
 from trickletune.engine.errors import UserError
+from trickletune.engine.inference.applying.table import Table
+from trickletune.engine.inference.layout import laid_out_like_training
 from trickletune.engine.inference.prompts import Prompter
 from trickletune.engine.inference.scoring.cases import MOST_CASES, file_test, learned_samples, own_test
 from trickletune.engine.inference.scoring.copying import are_copied
@@ -34,8 +36,9 @@ def turns(*texts, system=None):
 
 
 @pytest.fixture
-def stored(tmp_path):
+def stored(tmp_path, monkeypatch):
     """Give a function that stores sources as a run's examples, and returns the run with its prompter."""
+    monkeypatch.setattr("trickletune.engine.data.build.hide_package", lambda name: None)
 
     def store(*sources, template="smollm2", **settings):
         make_tokenizer(template).save_pretrained(model := tmp_path / "model")
@@ -77,6 +80,18 @@ def test_general_answers_that_are_mixed_in_are_neither_labels_nor_tested(stored)
     task = task_of(run)
     assert (task.kind, set(task.labels), task.other_sources) == ("label", set(WORDS), {1})
     assert {case.expected for case in own_test(run, prompter, task).cases} == set(WORDS)
+
+
+def test_a_new_file_is_read_by_the_columns_that_training_guessed(stored, tmp_path):
+    run, _ = stored([{"review": text, "sentiment": label} for text, label in notes(30)])
+    path = write_jsonl(tmp_path / "new.jsonl", [{"product": "A blue kettle", "review": "It leaks."}])
+    [(_, example)] = Table(laid_out_like_training(run, path, needs_answers=False)).questions()
+    assert example["messages"] == turns("It leaks.")
+
+
+def test_a_label_in_other_capitals_is_no_new_label(stored):
+    run, _ = stored(pairs([label for _, label in notes(30)]), pairs(["Fish", "whale"]))
+    assert set(task_of(run).labels) == {*WORDS, "whale"}
 
 
 def test_a_chosen_task_stays_and_one_that_cannot_be_is_refused(stored):

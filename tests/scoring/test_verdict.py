@@ -51,6 +51,7 @@ def test_the_sentence_has_both_counts_and_an_interval():
         (12, 100, 120, "worked", "train longer"),
         (12, 38, 120, "partly", "train longer"),
         (90, 96, 120, "partly", "train longer"),
+        (26, 30, 30, "unclear", "test more"),
         (12, 17, 120, "failed", "check data"),
         (100, 100, 120, "failed", "check data"),
         (100, 60, 120, "worse", "check data"),
@@ -64,15 +65,25 @@ def test_only_a_large_and_clear_gain_is_green(base, tuned, examples, outcome, re
 
 
 def test_near_twins_widen_the_interval():
-    assert "(expect 21% to 100% " in sorting(12, 120, case={"family": 7}).sentence
+    found = sorting(12, 120, case={"family": 7})
+    assert "(expect 21% to 100% " in found.sentence
+    assert found.outcome == "unclear"
+
+
+def test_a_rare_label_makes_neither_a_perfect_run_red_nor_a_constant_one_green():
+    task, expected = Task("label", LABELS), ["a"] * 56 + ["b"] * 4
+    assert verdict(task, expected, ["?"] * 60, expected).outcome == "unclear"
+    assert verdict(task, ["a"] * 20, ["?"] * 20, ["a"] * 20).outcome == "unclear"
+    worked_out = [f"Step {number}.\n#### {number * (number > 47)}" for number in range(60)]
+    assert verdict(Task("number"), worked_out, ["?"] * 60, ["0"] * 60).outcome == "failed"
 
 
 def test_documents_are_judged_by_their_held_out_loss_or_not_at_all():
     def outcome(**options):
         return verdict(Task("text"), SEA, FLAT, SEA, case={"is_document": True}, **options).outcome
 
-    assert [outcome(losses=(3, after)) for after in (2.5, 2.95, 3.1)] == ["worked", "partly", "worse"]
-    assert outcome(test="taught") == "unclear"
+    assert [outcome(losses=(3, after)) for after in (2.5, 2.9, 3, 3.1)] == ["worked", "partly", "failed", "worse"]
+    assert outcome(test="taught") == outcome(test="file", losses=(3, 2)) == "unclear"
 
 
 def test_guessing_never_works_even_against_a_base_model_that_gets_nothing():

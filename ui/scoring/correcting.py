@@ -11,7 +11,7 @@ from trickletune.engine.data.examples import Message
 from trickletune.engine.errors import UserError
 from trickletune.engine.inference.scoring.parsing import tool_calls
 from trickletune.engine.projects.corrections import keep_example, keep_preference
-from trickletune.engine.runs.scorecard import ScoredExample
+from trickletune.engine.runs.scorecard import Scorecard, ScoredExample
 from trickletune.ui import markup
 from trickletune.ui.events import Page
 from trickletune.ui.frame import Frame
@@ -23,6 +23,7 @@ class _Edited:
     """The example that one page is correcting. Handlers change it in place."""
 
     row: ScoredExample | None = None
+    calls_tools: bool = False
 
 
 class Corrector:
@@ -47,8 +48,8 @@ class Corrector:
         self._prefer.click(partial(self._save, True), inputs, self.widgets, show_progress=quiet)
         self._cancel.click(self.close, outputs=self.widgets, show_progress=quiet)
 
-    def open(self, edited: _Edited, row: ScoredExample) -> Page:
-        edited.row = row
+    def open(self, edited: _Edited, card: Scorecard, row: ScoredExample) -> Page:
+        edited.row, edited.calls_tools = row, card.task == "tools"
         return {
             self._message: markup.verdict("info", row.question[-600:], [f"It answered: {row.tuned[:600]}"]),
             self._box: gr.Column(visible=True),
@@ -63,19 +64,20 @@ class Corrector:
         """Keep the reply. If that is refused, the box stays as the user left it."""
         if not ((row := edited.row) and row.messages):  # the second half of a double click
             return gr.skip()
+        reply, its_own = (_with_calls(each) if edited.calls_tools else each for each in (text, row.tuned))
         try:
             if as_preference:
-                keep_preference(visit.require_project(), row.messages, _reply(text), _reply(row.tuned))
+                keep_preference(visit.require_project(), row.messages, reply, its_own)
             else:
-                keep_example(visit.require_project(), row.messages, _reply(text))
+                keep_example(visit.require_project(), row.messages, reply)
         except (UserError, OSError) as error:
             return {self._message: markup.failure(error)}
         edited.row = None
-        details = ["It is on the Data tab, among your corrections, and later runs are not tested on it."]
+        details = ["It is on the Data tab, among your corrections, and later runs do not hold it out."]
         return self.close(markup.verdict("good", "Kept. The next run that you start learns it.", details))
 
 
-def _reply(text: str) -> str | Message:
+def _with_calls(text: str) -> str | Message:
     """Return a reply's text or, if it spells tool calls, a message that makes them."""
     with suppress(ValueError):  # a template whose arguments are not JSON
         if calls := [{"name": call.name, "arguments": json.loads(call.arguments)} for call in tool_calls(text)]:

@@ -141,7 +141,7 @@ class ScorecardPanel:
         card = self._scorings.card_of(view) if (view := self._frame.view(visit)) else None
         for index, row in enumerate(card.rows if card else ()):
             if card and views.row_key(card, index) == clicked.key:
-                return self._corrector.open(edited, row)
+                return self._corrector.open(edited, card, row)
         return self._corrector.close(markup.verdict("info", "The run has been scored anew. Choose the example again."))
 
 

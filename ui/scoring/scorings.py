@@ -13,6 +13,7 @@ from trickletune.engine.inference.progress import OnWorking
 from trickletune.engine.projects.added_data import delete_unless_used, new_entry
 from trickletune.engine.projects.project import Project, projects_locked
 from trickletune.engine.runs.folder import Run
+from trickletune.engine.runs.queue_file import end_scoring
 from trickletune.engine.runs.scorecard import Scorecard, latest_scorecard
 from trickletune.engine.settings import Source
 from trickletune.ui.run_view import RunView
@@ -84,13 +85,16 @@ class Scorings:
         self._start(view, work, "Its answers will join your data, so that the next run forgets less.")
 
     def cancel(self, run: Run) -> None:
+        """End the app's work on a run, and the queue's scoring of it."""
         if latest := self._latest.get(run.folder):
             latest.job.cancel()
+        end_scoring(run.folder)
 
     def _start(self, view: RunView, work: Callable[[OnWorking], Scorecard | str], purpose: str) -> None:
         with self._lock:
             if not ((job := self.job_of(view)) and job.is_busy):
-                self.cancel(view.run)
+                if stale := self._latest.get(view.run.folder):
+                    stale.job.cancel()
                 self._latest[view.run.folder] = _Latest(view.version, Job(work, purpose))
 
 

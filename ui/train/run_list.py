@@ -6,6 +6,7 @@ from typing import Any
 
 import gradio as gr
 from trickletune.engine.errors import UserError
+from trickletune.engine.hardware.loans import recall_loan
 from trickletune.engine.projects.deleting import run_deletion_consequences
 from trickletune.engine.projects.labels import label_of
 from trickletune.engine.projects.project import Project, project_of
@@ -98,6 +99,7 @@ class RunList:
 
     def _delete(self, run: Run) -> None:
         self._scorings.cancel(run)
+        recall_loan()  # a chat, or the answering of a file, may have its files open
         self._frame.follower.delete(run)
 
     def _compare(self, first: Run, second: Run) -> Page:

@@ -22,7 +22,7 @@ class Controls:
             with gr.Row():
                 self._step = checkpoint.add_list(info="Export uses this checkpoint too.")
                 self._strength = checkpoint.add_slider(
-                    info="0 is the original model, and 1 is as trained. Export uses it too."
+                    info="0 turns the adapter off, and 1 is as trained. Export uses it too."
                 )
             with gr.Row():
                 self._temperature = gr.Slider(

@@ -56,6 +56,7 @@ def table_records(
     width = len(positions)
     titles = head[start].values[:width] if has_header else []
     names = column_names(titles, positions)
+    ledger.titles = dict(zip(names, titles or names, strict=False))
     standing = _standing_columns(titles, body)
     for row in chain(body, rows):
         faults = (fault for index, fault in row.faults.items() if kind_of_column(names[index]))

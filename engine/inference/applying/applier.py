@@ -6,6 +6,7 @@ Every answer joins a journal as soon as it ends. The same request after an inter
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 
@@ -26,7 +27,7 @@ from trickletune.engine.inference.progress import OnShare, Working, stage
 from trickletune.engine.inference.request import ApplyRequest
 from trickletune.engine.inference.scoring.grading import reply_limit
 from trickletune.engine.inference.scoring.parsing import without_reasoning
-from trickletune.engine.inference.scoring.task import task_of
+from trickletune.engine.inference.scoring.task import Task, task_of
 from trickletune.engine.planning.catalogue import load_shape
 from trickletune.engine.runs.result import Result
 from trickletune.engine.runs.scorecard import weights_key
@@ -43,9 +44,10 @@ class Applier:
     """Answers one table with one result of a run."""
 
     def __init__(self, result: Result, chat: RunChat, request: ApplyRequest) -> None:
-        self._chat, self._request, self._labels = chat, request, task_of(result.run).labels
+        task = task_of(result.run)
+        self._chat, self._request, self._labels = chat, request, task.labels
         self._shape, self._report = load_shape(str(chat.folder)), Report()
-        self._limit = request.max_new_tokens or _reply_limit(result)
+        self._limit = request.max_new_tokens or _reply_limit(result, task)
         weights = weights_key(result)
         self._folder = cache_folder("answers", [str(result.run.folder), weights, request.data.name])
         self._folder.mkdir(parents=True, exist_ok=True)
@@ -91,11 +93,13 @@ class Applier:
         """Return the answer to each row, or None for one that cannot be asked."""
         chat, journal, prompts = self._chat, self._journal, [self._prompt(*row) for row in part]
         asked = [Question(ids, False, self._limit, strength=self._request.strength) for ids in prompts if ids]
+        reasons_first = not self._labels or chat.prompter.thinking
+        found = answer_all(chat, asked, journal, on_share) if reasons_first else [Answer()] * len(asked)
         if self._labels:
-            reasons_first = chat.prompter.thinking
-            written = answer_all(chat, asked, journal, on_share) if reasons_first else [None] * len(asked)
-            asked = [label_question(chat.prompter, *pair, self._labels) for pair in zip(asked, written, strict=True)]
-        answers = iter(answer_all(chat, asked, journal, on_share))
+            asked = [label_question(chat.prompter, *pair, self._labels) for pair in zip(asked, found, strict=True)]
+            chosen = zip(found, answer_all(chat, asked, journal, on_share), strict=True)
+            found = [replace(choice, stopped=written.stopped) for written, choice in chosen]
+        answers = iter(found)
         return [next(answers) if ids else None for ids in prompts]
 
     def _prompt(self, number: int, example: Example | None) -> list[int] | None:
@@ -128,8 +132,8 @@ def _text(answer: Answer) -> str:
     return answer.label or without_reasoning(answer.text)
 
 
-def _reply_limit(result: Result) -> int:
+def _reply_limit(result: Result, task: Task) -> int:
     """Return a limit that suits the replies that the run was taught."""
     store = TokenStore(result.run.data_folder)
     samples = store.read(range(0, len(store), 1 + len(store) // _SAMPLES_MEASURED))
-    return max(_FEWEST_REPLY_TOKENS, reply_limit(sample.supervised for sample in samples))
+    return max(_FEWEST_REPLY_TOKENS, reply_limit((sample.supervised for sample in samples), task))

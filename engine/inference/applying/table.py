@@ -58,7 +58,7 @@ class Table:
                 raise UserError(f"{self.path.name} has more than the limit of {MOST_ROWS:,} rows. Split it.")
         if not self.rows:
             raise UserError(f"{self.path.name} has no rows. Check the file, or choose another.")
-        self.columns = list(names)
+        self.columns = list(self.ledger.titles | names)
         self._mapping = self._choose_columns()
 
     def records(self) -> Iterator[Record]:
@@ -100,7 +100,7 @@ class Table:
             return written[detected.mapping.prompt]
         if known or len(written) == 1:
             return written[next(iter(known or written))]
-        if not detected.question and (name := detected.mapping.prompt or detected.mapping.whole):
+        if not detected.question and (name := detected.mapping.whole):  # the others are numbers and the like
             return written[name]
         raise self._which_column("It is not clear which column holds the questions.")
 

@@ -5,10 +5,12 @@ import json
 import re
 import uuid
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from trickletune.engine.data.formats.records import Record
+from trickletune.engine.data.formats.packages import as_transitional
+from trickletune.engine.data.formats.records import Record, reading_as
 from trickletune.engine.errors import UserError
 from trickletune.engine.files import rename, sync
 from trickletune.engine.inference.applying.table import Table
@@ -20,6 +22,7 @@ _Rows = Iterable[tuple[Record, Added]]
 _STARTS_A_FORMULA = re.compile(r"\s*[=+\-@]")
 _PLAIN_NUMBER = re.compile(r"\s*[+-]?[\d.,]*\d(e[+-]?\d+)?\s*%?", re.IGNORECASE)
 _LONGEST_EXCEL_CELL = 32_767
+_EXACT_IN_EXCEL = 10**15  # it rounds a longer number, such as an id
 
 
 def require_writable(out: Path) -> None:
@@ -55,7 +58,7 @@ def write_table(table: Table, added: list[Added], out: Path) -> list[str]:
 def _write_json_lines(table: Table, names: list[str], rows: _Rows, path: Path) -> list[str]:
     with path.open("w", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
         file.writelines(json.dumps(row.fields | new, ensure_ascii=False, default=str) + "\n" for row, new in rows)
-    return []
+    return _losses(table)
 
 
 def _write_delimited(table: Table, names: list[str], rows: _Rows, path: Path) -> list[str]:
@@ -72,38 +75,54 @@ def _write_delimited(table: Table, names: list[str], rows: _Rows, path: Path) ->
             guarded += sum(map(str.__ne__, cells, safe))
             writer.writerow(safe)
     note = f"Cells with an apostrophe put in front, lest a spreadsheet take them for formulas: {guarded:,}."
-    return [f"{note} XLSX and JSON Lines need none."] if guarded else []
+    return _losses(table) + [f"{note} XLSX and JSON Lines need none."] * bool(guarded)
 
 
 def _write_workbook(table: Table, names: list[str], rows: _Rows, path: Path) -> list[str]:
     """Add the columns to a copy of the input's own workbook, which keeps its types and looks, or else make one."""
     import openpyxl
 
-    if table.path.suffix.lower() == ".xlsx" and table.sheet:
-        book = openpyxl.load_workbook(table.path, data_only=True, keep_links=False)
+    numbered: Iterable[tuple[int, list[Any]]]
+    if book := _copy_of_workbook(table):
         sheet, new_rows = book[table.sheet], {row.number: list(new.values()) for row, new in rows}
         filled = [cell for row in sheet.iter_rows() for cell in row if cell.value is not None]
         first_column = max([cell.column for cell in filled] + [each.max_col for each in sheet.merged_cells.ranges]) + 1
         header_row = max((cell.row for cell in filled if cell.row < min(new_rows)), default=None)
-        numbered: Iterable[tuple[int, list[Any]]] = (
-            new_rows | ({header_row: list(names)} if header_row else {})
-        ).items()
+        numbered = (new_rows | ({header_row: list(names)} if header_row else {})).items()
+        notes = ["In the copy, formulas have become their values, and any charts and pictures are gone."]
     else:
-        book = openpyxl.Workbook()
+        book, notes = openpyxl.Workbook(), _losses(table)
         sheet, first_column, numbered = book.active, 1, enumerate(_grid(table, names, rows), 1)
     cut = 0
     for number, values in numbered:
         for column, value in enumerate(values, first_column):
             cut += _set_cell(sheet.cell(number, column), value)
     book.save(path)
-    return [f"Cells that were cut at Excel's limit of {_LONGEST_EXCEL_CELL:,} characters: {cut:,}."] if cut else []
+    return notes + [f"Cells that were cut at Excel's limit of {_LONGEST_EXCEL_CELL:,} characters: {cut:,}."] * bool(cut)
+
+
+def _copy_of_workbook(table: Table) -> Any:
+    """Return the input as openpyxl's workbook, or None if it is none, or has styles that openpyxl refuses."""
+    import openpyxl
+
+    if table.path.suffix.lower() in (".xlsx", ".xlsm") and table.sheet:
+        with suppress(UserError), reading_as(table.path, "a workbook"):
+            return openpyxl.load_workbook(as_transitional(table.path), data_only=True, keep_links=False)
+    return None
+
+
+def _losses(table: Table) -> list[str]:
+    """Name what a file that is made anew from the table's rows does not have."""
+    notes = [f"Not copied: {unused}." for unused in table.ledger.unused.values()]
+    shown = f"Only the sheet {table.sheet!r} is copied, with each cell as the text that it shows."
+    return [shown, *notes] if table.sheet else notes
 
 
 def _set_cell(cell: Any, value: Any) -> bool:
     """Store a number as a number and all else as text. Return whether it was too long."""
     from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE
 
-    if value is None or isinstance(value, int | float):
+    if value is None or isinstance(value, float) or (isinstance(value, int) and abs(value) < _EXACT_IN_EXCEL):
         cell.value = value
         return False
     text = ILLEGAL_CHARACTERS_RE.sub("\ufffd", _as_text(value)).encode(errors="backslashreplace").decode()
@@ -113,7 +132,7 @@ def _set_cell(cell: Any, value: Any) -> bool:
 
 
 def _grid(table: Table, names: list[str], rows: _Rows) -> Iterator[list[Any]]:
-    yield [*table.columns, *names]
+    yield [*(table.ledger.titles.get(name, name) for name in table.columns), *names]
     for row, new in rows:
         yield [*map(row.fields.get, table.columns), *new.values()]
 

@@ -3,11 +3,12 @@
 Using this module imports transformers, so only tasks may do so.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
+from trickletune.engine.data.earlier import run_that_made
 from trickletune.engine.data.order import Indices
 from trickletune.engine.data.packing import Sample
 from trickletune.engine.data.report import Report
@@ -21,8 +22,10 @@ from trickletune.engine.inference.scoring.grading import Case
 from trickletune.engine.inference.scoring.parsing import tool_calls, without_reasoning
 from trickletune.engine.inference.scoring.reading_back import PromptReader
 from trickletune.engine.inference.scoring.task import Task
+from trickletune.engine.runs.examples import examples_problem
 from trickletune.engine.runs.fingerprint import model_folder
 from trickletune.engine.runs.folder import Run
+from trickletune.engine.runs.result import Result
 from trickletune.engine.runs.scorecard import TestKind
 
 MOST_CASES = 2000
@@ -59,7 +62,9 @@ def own_test(run: Run, prompter: Prompter, task: Task) -> Test:
     if not cases:
         raise UserError("None of the run's examples has a whole reply to compare with. Score it on a test file.")
     notes = [f"Of {len(chosen):,} examples, {most:,} were drawn at random."] * (len(chosen) > most)
-    return Test("held out" if len(held_out) else "taught", cases, notes)
+    if len(held_out):
+        return Test("held out", marked_if_learned(_earlier_runs(run), cases), notes)
+    return Test("taught", cases, notes)
 
 
 def file_test(run: Run, prompter: Prompter, task: Task, path: Path, context: int) -> Test:
@@ -82,13 +87,26 @@ def file_test(run: Run, prompter: Prompter, task: Task, path: Path, context: int
     notes = [str(finding) for finding in report.findings if finding.outcome in ("skipped", "left out", "untested")]
     if not cases:
         raise UserError(f"{path.name} has no example to test on. {' '.join(notes)} Choose another file.")
-    return Test("file", marked_if_learned(run, cases), notes)
+    return Test("file", marked_if_learned([run, *_earlier_runs(run)], cases), notes)
 
 
-def marked_if_learned(run: Run, cases: list[Case]) -> list[Case]:
-    """Return the cases, with `was_learned` set on each whose prompt the run was trained on."""
-    store, asked, seen = TokenStore(run.data_folder), {tuple(case.prompt) for case in cases}, set()
-    for sample in learned_samples(run, store):
+def continued_result(run: Run) -> Result | None:
+    """Return the result of another run that this one started from, if that is still there."""
+    starts = (Path(path).resolve() for path in (run.settings.from_adapter, run.settings.model) if path)
+    return next((Result(Run(folder), start) for start in starts if (folder := run_that_made(start))), None)
+
+
+def _earlier_runs(run: Run) -> Iterator[Run]:
+    """Yield the runs that this one builds on, as far as their examples are there."""
+    if (earlier := continued_result(run)) and earlier.run.folder != run.folder and not examples_problem(earlier.run):
+        yield earlier.run
+        yield from _earlier_runs(earlier.run)
+
+
+def marked_if_learned(runs: Iterable[Run], cases: list[Case]) -> list[Case]:
+    """Return the cases, with `was_learned` set on each whose prompt one of these runs was trained on."""
+    asked, seen = {tuple(case.prompt) for case in cases}, set()
+    for sample in (each for run in runs for each in learned_samples(run, TokenStore(run.data_folder))):
         seen |= asked & {tuple(sample.ids[:start].tolist()) for start, _ in _reply_spans(sample)}
     return [replace(case, was_learned=tuple(case.prompt) in seen) for case in cases]
 

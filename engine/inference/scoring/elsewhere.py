@@ -55,7 +55,7 @@ def score_answerer(result: Result, answerer: Answerer, on_progress: Progress) ->
     if not cases:
         raise UserError("The run has no test examples that another program can be asked as a conversation.")
     answers: list[Answer] = []
-    limit = reply_limit(case.reply_tokens for case in cases)
+    limit = reply_limit((case.reply_tokens for case in cases), task)
     for case in cases:
         on_progress(len(answers), len(cases))
         answers.append(Answer(answerer.answer([case.messages or []], limit)[0]))

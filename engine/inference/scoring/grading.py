@@ -12,6 +12,7 @@ from typing import Any
 from trickletune.engine.data.examples import Message
 from trickletune.engine.inference.answers import Answer
 from trickletune.engine.inference.scoring.parsing import (
+    ToolCall,
     canonical,
     final_number,
     json_in,
@@ -23,7 +24,8 @@ from trickletune.engine.inference.scoring.task import Task
 from trickletune.engine.runs.scorecard import FIELD
 
 _MOST_FIELDS = 30
-_LONGEST_REPLY, _SPARE_TOKENS = 1024, 8
+_LONGEST_REPLY = 1024
+_SPARE_TOKENS = {"label": 8, "text": 8, "json": 48, "tools": 48, "number": 192}  # a base model explains first
 _PHRASE_CHARACTERS, _SHORTEST_LOOP = 12, 60
 
 
@@ -99,10 +101,26 @@ def grade(task: Task, cases: Sequence[Case], answers: Sequence[Answer]) -> Grade
     return Graded(grades, metrics)
 
 
-def reply_limit(expected_tokens: Iterable[int]) -> int:
-    """Return how many tokens a reply may have: half as many again as nearly all the expected ones, and a few more."""
+def reply_limit(expected_tokens: Iterable[int], task: Task) -> int:
+    """Return the most tokens for a reply: half as many again as nearly all expected ones have, and some to spare."""
     lengths = sorted(expected_tokens)
-    return min(_LONGEST_REPLY, 3 * lengths[int(0.95 * len(lengths))] // 2 + _SPARE_TOKENS)
+    return min(_LONGEST_REPLY, 3 * lengths[int(0.95 * len(lengths))] // 2 + _SPARE_TOKENS[task.kind])
+
+
+def right_answer(expected: str, task: Task) -> object:
+    """Return what is equal for two expected replies if the same answer is right for both."""
+    match task.kind:
+        case "number":
+            return final_number(expected)
+        case "json":
+            return canonical(json_in(expected))
+        case "tools":
+            return _sorted_calls(expected)
+    return expected_label(expected, task)
+
+
+def _sorted_calls(reply: str) -> tuple[ToolCall, ...]:
+    return tuple(sorted(tool_calls(reply)))
 
 
 def expected_label(expected: str, task: Task) -> str:
@@ -167,7 +185,7 @@ def _grade_json(expected: str, reply: str) -> Grade:
 
 def _grade_calls(expected: str, reply: str) -> Grade:
     """Judge the calls in any order. Where none is expected, a reply is right if it makes none."""
-    wanted, given = sorted(tool_calls(expected)), sorted(tool_calls(reply))
+    wanted, given = _sorted_calls(expected), _sorted_calls(reply)
     has_right_names, is_right = [call.name for call in given] == [call.name for call in wanted], given == wanted
     checks = {"right_name": has_right_names, "right_arguments": is_right} if wanted else {"no_needless_call": is_right}
     return Grade(reply, is_right, (has_right_names + is_right) / 2, checks)

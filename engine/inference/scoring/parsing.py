@@ -15,6 +15,9 @@ _NUMBER = re.compile(rf"(?P<minus>(?<![\w)])[-\u2212][$\u20ac\u00a3]?)?(?P<digit
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
 _FINAL_MARK = re.compile(r"####|\\boxed\{")
 _ENDS_IN_A_NUMBER = re.compile(r"\d[}$%*]*( ?[^\W\d]{1,12})?[.*$\s]*\Z")
+_ENDS_IN_JOINED_NUMBERS = re.compile(r"\d([-:]|[./]\d+[./])\d+\D*\Z")
+_SQL = re.compile(r"(```sql\s*)?(SELECT|INSERT|UPDATE|DELETE|WITH) |select .* from ")
+_SHORTEST_WORKING = 30  # characters
 _FENCED = re.compile(r"```(?:json)?\s*(.*?)```", re.DOTALL | re.IGNORECASE)
 _ENDS_OF_REASONING = ("</think>", "<channel|>", "[/THINK]", "<|channel|>final<|message|>")
 # The ways in which chat templates name the tool outside of JSON: Qwen3.5, Gemma 4, Mistral, GLM, gpt-oss and DeepSeek.
@@ -63,8 +66,11 @@ def final_number(reply: str) -> Decimal | None:
 
 
 def ends_in_a_number(reply: str) -> bool:
-    """Return whether nothing follows the reply's last number but a unit and punctuation."""
-    return bool(_ENDS_IN_A_NUMBER.search(reply[-40:]))
+    """Return whether the reply's answer is its last number, which a date, a time or a query's is not."""
+    if not _ENDS_IN_A_NUMBER.search(reply[-40:]) or _SQL.match(reply):
+        return False
+    is_worked_out = len(reply) > _SHORTEST_WORKING or "=" in reply or _FINAL_MARK.search(reply)
+    return not _ENDS_IN_JOINED_NUMBERS.search(reply[-40:]) and bool(is_worked_out or len(_NUMBER.findall(reply)) == 1)
 
 
 def json_in(reply: str) -> dict[str, Any] | list[Any] | None:

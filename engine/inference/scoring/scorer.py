@@ -5,10 +5,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
-from pathlib import Path
 from statistics import fmean
 
-from trickletune.engine.data.earlier import run_that_made
 from trickletune.engine.data.store import TokenStore
 from trickletune.engine.errors import UserError
 from trickletune.engine.inference.answers import Answer, Journal, Question
@@ -17,7 +15,14 @@ from trickletune.engine.inference.chat import RunChat
 from trickletune.engine.inference.progress import Working, stage
 from trickletune.engine.inference.request import ScoreRequest
 from trickletune.engine.inference.scoring import forgetting
-from trickletune.engine.inference.scoring.cases import Test, file_test, learned_samples, marked_if_learned, own_test
+from trickletune.engine.inference.scoring.cases import (
+    Test,
+    continued_result,
+    file_test,
+    learned_samples,
+    marked_if_learned,
+    own_test,
+)
 from trickletune.engine.inference.scoring.copying import are_copied
 from trickletune.engine.inference.scoring.grading import Case, Graded, confusion, expected_label, grade, reply_limit
 from trickletune.engine.inference.scoring.parsing import without_reasoning
@@ -26,7 +31,6 @@ from trickletune.engine.inference.scoring.training_log import training_of
 from trickletune.engine.inference.scoring.verdict import Evidence, judge
 from trickletune.engine.planning.catalogue import load_shape
 from trickletune.engine.runs.examples import examples_checksum
-from trickletune.engine.runs.folder import Run
 from trickletune.engine.runs.result import Result
 from trickletune.engine.runs.scorecard import Retention, Scorecard, ScoredExample, scores_folder, weights_key
 from trickletune.engine.tasks import Publish
@@ -57,7 +61,7 @@ class Scorer:
             test = file_test(run, prompter, task, request.data, load_shape(str(self._chat.folder)).context)
         else:
             test = own_test(run, prompter, task)
-        limit = request.max_new_tokens or _limit(test)
+        limit = request.max_new_tokens or _limit(test, task)
         quiz = [forgetting.general_prompt(prompter, item.question) for item in forgetting.quiz()]
         quiz_limit = forgetting.QUIZ_REPLY_TOKENS + _REASONING_TOKENS * prompter.thinking
         asked = [_question(case, base, limit) for base in (True, False) for case in test.cases]
@@ -74,6 +78,7 @@ class Scorer:
             tuned=self._graded(task, test.cases, tuned),
             general=kept,
             earlier=self._earlier_retention(notes),
+            is_more_of_the_same=self._is_more_of_the_same,
             training=training_of(self._result),
         )
         return self._card(evidence, tuned, notes)
@@ -102,28 +107,28 @@ class Scorer:
         graded.metrics["copied"] = sum(are_copied(unexpected, self._chat.prompter.format.encoder, learned)) / len(cases)
         return graded
 
+    @property
+    def _is_more_of_the_same(self) -> bool:
+        """Whether it has the examples of the run that it continues, as after Train more."""
+        earlier = continued_result(self._run)
+        return earlier is not None and examples_checksum(earlier.run) == examples_checksum(self._run)
+
     def _earlier_retention(self, notes: list[str]) -> Retention | None:
-        """Compare this result with the one that it continues, on that run's test. Train more has the same test."""
-        settings = self._run.settings
-        for start in (Path(path) for path in (settings.from_adapter, settings.model) if path):
-            if not (folder := run_that_made(start)):
-                continue
-            try:
-                if examples_checksum(Run(folder)) != examples_checksum(self._run):
-                    return self._retention_of(Result(Run(folder), start.resolve()))
-            except UserError as error:
-                notes.append(f"The earlier run's test could not be taken. {error}")
-            break
-        return None
+        """Compare this result with the one that it continues, on that run's test."""
+        try:
+            return self._retention_of(earlier) if (earlier := continued_result(self._run)) else None
+        except UserError as error:
+            notes.append(f"The earlier run's test could not be taken. {error}")
+            return None
 
     def _retention_of(self, earlier: Result) -> Retention | None:
         chat, task = RunChat(earlier.run, earlier.tuned_weights, **self._request.changes), task_of(earlier.run)
         test = own_test(earlier.run, chat.prompter, task)
-        cases = test.cases if test.kind == "taught" else marked_if_learned(self._run, test.cases)
+        cases = test.cases if test.kind == "taught" else marked_if_learned([self._run], test.cases)
         cases = [case for case in cases if not case.was_learned][:_MOST_EARLIER_CASES]
         if not cases:
             return None
-        asked = [_question(case, False, _limit(test)) for case in cases]
+        asked = [_question(case, False, _limit(test, task)) for case in cases]
         before = self._answer(chat, run_journal(earlier), task, asked, [], "The earlier run is answering its own test")
         after = self._answer(self._chat, self._journal, task, asked, [], "Answering the earlier run's test")
         return forgetting.task_retention(grade(task, cases, list(before)), grade(task, cases, list(after)))
@@ -167,8 +172,8 @@ class Scorer:
         )
 
 
-def _limit(test: Test) -> int:
-    return reply_limit(case.reply_tokens for case in test.cases)
+def _limit(test: Test, task: Task) -> int:
+    return reply_limit((case.reply_tokens for case in test.cases), task)
 
 
 def _question(case: Case, base: bool, limit: int) -> Question:

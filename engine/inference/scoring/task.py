@@ -10,7 +10,7 @@ from trickletune.engine.data.store import DETAILS_FILE, TokenStore
 from trickletune.engine.data.summary import Summary
 from trickletune.engine.errors import UserError
 from trickletune.engine.files import write_json
-from trickletune.engine.inference.scoring.parsing import ends_in_a_number, json_in
+from trickletune.engine.inference.scoring.parsing import ends_in_a_number, json_in, written_label
 from trickletune.engine.inference.scoring.tasks import decode_replies
 from trickletune.engine.runs.folder import Run
 from trickletune.engine.runs.scorecard import TASKS, TaskKind, scores_folder
@@ -64,7 +64,9 @@ def task_of(run: Run, kind: str | None = None) -> Task:
         if source in own_sources and not examples[chosen]:  # the user says that these are labels, however long
             labels += counts
         elif kinds[source] == "label" or all(map(could_be_a_label, counts)):  # as a few corrections are
-            labels += Counter({reply: count for reply, count in counts.items() if could_be_a_label(reply)})
+            known = list(labels)  # in whose spelling a later source's labels are taken
+            for reply in filter(could_be_a_label, counts):
+                labels[written_label(reply, known) or reply] += counts[reply]
     if not (1 < len(labels) <= MOST_LABELS and all(labels)):
         raise UserError(
             f"The run's replies are not labels, of which there must be 2 to {MOST_LABELS} different ones. "

@@ -7,7 +7,7 @@ from statistics import fmean
 
 from trickletune.engine.evaluation.trend import Trend
 from trickletune.engine.inference.scoring.evidence import clearly_beats, gain_interval, share_interval
-from trickletune.engine.inference.scoring.grading import Case, Graded, expected_label
+from trickletune.engine.inference.scoring.grading import Case, Graded, expected_label, right_answer
 from trickletune.engine.inference.scoring.task import Task
 from trickletune.engine.runs.scorecard import FIELD, Outcome, Remedy, Retention, TestKind, Verdict
 
@@ -18,7 +18,7 @@ _LEAST_ERRORS_REMOVED = 0.25
 _NOTICEABLE_GAIN = 0.15  # in accuracy; a gain of this size that may still be chance calls for more examples
 _LEAST_CHRF_GAIN = 3
 _RECITED = 0.9  # the chrF, from 0 to 1, from which a reply counts as the one that was taught
-_LEAST_LOSS_FALL = 0.05
+_LEAST_LOSS_FALL, _UNCHANGED_LOSS = 0.05, 0.01
 _MOST_REPEATING = 0.25
 _MOST_COPIED = 0.5
 _FEW_EXAMPLES = 30
@@ -70,23 +70,36 @@ class Evidence:
     general: Retention
     earlier: Retention | None
     training: Training
+    is_more_of_the_same: bool = False
+    """Whether the earlier run had the same examples, and so the same test."""
 
     @cached_property
     def interval(self) -> tuple[float, float] | None:
         """The 95% interval of the tuned model's accuracy or, for free text, of its gain in chrF."""
         if self.task.kind != "text":
-            families = len(
-                {number if case.family is None else (case.family,) for number, case in enumerate(self.cases)}
-            )
-            return share_interval(fmean(self.tuned.are_right) * families, families)
+            return share_interval(fmean(self.tuned.are_right) * len(self.families), len(self.families))
         gain = gain_interval(self.base.credits, self.tuned.credits)
         return gain and (100 * gain[0], 100 * gain[1])
 
     @cached_property
     def commonest_is_right(self) -> list[bool]:
         """Where a model would be right that always gave the test's commonest answer."""
-        [(commonest, _)] = Counter(case.expected for case in self.cases).most_common(1)
-        return [case.expected == commonest for case in self.cases]
+        answers = [right_answer(case.expected, self.task) for case in self.cases]
+        [(commonest, _)] = Counter(answers).most_common(1)
+        return [answer == commonest for answer in answers]
+
+    @cached_property
+    def families(self) -> list[list[int]]:
+        """The cases' indices, by their families of near-twins."""
+        members: dict[object, list[int]] = {}
+        for index, case in enumerate(self.cases):
+            members.setdefault((index,) if case.family is None else case.family, []).append(index)
+        return list(members.values())
+
+    def beats(self, one: list[bool], other: list[bool]) -> bool:
+        """Return whether one clearly is right more often than the other. Each family has one vote."""
+        leads = [sum(one[index] - other[index] for index in family) for family in self.families]
+        return clearly_beats([lead > 0 for lead in leads], [lead < 0 for lead in leads])
 
     @property
     def are_documents(self) -> bool:
@@ -107,9 +120,11 @@ def judge(evidence: Evidence) -> Verdict:
         outcome, finding = _judge_recital(evidence)
     elif evidence.are_documents and evidence.test == "held out" and evidence.training.losses:
         outcome, finding = _judge_documents(evidence.training)
+    elif evidence.are_documents:
+        outcome, finding = "unclear", "a text can go on in too many ways for a comparison of words to judge it"
     else:
         outcome, finding = _judge_text(evidence)
-    if outcome == "worked" and evidence.test == "file" and evidence.is_mostly_learned:
+    if outcome == "worked" and evidence.test != "taught" and evidence.is_mostly_learned:
         outcome, finding = "unclear", f"{finding}, but it was taught most of these"
     if outcome == "worked" and (flaw := _flaw(evidence)):
         outcome, finding = "partly", f"{finding}, but {flaw}"
@@ -127,20 +142,22 @@ def _judge_accuracy(evidence: Evidence) -> tuple[Outcome, str]:
     deed = _DEEDS[evidence.task.kind].format(f"{sum(tuned):,} of {len(tuned):,} {_EXAMPLES[evidence.test]}")
     likely = "" if evidence.is_mostly_learned else f" (expect {low} to {high} on others like them)"
     finding = f"it {deed}, {_change(sum(base), sum(tuned))}{likely}"
-    rivals = [base, guess] if sum(guess) > 1 and not all(guess) else [base]
+    rivals = [base, guess] if sum(guess) > 1 else [base]
     accuracy, rival = fmean(tuned), max(map(fmean, rivals))
-    if clearly_beats(base, tuned):
+    if evidence.beats(base, tuned):
         return "worse", finding
-    if all(clearly_beats(tuned, each) for each in rivals):
+    if all(guess) and len(guess) > 1:
+        return "unclear", f"{finding}, but all of them have the same answer"
+    removes_errors = accuracy - rival >= _LEAST_ERRORS_REMOVED * (1 - rival) and accuracy > rival
+    if all(evidence.beats(tuned, each) for each in rivals):
         enough = _GOOD_RECALL if evidence.test == "taught" else _GOOD_ACCURACY
-        is_good = accuracy >= enough and accuracy - rival >= _LEAST_ERRORS_REMOVED * (1 - rival)
-        return "worked" if is_good else "partly", finding
+        return "worked" if accuracy >= enough and removes_errors else "partly", finding
     parts = gain_interval(evidence.base.credits, evidence.tuned.credits)
     if evidence.task.kind in ("json", "tools") and parts and parts[0] > 0 and accuracy - rival < _NOTICEABLE_GAIN:
         return "partly", f"it gets more of each answer right than before, but it {deed}"
-    if accuracy - rival >= _NOTICEABLE_GAIN or min(accuracy, fmean(base)) >= _NEARLY_ALL:
+    if accuracy - rival >= _NOTICEABLE_GAIN or removes_errors or min(accuracy, fmean(base)) >= _NEARLY_ALL:
         return "unclear", finding
-    if guess in rivals and sum(tuned) > sum(base):
+    if guess in rivals and min(sum(tuned), sum(guess)) > sum(base):
         return "failed", f"it {deed}, and always giving the commonest answer would get {sum(guess):,}"
     return "failed", finding
 
@@ -162,6 +179,8 @@ def _judge_documents(training: Training) -> tuple[Outcome, str]:
     finding += f"{after:.2f}"
     if after <= (1 - _LEAST_LOSS_FALL) * before:
         return "worked", finding
+    if abs(after - before) < _UNCHANGED_LOSS * before:
+        return "failed", finding
     return "worse" if after > before else "partly", finding
 
 
@@ -213,6 +232,8 @@ def _recites(evidence: Evidence) -> bool:
 def _next_step(evidence: Evidence, outcome: Outcome) -> tuple[Remedy, str]:
     training, metrics = evidence.training, evidence.tuned.metrics
     is_done = outcome == "worked" and metrics.get("accuracy", 1) >= _READY_FOR_USE
+    if evidence.earlier and evidence.earlier.has_forgotten and evidence.is_more_of_the_same:
+        return "earlier checkpoint", "The run that it continues did better on this test. Use that one."
     if outcome != "worked" and training.better_step and evidence.test != "taught":
         return "earlier checkpoint", (
             f"Take the earlier checkpoint, of update {training.better_step:,}, whose held-out loss is lower."
@@ -225,8 +246,11 @@ def _next_step(evidence: Evidence, outcome: Outcome) -> tuple[Remedy, str]:
         return "check data", "Train it again with replay on, which mixes in the earlier run's examples."
     if evidence.general.has_forgotten and evidence.task.kind == "text":
         return "mix in", "Train again with some of the base model's own answers mixed in, so that it keeps them."
-    if evidence.test == "taught" and evidence.are_documents:
-        return "test more", "Read below how it carries your text on, or score it on a document that it never saw."
+    if outcome == "unclear" and evidence.are_documents:
+        return (
+            "test more",
+            "Read below how it carries the text on. For a verdict, train on enough text to keep some aside.",
+        )
     if evidence.test == "taught" and outcome != "worked":
         return "train longer", "If it should give them word for word, train longer: click Train more."
     if evidence.is_mostly_learned:
