@@ -15,14 +15,22 @@ _CLOSED_PAGE = (
     "<p>You can close this window. A run that was training carries on, and so does the queue. "
     "Start Trickletune again to see them."
 )
-# Quit swaps in a static page, so that nothing polls the server.
-_LEAVE_JS = f"() => window.leaveFor(URL.createObjectURL(new Blob([{json.dumps(_CLOSED_PAGE)}], {{type: 'text/html'}})))"
+# Quit swaps in a static page, so that nothing polls the server. It does not go through Gradio's events, since a busy
+# page may get to the `then` of one only after the server has gone, and then drops it.
+_QUIT_JS = f"""window.quitApp = () => server.quit_app().finally(() => {{
+    window.leaveFor(URL.createObjectURL(new Blob([{json.dumps(_CLOSED_PAGE)}], {{ type: "text/html" }})));
+}});"""
 
 
 def build_masthead(frame: Frame, on_quit: Callable[[], None]) -> None:
     """Add the title, Copy diagnostics and Quit to the page."""
+
+    def quit_app(*_: object) -> None:
+        on_quit()
+
     with gr.Row(equal_height=True):
-        gr.HTML("<h1>Trickletune</h1><span>Teach a language model on your own computer.</span>", elem_id="masthead")
+        title = "<h1>Trickletune</h1><span>Teach a language model on your own computer.</span>"
+        gr.HTML(title, js_on_load=_QUIT_JS, server_functions=[quit_app], elem_id="masthead")
         diagnose = gr.Button("Copy diagnostics", size="sm", scale=0, min_width=150)
         leave = gr.Button("Quit", size="sm", scale=0, min_width=70)
     with gr.Row(visible=False) as shown:
@@ -43,4 +51,4 @@ def build_masthead(frame: Frame, on_quit: Callable[[], None]) -> None:
 
     diagnose.click(write, frame.visit, [report, shown]).then(None, report, js=_COPY_JS)
     hide.click(lambda: gr.Row(visible=False), outputs=shown, show_progress="hidden")
-    leave.click(on_quit, queue=False).then(None, js=_LEAVE_JS)
+    leave.click(None, js="() => { window.quitApp(); }")
