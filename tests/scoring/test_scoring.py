@@ -152,7 +152,7 @@ def test_a_run_that_continues_another_takes_that_ones_test_too(sorter, tmp_path,
     )
     card = score_here(Run(tmp_path / "next"))
     assert card.task == "text"
-    assert card.earlier.before == score_here(sorter).tuned["accuracy"]
+    assert card.earlier.before == score_here(sorter).tuned["written_accuracy"]
     assert card.earlier.has_forgotten != replay
 
 

@@ -129,9 +129,10 @@ class Scorer:
         if not cases:
             return None
         asked = [_question(case, False, _limit(test, task)) for case in cases]
-        before = self._answer(chat, run_journal(earlier), task, asked, [], "The earlier run is answering its own test")
-        after = self._answer(self._chat, self._journal, task, asked, [], "Answering the earlier run's test")
-        return forgetting.task_retention(grade(task, cases, list(before)), grade(task, cases, list(after)))
+        # Labels are judged as they are written. A model that no longer gives any may still rank them correctly.
+        before = answer_all(chat, asked, run_journal(earlier), stage(self._publish, "The earlier run takes its test"))
+        after = answer_all(self._chat, asked, self._journal, stage(self._publish, "This run takes the earlier test"))
+        return forgetting.task_retention(grade(task, cases, before), grade(task, cases, after))
 
     def _card(self, evidence: Evidence, answers: list[Answer], notes: list[str]) -> Scorecard:
         task, rows = evidence.task, []
