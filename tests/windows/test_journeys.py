@@ -86,6 +86,7 @@ def test_the_app_trains_tries_exports_and_deletes(inputs, gate):
             page.get_by_role("button", name="Download the adapter").click()
         [run] = map(Run, (home() / "runs").iterdir())
         assert run.is_finished
+        expect(page.locator("#score-figures")).to_contain_text("held-out examples")  # which moves the list of runs down
 
         page.get_by_role("button", name="Next: try it").click()
         expect(page.locator("#try-status")).to_contain_text("Chat with your tuned model")
