@@ -153,10 +153,10 @@ class TrainingJob:
             _log.warning(note)
         if run.is_finished:
             return run
-        changes = {"device": device, "memory_gib": memory_gib, "processes": processes}
+        changes = _given(device=device, memory_gib=memory_gib, processes=processes)
         require_turn(run)
         with run.reserved():
-            *losses, resumed = rewind(run, **{name: value for name, value in changes.items() if value is not None})
+            *losses, resumed = rewind(run, **changes)
             for note in losses:
                 _log.warning(note)
             _log.info(resumed)

@@ -66,7 +66,7 @@ class Scorer:
         quiz_limit = forgetting.QUIZ_REPLY_TOKENS + _REASONING_TOKENS * prompter.thinking
         asked = [_question(case, base, limit) for base in (True, False) for case in test.cases]
         general = [Question(ids, base, quiz_limit) for base in (True, False) for ids in quiz]
-        answers = self._answer(self._chat, self._journal, task, asked, general, "Both models are answering the test")
+        answers = self._answer(task.labels, asked, general)
         base, tuned = (list(islice(answers, len(test.cases))) for _ in range(2))
         kept = forgetting.quiz_retention(*(list(islice(answers, len(quiz))) for _ in range(2)))
         notes = [*test.notes, *_notes_on(test, task)]
@@ -83,13 +83,12 @@ class Scorer:
         )
         return self._card(evidence, tuned, notes)
 
-    def _answer(
-        self, chat: RunChat, journal: Journal, task: Task, asked: list[Question], others: list[Question], doing: str
-    ) -> Iterator[Answer]:
+    def _answer(self, labels: tuple[str, ...], asked: list[Question], others: list[Question]) -> Iterator[Answer]:
         """Yield the answers to `asked`, each with its likeliest label if the task has labels, and then to `others`."""
-        prompter, labels, questions = chat.prompter, task.labels, [*asked, *others]
+        chat, journal, prompter, questions = self._chat, self._journal, self._chat.prompter, [*asked, *others]
         at_once = [label_question(prompter, each, None, labels) for each in asked if labels and not prompter.thinking]
-        answers = answer_all(chat, questions + at_once, journal, stage(self._publish, doing))[: len(questions)]
+        on_share = stage(self._publish, "Both models are answering the test")
+        answers = answer_all(chat, questions + at_once, journal, on_share)[: len(questions)]
         if labels:
             choosing = [label_question(prompter, each, journal[each], labels) for each in asked]
             choices = answer_all(chat, choosing, journal, stage(self._publish, "Choosing the likeliest labels"))
