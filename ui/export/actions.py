@@ -13,13 +13,14 @@ from trickletune.engine.export.for_ollama import export_for_ollama
 from trickletune.engine.export.quality import ENOUGH
 from trickletune.engine.export.request import Exported, OnStatus, Request, Status, plain_name
 from trickletune.engine.export.upload import upload
+from trickletune.engine.inference.progress import OnWorking, Working
 from trickletune.engine.projects.project import project_of
 from trickletune.engine.runs.folder import Run
 from trickletune.engine.tasks import run_with_progress
 from trickletune.engine.units import size_text
 from trickletune.ui import markup
 from trickletune.ui.export.choices import Choices, lm_studio_folder
-from trickletune.ui.export.work import BackgroundWork
+from trickletune.ui.job import Job
 from trickletune.ui.transfers import new_zip_path
 
 
@@ -27,7 +28,8 @@ class RunExports:
     """Exports one run, and remembers the last export so that it can be opened, zipped or uploaded."""
 
     def __init__(self, run: Run) -> None:
-        self.run, self.work = run, BackgroundWork()
+        self.run = run
+        self._job: Job[str] | None = None
         self.last: tuple[Choices, Exported] | None = None
         self._made: dict[tuple[Choices, str], Exported] = {}
         """Each export, by its choices and its format. Ollama may have needed another format than the chosen one."""
@@ -36,11 +38,29 @@ class RunExports:
         self.is_scoring = False
         """Whether the work has added the model to Ollama, and is now only scoring it there."""
 
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._job and self._job.is_busy)
+
+    @property
+    def html(self) -> str:
+        """The progress of the latest action, or its report."""
+        return (self._job.html or self._job.outcome or "") if self._job else ""
+
     def start(self, action: Callable[[OnStatus], str], choices: Choices) -> None:
         """Start an action in the background. While another goes on, as after a double click, do nothing."""
-        if not self.work.is_busy:
+
+        def work(show: OnWorking) -> str:
+            return action(lambda status: show(Working(status.message, status.total and status.done / status.total)))
+
+        if not self.is_busy:
             self.reported_tuning = choices.tuning
-            self.work.start(action)
+            self._job = Job(work, if_cancelled="Nothing half-written is left.")
+
+    def cancel(self) -> None:
+        """Ask the action to end. That can take a while if it waits for a server, so the page's timer shows the end."""
+        if self._job:
+            self._job.cancel(timeout=0)
 
     def save(self, choices: Choices, on_status: OnStatus) -> str:
         """Export to the folder that the user chose."""

@@ -193,7 +193,7 @@ class ExportTab:
 
     def _cancel_work(self, shown: _Shown) -> None:
         if exports := self._exports.get(shown.version):
-            exports.work.cancel()
+            exports.cancel()
 
     def _require_exports(self, shown: _Shown) -> RunExports:
         if shown.version not in self._exports:
@@ -217,8 +217,8 @@ class ExportTab:
     def _redraw(self, shown: _Shown) -> Page:
         """Draw the work's progress and, once it has ended, the whole tab with the names that are free by then."""
         exports = self._exports.get(shown.version)
-        if exports and exports.work.is_busy:
-            return {self._status: exports.work.html, self._cancel: gr.Button(_cancel_label(exports))}
+        if exports and exports.is_busy:
+            return {self._status: exports.html, self._cancel: gr.Button(_cancel_label(exports))}
         if shown.in_ollama is not None:
             shown.in_ollama = ollama.model_names()
         return self._draw(shown)
@@ -226,7 +226,7 @@ class ExportTab:
     def _draw(self, shown: _Shown) -> Page:
         """Draw the verdict or the report, the buttons that apply, and what the choices would export."""
         exports, choices = self._exports.get(shown.version), shown.choices
-        is_busy = bool(exports and exports.work.is_busy)
+        is_busy = bool(exports and exports.is_busy)
         can_start = bool(exports) and not is_busy
         is_gguf = choices.format == "gguf"
         has_ollama = can_start and shown.suits_ollama and shown.in_ollama is not None
@@ -251,7 +251,7 @@ class ExportTab:
         }
         if not exports:
             return page
-        report = exports.work.html if is_busy or exports.reported_tuning == choices.tuning else ""
+        report = exports.html if is_busy or exports.reported_tuning == choices.tuning else ""
         try:
             if not is_busy:
                 page |= self._draw_results(exports, choices)

@@ -19,8 +19,8 @@ from trickletune.ui import markup
 from trickletune.ui.checkpoint_choice import CheckpointChoice
 from trickletune.ui.events import Page
 from trickletune.ui.frame import Frame
+from trickletune.ui.job import ANSWERS_ARE_KEPT, Job
 from trickletune.ui.navigation import ACTION, verdict_row
-from trickletune.ui.scoring.job import Job
 from trickletune.ui.transfers import OnDemandDownload, new_zip_path, uploaded_file
 from trickletune.ui.visit import Visit
 
@@ -84,9 +84,8 @@ class ApplyPanel:
             return apply_run(run, data, _new_output(data), in_background=True, on_working=show, **choices)
 
         if not ((job := self._job(visit)) and job.is_busy):
-            self._jobs[run.folder] = Job(
-                work, f"It is working through {data.name}. You can close this page, but not the app."
-            )
+            purpose = f"It is working through {data.name}. You can close this page, but not the app."
+            self._jobs[run.folder] = Job(work, ANSWERS_ARE_KEPT, purpose)
         return ""
 
     def _stop(self, visit: Visit) -> None:

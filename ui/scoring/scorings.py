@@ -16,8 +16,8 @@ from trickletune.engine.runs.folder import Run
 from trickletune.engine.runs.queue_file import end_scoring
 from trickletune.engine.runs.scorecard import Scorecard, latest_scorecard
 from trickletune.engine.settings import Source
+from trickletune.ui.job import ANSWERS_ARE_KEPT, Job
 from trickletune.ui.run_view import RunView
-from trickletune.ui.scoring.job import Job
 
 _BASE_ANSWERS_FILE = "general-answers.jsonl"
 
@@ -95,7 +95,7 @@ class Scorings:
             if not ((job := self.job_of(view)) and job.is_busy):
                 if stale := self._latest.get(view.run.folder):
                     stale.job.cancel()
-                self._latest[view.run.folder] = _Latest(view.version, Job(work, purpose))
+                self._latest[view.run.folder] = _Latest(view.version, Job(work, ANSWERS_ARE_KEPT, purpose))
 
 
 def can_be_scored(view: RunView) -> bool:
