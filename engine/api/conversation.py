@@ -9,6 +9,7 @@ from typing import Any, Self, TypedDict
 
 from trickletune.engine.data.examples import Message
 from trickletune.engine.errors import UserError
+from trickletune.engine.export.needs import wants_single_questions
 from trickletune.engine.generation.options import Sampling
 from trickletune.engine.inference.tasks import answer_once
 from trickletune.engine.inference.turns import ChatOptions, ReplySoFar, Side, forgetting_note
@@ -62,11 +63,15 @@ class Conversation:
     then opens the model again, and the conversation goes on.
     """
 
-    def __init__(self, run: Run, keywords: ChatKeywords, on_note: OnNote = _log.warning) -> None:
+    def __init__(
+        self, run: Run, keywords: ChatKeywords, remember: bool | None = None, on_note: OnNote = _log.warning
+    ) -> None:
         base, self._options, changes = read_keywords(keywords)
         self.tuned_weights = verified_weights(run, self._options, base, on_note)
         self.messages: list[Message] = []
         """The conversation so far, without the system prompt. It may be changed between turns."""
+        self.remembers = not wants_single_questions(run) if remember is None else remember
+        """Whether the model sees the earlier messages. They make a classifier worse, so by default it does not."""
         self._side: Side = "base" if base else "tuned"
         self._client, self._on_note = ChatClient(run, on_note, **changes), on_note
         self._retries = self._left_out = 0
@@ -118,8 +123,8 @@ class Conversation:
 
     def _take_turn(self, messages: list[Message], options: ChatOptions) -> Generator[str, None, None]:
         """Yield the reply's new text. `messages` are unchanged unless some of it comes."""
-        sent = ""
-        with closing(self._client.ask({self._side: messages}, options)) as turn:
+        sent, seen = "", messages if self.remembers else messages[-1:]
+        with closing(self._client.ask({self._side: seen}, options)) as turn:
             for progress in turn:
                 if (reply := progress.replies.get(self._side)) is None:
                     continue

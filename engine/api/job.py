@@ -45,9 +45,12 @@ class TrainedRun(Run):
         """
         return reply_once(self, prompt, options)
 
-    def conversation(self, **options: Unpack[ChatKeywords]) -> Conversation:
-        """Start a conversation whose model stays loaded between its turns. The options are those of `chat`."""
-        return Conversation(self, options)
+    def conversation(self, *, remember: bool | None = None, **options: Unpack[ChatKeywords]) -> Conversation:
+        """Start a conversation whose model stays loaded between its turns. The options are those of `chat`.
+
+        `remember` is whether the model sees the earlier messages. By default it does, unless it is a classifier.
+        """
+        return Conversation(self, options, remember)
 
     def score(
         self,

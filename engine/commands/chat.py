@@ -29,6 +29,8 @@ def add_chat_command(commands: "argparse._SubParsersAction[Any]") -> None:
     chat.add_argument("--system", metavar="TEXT", help="the system prompt, in place of the run's own")
     chat.add_argument("--strength", type=float, default=AS_TRAINED, metavar="S", help=STRENGTH.help)
     chat.add_argument("--max-new-tokens", type=int, default=256, metavar="N")
+    remember = "whether the model sees earlier messages; by default it does, unless it was taught single questions"
+    chat.add_argument("--remember", action=argparse.BooleanOptionalAction, help=remember)
     sampling = chat.add_argument_group("sampling", "Without these, each token is the most likely one.")
     sampling.add_argument("--temperature", type=float, metavar="T", help="higher is more varied; 0 is greedy")
     sampling.add_argument("--top-p", type=float, metavar="P", help="draw from the likeliest tokens that add up to P")
@@ -43,9 +45,11 @@ def _chat(arguments: argparse.Namespace) -> None:
     given = {name: getattr(arguments, name) for name in names} | {"seed": arguments.sampling_seed}
     run, keywords = Run(arguments.run), cast("ChatKeywords", given | settings_from_flags(arguments))
     if arguments.prompt is None:
-        with Conversation(run, keywords, _note) as conversation:
+        with Conversation(run, keywords, arguments.remember, _note) as conversation:
             if conversation.tuned_weights:
                 _note(f"The replies are from {Result(run, conversation.tuned_weights).description}.")
+            if arguments.remember is None and not conversation.remembers:
+                _note("It was taught single questions, so it answers each alone. --remember shows it the earlier ones.")
             _converse(conversation)
         return
     base, options, changes = read_keywords(keywords)

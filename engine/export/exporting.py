@@ -6,12 +6,12 @@ from pathlib import Path
 
 from trickletune.engine.errors import UserError
 from trickletune.engine.export.destination import atomic_export
+from trickletune.engine.export.modelfile import OllamaRecipe
 from trickletune.engine.export.needs import Needs
 from trickletune.engine.export.origin import Origin
 from trickletune.engine.export.request import (
     ADAPTER_FORMATS,
     ADAPTER_IN_GGUF,
-    GGUF_FORMATS,
     Exported,
     OnStatus,
     Request,
@@ -67,11 +67,11 @@ def _export(request: Request, origin: Origin, on_status: OnStatus) -> Exported:
         size = sum(path.stat().st_size for path in files_in(temporary))
     at_strength = "" if origin.is_as_trained else f", at a strength of {origin.strength:g}"
     findings.notes.insert(0, f"It holds {origin.description}{at_strength}.")
-    findings.notes += _notes_on_needs(origin.needs, request.format)
+    findings.notes += notes_on_needs(origin.needs, request.format, findings.ollama)
     return Exported(**vars(findings), path=out, size=size, step=origin.step, strength=origin.strength)
 
 
-def _notes_on_needs(needs: Needs, format: str) -> Iterator[str]:
+def notes_on_needs(needs: Needs, format: str, recipe: OllamaRecipe | None) -> Iterator[str]:
     """Say what the export carries for the run's task, and what its user must see to."""
     if needs.problem:
         yield f"Its task could not be told, so it sets no temperature. {needs.problem}"
@@ -82,6 +82,8 @@ def _notes_on_needs(needs: Needs, format: str) -> Iterator[str]:
             "gguf": "its temperature is set to 0. In LM Studio, check that in the chat's settings",
         }.get(format, "its temperature is set to 0")
         yield f"Each of its replies is {needs.answer}, so {setting}."
-    if needs.last_question_only and format in GGUF_FORMATS:
+    if needs.last_question_only and recipe and not recipe.written:
+        yield "It was taught single questions, so start a new chat for each. Earlier messages make it worse."
+    elif needs.last_question_only and recipe:
         holder = "its template" if format == "gguf" else "its Modelfile's template"
         yield f"It was taught single questions, so {holder} leaves out a chat's earlier messages."

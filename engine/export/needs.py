@@ -44,6 +44,11 @@ def needs_of(run: Run) -> Needs:
     return Needs(answer, last_question_only=bool(answer) and _has_only_single_questions(run))
 
 
+def wants_single_questions(run: Run) -> bool:
+    """Return whether a chat should answer each message alone. The cheap check spares most runs `task_of`."""
+    return (run.data_folder / DETAILS_FILE).exists() and needs_of(run).last_question_only
+
+
 def _has_only_single_questions(run: Run) -> bool:
     """Return whether no example has an earlier reply or a tool's call. A correction from a chat may have had some."""
     if not (run.data_folder / DETAILS_FILE).exists() or Summary.open(run.data_folder).report.tool_calls:

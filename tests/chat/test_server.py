@@ -13,8 +13,9 @@ from trickletune.engine.hardware.ownership import borrowed_device, exclusive_dev
 from trickletune.engine.inference.turns import ChatOptions
 from trickletune.engine.workers.chat_client import ChatClient
 
-from tests.support.commands import COMMAND, trickletune
+from tests.support.commands import COMMAND, EXACT, trickletune
 from tests.support.slow_tier import ENGINE, EXPORT, READERS
+from tests.support.sorting import notes, write_csv
 from tests.support.waiting import PATIENCE_S, has_ended, wait_until
 
 pytestmark = pytest.mark.slow(inputs=(*ENGINE, "tests/chat/conftest.py"), ignores=READERS + EXPORT)
@@ -135,6 +136,17 @@ def test_the_command_converses_through_a_pipe(talker):
     assert piped.stdout == f"{first}{second}\n{first}"
     assert piped.stderr == "The replies are from update 40, the run's last.\n"
     assert "Shorten it" in trickletune("chat", run, input="why " * 2000, status=2).stderr
+
+
+def test_a_classifier_answers_each_message_alone_unless_it_is_told_to_remember(talker, tmp_path):
+    data = write_csv(tmp_path / "notes.csv", [("text", "label"), *notes(30)])
+    run, flags = tmp_path / "run", ("--max-new-tokens", 20)
+    trickletune("train", "--model", talker(lr=2e-4).settings.model, "--data", data, "--out", run, "--steps", 1, *EXACT)
+    alone = trickletune("chat", run, *flags, input="What is 3?\n/new\nAnd 4?\n")
+    assert "it answers each alone" in alone.stderr
+    assert trickletune("chat", run, *flags, input="What is 3?\nAnd 4?\n").stdout == alone.stdout
+    assert trickletune("chat", run, *flags, "--remember", input="What is 3?\nAnd 4?\n").stdout != alone.stdout
+    assert not TrainedRun(run).conversation().remembers
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="it needs a pseudo-terminal")

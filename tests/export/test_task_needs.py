@@ -1,11 +1,14 @@
 """What an export carries for its task, in the real Ollama and llama.cpp, and its score in Ollama."""
 
+from unittest import mock
+
 import pytest
 from transformers import GenerationConfig
 from trickletune.engine.api.exporting import score_in_ollama
 from trickletune.engine.api.job import TrainedRun
 from trickletune.engine.data.encoder import load_encoder
 from trickletune.engine.errors import Stopped
+from trickletune.engine.export.exporting import notes_on_needs
 from trickletune.engine.export.for_ollama import export_for_ollama
 from trickletune.engine.export.gguf.prompt_template import conversation
 from trickletune.engine.export.needs import Needs, needs_of
@@ -75,6 +78,12 @@ def test_a_merged_model_is_greedy_only_if_its_task_needs_that(model, tmp_path):
         chat.eos_token_id,
     )
     sorter.save_pretrained(tmp_path / "saved again")
+
+
+@pytest.mark.parametrize(("written", "words"), [({"template": "..."}, "leaves out"), (None, "start a new chat")])
+def test_the_report_credits_the_template_only_if_one_was_written(written, words):
+    *_, note = notes_on_needs(CLASSIFIER, "gguf", mock.Mock(written=written))
+    assert words in note
 
 
 @slow

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from contextlib import ExitStack
 from unittest import mock
 
 import psutil
@@ -204,6 +205,36 @@ def test_a_run_on_an_unplugged_drive_keeps_its_place_and_one_that_is_gone_does_n
     assert [(each.folder, each.state) for each in queueing.queued_runs(read_queue())] == [
         (away.folder, "not connected")
     ]
+
+
+def test_a_run_whose_folder_was_moved_and_linked_is_still_queued(queued, tmp_path, monkeypatch):
+    run = queued(out=str(tmp_path / "here"))
+    run.folder.rename(moved := tmp_path / "there")
+    run.folder.symlink_to(moved, target_is_directory=True)
+    assert read_queue().place_of(Run(run.folder).folder) == 1
+    assert drive(monkeypatch, kinds.RunFinished()) == [moved]
+
+
+def test_a_run_that_is_removed_while_its_checkpoint_is_verified_stays_paused(queued, monkeypatch):
+    run = queued()
+    run.event_log.append(kinds.PhaseStarted(phase="training", message="Training"))
+
+    def rewind(run):
+        run.event_log.remove(lambda event: isinstance(event, kinds.Ending))
+        queueing.remove_from_queue(run.folder)
+
+    monkeypatch.setattr(driving, "rewind", rewind)
+    with ExitStack() as reservation:
+        assert not driving.claim(run, reservation)
+    assert (summarise(run).state, in_queue()) == ("paused", [])
+
+
+def test_python_queues_a_stopped_run_again(queued, monkeypatch):
+    run = queued()
+    drive(monkeypatch, kinds.RunStopped())
+    assert in_queue() == []
+    Queue().add_unfinished(str(run.folder))
+    assert drive(monkeypatch, kinds.RunFinished()) == [run.folder]
 
 
 def test_a_damaged_queue_loses_no_run_and_a_later_format_is_left_alone(queued):

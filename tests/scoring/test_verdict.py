@@ -134,6 +134,13 @@ def test_free_text_that_loops_or_moved_away_is_not_green():
     assert verdict(Task("text"), SEA[:1], FLAT[:1], SEA[:1]).outcome == "unclear"
 
 
+def test_two_texts_earn_no_tick_and_no_impossible_interval():
+    assert verdict(Task("text"), SEA[:5], FLAT[:5], SEA[:5]).outcome == "worked"
+    found = verdict(Task("text"), SEA[:2], ["", ""], [SEA[0], SEA[1][:-3]])
+    assert found.outcome == "unclear"
+    assert found.sentence.endswith(" to +100).")
+
+
 def test_json_with_one_hard_field_has_worked_in_part():
     expected = [f'{{"day": "Monday", "note": "n{number}"}}' for number in range(20)]
     found = verdict(Task("json"), expected, ["Sure!"] * 20, ['{"day": "Monday", "note": "?"}'] * 20)

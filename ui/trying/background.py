@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from itertools import islice
 
-from trickletune.engine.data.store import DETAILS_FILE, TokenStore
+from trickletune.engine.data.store import TokenStore
 from trickletune.engine.data.summary import Summary
-from trickletune.engine.export.needs import needs_of
+from trickletune.engine.export.needs import wants_single_questions
 from trickletune.engine.inference.turns import ChatOptions
 from trickletune.engine.runs.examples import examples_to_show
 from trickletune.engine.runs.fingerprint import require_model
@@ -39,7 +39,7 @@ def read_background(run: Run, on_note: OnNote) -> Background:
     return Background(
         system=summary.system_prompt(run.settings),
         continues_text=not summary.has_conversations,
-        last_question_only=(run.data_folder / DETAILS_FILE).exists() and needs_of(run).last_question_only,
+        last_question_only=wants_single_questions(run),
         suggestions=[each.prompt for each in details if each.prompt and not each.other_replies],
         are_held_out=are_held_out,
     )

@@ -22,6 +22,7 @@ _LEAST_LOSS_FALL, _UNCHANGED_LOSS = 0.05, 0.01
 _MOST_REPEATING = 0.25
 _MOST_COPIED = 0.5
 _FEW_EXAMPLES = 30
+_FEWEST_FOR_A_TICK = 5  # five gains in five are the first that a sign test would not put down to chance
 _FEWEST_MISTAKES_OF_A_LABEL = 3
 
 _DEEDS = {
@@ -188,14 +189,15 @@ def _judge_text(evidence: Evidence) -> tuple[Outcome, str]:
     """Judge by the gain in chrF. The held-out loss can confirm a gain that few examples leave in doubt."""
     before, after = (100 * fmean(each.credits) for each in (evidence.base, evidence.tuned))
     low, high = evidence.interval or (-100, 100)
-    likely = f" (the change is likely {low:+.0f} to {high:+.0f})" if evidence.interval else ""
+    possible = f"{max(low, -before):+.0f} to {min(high, 100 - before):+.0f}"
+    likely = f" (the change is likely {possible})" if evidence.interval else ""
     finding = (
         f"on {len(evidence.cases):,} {_EXAMPLES[evidence.test]}, its replies match yours by {after:.0f} points of 100, "
         f"{_change(round(before), round(after))}{likely}"
     )
     loss_fell = evidence.training.loss_clearly_fell and evidence.test == "held out"
     if after - before >= _LEAST_CHRF_GAIN and (low > 0 or loss_fell):
-        return "worked", finding
+        return "worked" if len(evidence.families) >= _FEWEST_FOR_A_TICK else "unclear", finding
     if loss_fell:  # a new manner, such as brevity, can share fewer letters with the expected reply
         return "unclear", f"it predicts your replies better, but {finding}"
     if high < 0:
