@@ -102,6 +102,7 @@ class Follower:
             queue = read_queue()
             copy.place_in_queue = queue.place_of(run.folder)
             copy.would_be_queued = bool(self._followed_in_progress() or queue.is_going)
+            copy.is_scored_by_queue = any(entry.folder == run.folder for entry in queue.at("scoring"))
             copy.revision = hash((copy.revision, copy.place_in_queue or 0, copy.would_be_queued))
         return copy
 

@@ -50,6 +50,8 @@ class RunView:
     """The block at work, and whether it is in the backward pass."""
     place_in_queue: int | None = None
     """The run's place among those that wait in the queue, counting from 1, if it waits."""
+    is_scored_by_queue: bool = False
+    """Whether the queue's process is scoring the run just now."""
     would_be_queued: bool = False
     """Whether Resume and Train more would queue their run, because others come first."""
     revision: int = field(default_factory=time.time_ns)

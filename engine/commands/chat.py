@@ -72,6 +72,8 @@ def _converse(conversation: Conversation) -> None:
             match line.strip():
                 case "/quit":
                     return
+                case "/help":
+                    _note(_HELP)
                 case "/new":
                     conversation.messages.clear()
                 case "/retry":

@@ -182,7 +182,10 @@ class Run:
     def _read_run_file(self) -> _RunFile:
         path = self.folder / "run.json"
         if not path.is_file():
-            raise UserError(f"{self.folder} is not a run: it has no run.json. Give the folder that training wrote.")
+            raise UserError(
+                f"{self.folder} is not a run: it has no run.json. Give the folder that training wrote. For a run that "
+                "the page made, `trickletune project show PROJECT` names it."
+            )
         stored = read_json_object(path)
         version = stored.setdefault("format_version", None)  # so that validation refuses a file without one
         if isinstance(version, int) and version != FORMAT_VERSION:

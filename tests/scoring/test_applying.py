@@ -72,4 +72,5 @@ def test_free_answers_are_those_of_chat_and_follow_the_strength(sorter, tmp_path
         replies = LocalAnswerer(RunChat(sorter, sorter.adapter), base=not strength).answer(chats, 9)
         expected = [row | {"answer": reply.strip()} for row, reply in zip(rows, replies, strict=True)]
         assert list(map(json.loads, applied.path.read_bytes().splitlines())) == expected
+    assert applied.notes[0].endswith(", at a strength of 0.")
     assert applied.notes[-1] == "Answers that were cut off at 9 tokens: 3."

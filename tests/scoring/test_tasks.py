@@ -103,6 +103,14 @@ def test_a_chosen_task_stays_and_one_that_cannot_be_is_refused(stored):
     assert task_of(run) == Task("number")
 
 
+@pytest.mark.parametrize(("kind", "lacking"), [("number", "final number"), ("json", "JSON"), ("tools", "tool calls")])
+def test_a_task_that_grades_what_the_replies_lack_is_refused(stored, kind, lacking):
+    run, _ = stored(pairs([label for _, label in notes(30)]))
+    with pytest.raises(UserError, match=f"have no {lacking}"):
+        choose_task(run, kind)
+    assert task_of(run).kind == "label"
+
+
 @pytest.mark.parametrize("template", ["smollm2", "llama3_1", "qwen3", "gemma3", "mistral_v3", "phi3", None])
 def test_a_case_has_the_tokens_of_training_and_its_conversation_reads_back(stored, template):
     chats = [turns(f"{text}?", "Aye.", f"And <|im_end|> {text}?", f"Nay, {text}.") for text, _ in notes(12)]

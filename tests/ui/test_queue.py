@@ -65,6 +65,24 @@ def test_runs_are_queued_reordered_paused_and_finished_after_quit(chat_model, qu
     assert all(len(events(run.folder, "step")) == 8 for run in runs)
 
 
+def test_a_run_that_the_queue_is_scoring_says_so(chat_model, questions, gate):
+    query = project_page("train", chat_model, questions, steps=4, dtype="fp32")
+    gate.close_after_update(2)
+    with running_app() as (address, _), open_page(address + query) as page:
+        click(page, "Start training")
+        expect(page.locator("#status")).to_contain_text("update 2 of 4")
+        click(page, "Queue another")
+        click(page, "Add to queue")
+        expect(page.locator("#status")).to_contain_text("it is next")
+        click(page, "Open Run 1")
+        gate.close_before_writing("*/scores/answers.jsonl")
+        expect(page.locator("#scoring")).to_contain_text("The queue is scoring it")
+        expect(button(page, "Score it")).to_be_hidden()
+        gate.open()
+        expect(page.locator("#score-figures")).to_contain_text("examples")
+        wait_until(lambda: not read_queue().entries, "the queue to empty itself")
+
+
 def test_find_good_settings_says_what_it_needs_and_charts_its_rates(chat_model, questions, gate):
     query = project_page("train", chat_model, questions, preset="quick", holdout=0.25, batch=2, dtype="fp32")
     with running_app() as (address, _), open_page(address + query) as page:

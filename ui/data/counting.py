@@ -136,7 +136,8 @@ def _describe(settings: Settings, planner: Planner, store: TokenStore | None, su
         warnings = list(filter(None, [report.warning, cut_text(planner.whole_lengths, summary.limit)]))
         warnings += report.cautions[:_CAUTIONS_IN_VERDICT]
         if len(names := [source.name for source in sources if not source.held_out]) > 1:
-            sides.insert(0, f"It learns from all {len(names)} of these: {', '.join(names)}.")
+            every = "both" if len(names) == 2 else f"all {len(names)}"
+            sides.insert(0, f"It learns from {every} of these: {', '.join(names)}.")
         verdict = markup.verdict("info" if warnings else "good", f"{report.lines()[0]} {counts}.", [*sides, *warnings])
         if store and (corrected := int(store.is_correction.sum())):
             repeats = planner.fitter().settings.correction_repeats or 1

@@ -44,7 +44,7 @@ class ApplyPanel:
             self._refusal = gr.HTML(elem_id="apply-refusal")
             self._column = gr.Dropdown([], label="The column of questions", filterable=False, visible=False)
             self._file = gr.File(show_label=False, height=130, elem_id="apply-file")
-            self._step = checkpoint.add_list(container=False)
+            self._step = checkpoint.add_list(info="The strength is the one under Chat options.")
         self._timer = gr.Timer(1, active=False)
 
     def connect(self, tab: gr.Tab) -> None:
@@ -63,9 +63,9 @@ class ApplyPanel:
         chosen = [visit, self._file, self._column, self._step, self._checkpoint.strength]
         started = self._start.click(self._begin, chosen, self._refusal, **in_order)
         cancelled = self._cancel.click(self._stop, visit, **in_order)
+        self._file.upload(self._take_new_file, visit, [*drawn, self._refusal], **in_order)
         for trigger in (tab.select, self._frame.runs_changed.change, started.then, cancelled.then, self._timer.tick):
             trigger(self._draw, visit, drawn, trigger_mode="always_last", **in_order)
-        self._file.upload(lambda: gr.Dropdown([], value=None, visible=False), outputs=self._column, **in_order)
         self._download.connect(self._fetch, self._refusal, visit)
 
     def _job(self, visit: Visit) -> "Job[Applied] | None":
@@ -87,6 +87,12 @@ class ApplyPanel:
             purpose = f"It is working through {data.name}. You can close this page, but not the app."
             self._jobs[run.folder] = Job(work, ANSWERS_ARE_KEPT, purpose)
         return ""
+
+    def _take_new_file(self, visit: Visit) -> Page:
+        """Clear any complaint about the last file, and its columns. Its answers can still be downloaded."""
+        if visit.run and (job := self._job(visit)) and job.error:
+            del self._jobs[visit.run.folder]
+        return self._draw(visit) | {self._column: gr.Dropdown([], value=None, visible=False), self._refusal: ""}
 
     def _stop(self, visit: Visit) -> None:
         if job := self._job(visit):

@@ -3,14 +3,17 @@
 import json
 from contextlib import suppress
 from dataclasses import dataclass
+from difflib import get_close_matches
 from functools import partial
 from typing import Any
 
 import gradio as gr
 from trickletune.engine.data.examples import Message
 from trickletune.engine.errors import UserError
-from trickletune.engine.inference.scoring.parsing import tool_calls
+from trickletune.engine.inference.scoring.parsing import tool_calls, written_label
+from trickletune.engine.inference.scoring.task import task_of
 from trickletune.engine.projects.corrections import keep_example, keep_preference
+from trickletune.engine.runs.folder import Run
 from trickletune.engine.runs.scorecard import Scorecard, ScoredExample
 from trickletune.ui import markup
 from trickletune.ui.events import Page
@@ -74,7 +77,19 @@ class Corrector:
             return {self._message: markup.failure(error)}
         edited.row = None
         details = ["It is on the Data tab, among your corrections, and later runs do not hold it out."]
+        if visit.run and (warning := new_label_warning(visit.run, text)):
+            return self.close(markup.verdict("info", f"Kept, but {warning}", details))
         return self.close(markup.verdict("good", "Kept. The next run that you start learns it.", details))
+
+
+def new_label_warning(run: Run, reply: str) -> str:
+    """Return a warning if the run sorts into labels and this reply is none of them, as after a typing mistake."""
+    with suppress(UserError, OSError):  # the run's examples cannot be read, which does not concern a correction
+        labels = task_of(run).labels
+        if labels and not written_label(reply, labels):
+            [nearest] = get_close_matches(reply.strip().lower(), labels, n=1, cutoff=0)
+            return f"{reply.strip()[:60]!r} is a new label. If you meant {nearest!r}, correct the same example again."
+    return ""
 
 
 def _with_calls(text: str) -> str | Message:

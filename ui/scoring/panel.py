@@ -88,6 +88,8 @@ class ScorecardPanel:
         progress = job.html if job else ""
         if job and isinstance(job.outcome, str):
             progress = markup.verdict("good", job.outcome)
+        if view.is_scored_by_queue and not (is_busy or card):
+            is_busy, progress = True, markup.waiting("The queue is scoring it, to see whether it worked")
         progress = progress or ("" if card else _NOT_SCORED)
         page: Page = {
             self._progress_row: gr.Column(visible=is_scorable and bool(progress)),

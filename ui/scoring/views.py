@@ -21,6 +21,7 @@ TONES: dict[Outcome, markup.Tone] = {
 }
 _SAMPLES_SHOWN, _MISTAKES_SHOWN = 6, 100
 _LABELS_DRAWN = 14
+_EMPTY_CELL = "rgba(128,128,128,0.2)"  # which suits both themes
 _CHARACTERS_SHOWN = 1200
 
 
@@ -91,7 +92,7 @@ def confusion_figure(card: Scorecard) -> Figure | None:
         text=[[str(counts[i][j] or "") for j in shown] for i in shown],
         texttemplate="%{text}",
         textfont={"color": "#111827", "size": 13},
-        colorscale=[[0, "#fb923c"], [0.499, "#fed7aa"], [0.5, "#e5e7eb"], [0.501, "#ccfbf1"], [1, "#2dd4bf"]],
+        colorscale=[[0, "#fb923c"], [0.499, "#fed7aa"], [0.5, _EMPTY_CELL], [0.501, "#ccfbf1"], [1, "#2dd4bf"]],
         zmin=-1,
         zmax=1,
         showscale=False,

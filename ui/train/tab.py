@@ -91,7 +91,8 @@ class TrainTab:
         if view and self._is_time_to_score(visit, view):
             self._scorings.score_if_new(view)
         job = self._scorings.job_of(view) if view else None
-        is_scoring = bool(job and job.is_busy)  # asked first, so that the last drawing has the finished scorecard
+        # This is asked first, so that the last drawing has the finished scorecard.
+        is_scoring = bool((job and job.is_busy) or (view and view.is_scored_by_queue))
         card = self._scorings.card_of(view) if view else None
         revision = f"{view.revision}/{card and card.made}/{is_scoring}" if view else ""
         is_live = bool(view and not view.ending) or is_scoring or self._list.has_run_in_progress(visit)

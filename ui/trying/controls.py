@@ -20,9 +20,9 @@ class Controls:
         self._both = gr.Checkbox(False, label="Show the original model's reply too", container=False)
         with gr.Accordion("Chat options", open=False, elem_id="chat-options"):
             with gr.Row():
-                self._step = checkpoint.add_list(info="Export uses this checkpoint too.")
+                self._step = checkpoint.add_list(info="Export and Use it on a file use it too.")
                 self._strength = checkpoint.add_slider(
-                    info="0 turns the adapter off, and 1 is as trained. Export uses it too."
+                    info="0 turns the adapter off, and 1 is as trained. Export and Use it on a file use it too."
                 )
             with gr.Row():
                 self._temperature = gr.Slider(

@@ -6,6 +6,7 @@ from trickletune.engine.inference.turns import ReplySoFar
 from trickletune.engine.projects.corrections import keep_example, keep_preference
 from trickletune.engine.projects.project import project_of
 from trickletune.ui import markup
+from trickletune.ui.scoring.correcting import new_label_warning
 from trickletune.ui.trying.chat import Chat
 from trickletune.ui.trying.transcript import Reply, Turn
 
@@ -50,4 +51,7 @@ def _note_taught(chat: Chat, turn: Turn, reply: Reply, mark: str, count: int) ->
     reply.note_taught(mark)
     turn.preferred = reply
     details = [f"The Data tab has your corrections, {count:,} so far. The next run that you start learns them."]
-    chat.notice = markup.verdict("good", f"{mark}.", details)
+    if warning := new_label_warning(chat.run, reply.text):
+        chat.notice = markup.verdict("info", f"{mark}, but {warning}", details)
+    else:
+        chat.notice = markup.verdict("good", f"{mark}.", details)

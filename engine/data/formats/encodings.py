@@ -33,8 +33,8 @@ def open_text(path: Path, encoding: str | None, ledger: Ledger) -> Iterator[Text
         encoding = _detect(path, version_of(path))
         if not encoding.startswith("utf"):
             ledger.note(
-                f"It is not UTF-8, and was read as {encoding}. If letters look wrong, save it again as UTF-8, or name "
-                "its encoding."
+                f"It is not UTF-8, and was read as {encoding}. If letters look wrong, save it again as UTF-8. For "
+                "training data, you can name its encoding instead."
             )
     try:
         file = path.open(encoding=encoding)

@@ -31,6 +31,7 @@ from trickletune.engine.inference.scoring.task import Task, task_of
 from trickletune.engine.planning.catalogue import load_shape
 from trickletune.engine.runs.result import Result
 from trickletune.engine.runs.scorecard import weights_key
+from trickletune.engine.runs.strength import AS_TRAINED
 from trickletune.engine.tasks import Publish
 
 _ROWS_AT_ONCE = 1024  # only so many prompts are held as tokens
@@ -48,6 +49,8 @@ class Applier:
         self._chat, self._request, self._labels = chat, request, task.labels
         self._shape, self._report = load_shape(str(chat.folder)), Report()
         self._limit = request.max_new_tokens or _reply_limit(result, task)
+        at_strength = "" if request.strength == AS_TRAINED else f", at a strength of {request.strength:g}"
+        self._origin = f"The answers are from {result.description}{at_strength}."
         weights = weights_key(result)
         self._folder = cache_folder("answers", [str(result.run.folder), weights, request.data.name])
         self._folder.mkdir(parents=True, exist_ok=True)
@@ -78,6 +81,7 @@ class Applier:
         with suppress(OSError):
             delete_folder(self._folder)
         given = list(filter(None, answers))
+        cautions = self._cautions(given, confidence_column)
         return Applied(
             path=self._request.out,
             rows=table.rows,
@@ -86,7 +90,7 @@ class Applier:
             answer_column=answer_column,
             counts=dict(Counter(answer.label for answer in given if answer.label).most_common()),
             first_rows=first_rows,
-            notes=[*table.notes, *table.ledger.notes, *findings, *self._cautions(given, confidence_column), *changed],
+            notes=[self._origin, *table.notes, *table.ledger.notes, *findings, *cautions, *changed],
         )
 
     def _answer(self, part: list[tuple[int, Example | None]], on_share: OnShare) -> list[Answer | None]:

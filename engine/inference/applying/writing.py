@@ -74,7 +74,7 @@ def _write_delimited(table: Table, names: list[str], rows: _Rows, path: Path) ->
             safe = [f"'{cell}" if _could_be_a_formula(cell) else cell for cell in cells]
             guarded += sum(map(str.__ne__, cells, safe))
             writer.writerow(safe)
-    note = f"Cells with an apostrophe put in front, lest a spreadsheet take them for formulas: {guarded:,}."
+    note = f"Cells that got an apostrophe in front, so that a spreadsheet does not run them as formulas: {guarded:,}."
     return _losses(table) + [f"{note} XLSX and JSON Lines need none."] * bool(guarded)
 
 

@@ -10,7 +10,7 @@ from trickletune.engine.data.store import DETAILS_FILE, TokenStore
 from trickletune.engine.data.summary import Summary
 from trickletune.engine.errors import UserError
 from trickletune.engine.files import write_json
-from trickletune.engine.inference.scoring.parsing import ends_in_a_number, json_in, written_label
+from trickletune.engine.inference.scoring.parsing import ends_in_a_number, final_number, json_in, written_label
 from trickletune.engine.inference.scoring.tasks import decode_replies
 from trickletune.engine.runs.folder import Run
 from trickletune.engine.runs.scorecard import TASKS, TaskKind, scores_folder
@@ -78,9 +78,24 @@ def task_of(run: Run, kind: str | None = None) -> Task:
 def choose_task(run: Run, kind: str) -> Task:
     """Have the run's replies be taken as this kind of task from now on."""
     task = task_of(run, kind)
+    if lacking := _what_replies_lack(run, task.kind):
+        raise UserError(f"The run's replies have no {lacking}, so it cannot be judged by that. Choose another task.")
     scores_folder(run).mkdir(exist_ok=True)
     write_json(scores_folder(run) / _CHOICE_FILE, {"kind": task.kind})
     return task
+
+
+def _what_replies_lack(run: Run, kind: TaskKind) -> str:
+    """Name what this kind of task grades, unless at least half of some source's replies have it."""
+    if kind == "tools":
+        return "" if Summary.open(run.data_folder).report.tool_calls else "tool calls"
+    if kind not in ("number", "json"):
+        return ""
+    graded_part, name = (final_number, "final number") if kind == "number" else (json_in, "JSON")
+    for counts in _replies_by_source(run, TokenStore(run.data_folder)).values():
+        if 2 * sum(count for reply, count in counts.items() if graded_part(reply) is not None) >= counts.total():
+            return ""
+    return name
 
 
 def _replies_by_source(run: Run, store: TokenStore) -> dict[int, Counter[str]]:
