@@ -53,6 +53,11 @@ def test_a_reply_ends_in_a_number_only_if_little_follows():
     assert all(map(ends_in_a_number, ["3/4", "2 + 3 = 5", "-4.5"]))
 
 
+def test_a_short_reply_with_several_numbers_ends_in_its_answer_only_if_it_states_a_result():
+    assert all(map(ends_in_a_number, ["Twice 4 is 8", "15% of 80 is $12.", "3 and 4 makes **7**", "2 minus 5 is -3"]))
+    assert not any(map(ends_in_a_number, ["It is 3 May 2024", "It is May 3, 2024", "1, 2, 3", "10 to 12"]))
+
+
 def test_only_an_object_or_a_list_is_json():
     assert [json_in(text) for text in ("12", '"a"', "[" * 5000, "Here:\n```\n[1]\n```", "{}")] == [
         None,

@@ -16,6 +16,7 @@ _THOUSANDS = re.compile(r"[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
 _FINAL_MARK = re.compile(r"####|\\boxed\{")
 _ENDS_IN_A_NUMBER = re.compile(r"\d[}$%*]*( ?[^\W\d]{1,12})?[.*$\s]*\Z")
 _ENDS_IN_JOINED_NUMBERS = re.compile(r"\d([-:]|[./]\d+[./])\d+\D*\Z")
+_STATES_A_RESULT = re.compile(r"=|\b(is|are|equals|makes|gives) \W{0,3}[\d.,/]+\D*\Z")
 _SQL = re.compile(r"(```sql\s*)?(SELECT|INSERT|UPDATE|DELETE|WITH) |select .* from ")
 _SHORTEST_WORKING = 30  # characters
 _FENCED = re.compile(r"```(?:json)?\s*(.*?)```", re.DOTALL | re.IGNORECASE)
@@ -69,7 +70,7 @@ def ends_in_a_number(reply: str) -> bool:
     """Return whether the reply's answer is its last number, which a date, a time or a query's is not."""
     if not _ENDS_IN_A_NUMBER.search(reply[-40:]) or _SQL.match(reply):
         return False
-    is_worked_out = len(reply) > _SHORTEST_WORKING or "=" in reply or _FINAL_MARK.search(reply)
+    is_worked_out = len(reply) > _SHORTEST_WORKING or _STATES_A_RESULT.search(reply) or _FINAL_MARK.search(reply)
     return not _ENDS_IN_JOINED_NUMBERS.search(reply[-40:]) and bool(is_worked_out or len(_NUMBER.findall(reply)) == 1)
 
 
