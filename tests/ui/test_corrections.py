@@ -15,6 +15,12 @@ from tests.support.data import exchange
 from tests.support.data_page import Page
 from tests.support.slow_tier import CHAT, EXPORT, PRODUCT, TRAINER
 
+PUSH_THE_TABLE_DOWN_JS = """() => {
+    document.documentElement.style.overflowAnchor = 'none';
+    document.querySelector('#data-details').style.paddingTop = '1500px';
+}"""
+"""Does what a chart that is drawn late does, where the browser does not make up for it."""
+
 
 def correct(project, prompt, reply):
     keep_example(project, [{"role": "user", "content": prompt}], reply)
@@ -68,6 +74,8 @@ def test_corrections_appear_on_an_open_page_leave_the_test_set_and_can_be_remove
         expect(verdict).to_contain_text("tested on any more: 1. Corrected examples that have left the test set: 1.")
         click(page, "Show the corrections")
         expect(rows).to_contain_text(["<b>sunk</b>", "a reef (preferred to: the sea)"])
+        expect(rows.first).to_be_in_viewport()
+        page.evaluate(PUSH_THE_TABLE_DOWN_JS)
         expect(rows.first).to_be_in_viewport()
         click(page, "Remove 1")
         expect(rows).to_contain_text(["a reef"])

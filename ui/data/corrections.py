@@ -21,15 +21,24 @@ from trickletune.ui.visit import Visit
 SHOW, REMOVE = "show-corrections", "remove-correction"
 SCROLL_TO_THEM_JS = """() => {
     if (!document.querySelector('#data [data-action="show-corrections"]:is(:hover, :focus)')) return;
-    const scroll = () => {
+    let deadline = performance.now() + 30000, lastTop = null;
+    for (const input of ['wheel', 'pointerdown', 'keydown']) {
+        addEventListener(input, () => { deadline = 0; }, { once: true, capture: true, passive: true });
+    }
+    const follow = () => {
+        if (performance.now() > deadline) return;
         const first = document.querySelector('#all-examples [data-action="remove-correction"]');
-        if (first?.offsetParent) first.scrollIntoView({ block: 'center' });
-        else if (performance.now() < deadline) requestAnimationFrame(scroll);
+        const top = first?.offsetParent ? Math.round(first.getBoundingClientRect().top + scrollY) : lastTop;
+        if (top !== lastTop) first.scrollIntoView({ block: 'center' });
+        lastTop = top;
+        requestAnimationFrame(follow);
     };
-    const deadline = performance.now() + 30000;
-    scroll();
+    follow();
 }"""
-"""After a click on the button that shows them, waits for their table to be drawn and brings it into view."""
+"""After a click on the button that shows them, brings their table into view once it is drawn.
+
+The preview and the charts above it are redrawn later and move it, so it is followed until the user takes over.
+"""
 
 
 def up_to_date(sources: list[Source], visit: Visit) -> list[Source]:
