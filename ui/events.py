@@ -1,5 +1,6 @@
 """Works around the gaps in Gradio's event handling. docs/page.md lists the rules that handlers follow."""
 
+import json
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import wraps
@@ -28,6 +29,20 @@ def on_any(triggers: Sequence[Any], *arguments: Any, **options: Any) -> None:
     for trigger in triggers:
         if trigger not in direct:
             trigger(*arguments, **options)
+
+
+def clear_when_tab_opens(*messages: gr.HTML, hiding: Sequence[gr.Row] = ()) -> None:
+    """Empty some messages, and hide some rows, the moment that their tab opens. Call this as they are created.
+
+    Gradio runs an event's listeners in turn. One that is attached later would wait for the server's answers to those
+    before it, and then wipe out the answer to a click that the user has made meanwhile.
+    """
+    tab = messages[0].parent
+    while not isinstance(tab, gr.Tab):
+        assert tab is not None, "The messages must lie on a tab."
+        tab = tab.parent
+    cleared = [gr.update(value="")] * len(messages) + [gr.update(visible=False)] * len(hiding)
+    tab.select(None, outputs=[*messages, *hiding], js=f"() => {json.dumps(cleared)}")
 
 
 def untrack_hidden_progress(page: gr.Blocks) -> None:

@@ -6,14 +6,17 @@ from typing import Any
 import gradio as gr
 from trickletune.engine.errors import UserError
 from trickletune.ui import markup
-from trickletune.ui.events import Page
+from trickletune.ui.events import Page, clear_when_tab_opens
 
 Act = Callable[[str], str]
 """Does what was asked about, given the text in the box, and returns the outcome as HTML."""
 
 
 class Question:
-    """A message and, while that is a question, its buttons and perhaps a box for a name."""
+    """A message and, while that is a question, its buttons and perhaps a box for a name.
+
+    A question that the user walked away from is gone when they come back to its tab.
+    """
 
     def __init__(self, elem_id: str) -> None:
         self._message = gr.HTML(elem_id=elem_id)
@@ -23,13 +26,11 @@ class Question:
         self._act = gr.State(None)
         self.widgets = [self._message, self._buttons, self._text, self._confirm, self._act]
         """The outputs of any handler that returns `tell` or an `ask`."""
+        clear_when_tab_opens(self._message, hiding=[self._buttons])
 
-    def connect(self, tab: gr.Tab) -> Any:
-        """Connect the buttons, and return the event after which the user's answer has been acted on.
-
-        A question that the user walked away from is gone when they come back to its tab.
-        """
-        gr.on([self._cancel.click, tab.select], lambda: self.tell(""), outputs=self.widgets, show_progress="hidden")
+    def connect(self) -> Any:
+        """Connect the buttons, and return the event after which the user's answer has been acted on."""
+        self._cancel.click(lambda: self.tell(""), outputs=self.widgets, show_progress="hidden")
         triggers = [self._confirm.click, self._text.submit]
         return gr.on(triggers, self._answer, [self._act, self._text], self.widgets, show_progress="hidden").then
 

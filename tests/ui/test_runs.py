@@ -13,6 +13,7 @@ from tests.support.browser import (
     click,
     first_project,
     open_page,
+    open_tab,
     project_page,
     running_app,
     setting,
@@ -79,6 +80,40 @@ def test_train_more_for_as_long_as_was_chosen_then_compare_rename_reuse_and_dele
         expect(page.locator("#run-question")).to_contain_text("first is deleted")
         assert list(finished.parent.iterdir()) == [second]
         expect(page.locator(rows)).to_have_count(1)
+
+
+def test_a_question_goes_when_its_tab_is_reopened_but_one_asked_while_the_tab_loads_stays(finished):
+    held = []
+
+    def loads_the_tab(request):
+        return '{"value":"Train","index":3}' in (request.post_data or "")
+
+    def hold_up_the_tab(route):
+        if loads_the_tab(route.request) and not held:
+            held.append(route)
+        else:
+            route.continue_()
+
+    with running_app() as (address, _), open_page(address + first_project("train")) as page:
+        question, confirm = page.locator("#run-question"), page.get_by_role("button", name="Delete it for good")
+        expect(page.locator("#score-figures")).to_contain_text("held-out examples")  # which moves the list of runs down
+        click(page, "Delete first")
+        expect(confirm).to_be_visible()
+        open_tab(page, "Projects")
+
+        page.route("**/queue/join*", hold_up_the_tab)
+        with page.expect_request(loads_the_tab):
+            open_tab(page, "Train")
+        expect(question).to_have_text("")
+        expect(confirm).to_be_hidden()
+        click(page, "Delete first")
+        expect(confirm).to_be_visible()
+
+        # The tab's last listener, which redraws the runs, is the only one that is off the queue.
+        with page.expect_response(lambda answer: loads_the_tab(answer.request) and "/queue/" not in answer.url):
+            held[0].continue_()
+        confirm.click()
+        expect(question).to_contain_text("first is deleted")
 
 
 def test_a_run_that_a_command_starts_joins_the_list_of_a_page_that_is_open(finished, chat_model, questions, gate):

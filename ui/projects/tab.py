@@ -82,7 +82,7 @@ class ProjectsTab:
         acted = self._list.click(self._act, outputs=outputs, show_progress="hidden")
         acted.then(None, self._download, js=START_DOWNLOAD_JS)
         unpacked = self._unpack.upload(self._open_pack, self._unpack, question.widgets, show_progress="hidden")
-        answered = question.connect(tab)
+        answered = question.connect()
         answered(_address_if_deleted, visit, self._leave_for).then(None, self._leave_for, js=LEAVE_FOR_JS)
         on_any(
             [opened, tab.select, self._frame.runs_changed.change, acted.then, unpacked.then, answered],

@@ -17,7 +17,7 @@ from trickletune.engine.weights.names import model_label
 from trickletune.engine.workers.verdicts import checked_plan
 from trickletune.ui import markup
 from trickletune.ui.advanced.changes import changed_by_user, changes_text
-from trickletune.ui.events import on_any
+from trickletune.ui.events import clear_when_tab_opens, on_any
 from trickletune.ui.form import Values
 from trickletune.ui.frame import Frame
 from trickletune.ui.methods import METHOD_TEXTS
@@ -48,6 +48,7 @@ class NextRun:
                 self._start = gr.Button(_START, variant="primary", **ACTION)
                 self._add_data = go_to(gr.Button("Add data", variant="primary", visible=False, **ACTION), "data")
             self._refusal = gr.HTML(elem_id="refusal")
+            clear_when_tab_opens(self._refusal)
             self._ollama = OllamaOffer("train-ollama")
             with gr.Row():
                 choices = [(label, name) for name, label in PRESETS.items()]
@@ -74,7 +75,7 @@ class NextRun:
         )
         self._arithmetic.connect()
         self._search.connect()
-        gr.on([tab.select, *frame.form.changes], None, outputs=self._refusal, js="() => ''")
+        gr.on(frame.form.changes, None, outputs=self._refusal, js="() => ''")
         self._start.click(None, js=ASK_TO_NOTIFY_JS)
         return self._start.click(self._begin, inputs, self._refusal, show_progress="hidden").then
 

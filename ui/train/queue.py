@@ -12,7 +12,7 @@ from trickletune.engine.runs.folder import Run
 from trickletune.engine.runs.queue_file import QueueFile, read_queue, stored_queue
 from trickletune.ui import markup
 from trickletune.ui.clickable import clickable
-from trickletune.ui.events import on_any
+from trickletune.ui.events import clear_when_tab_opens, on_any
 from trickletune.ui.frame import Frame
 from trickletune.ui.visit import address_of
 
@@ -31,12 +31,12 @@ class QueuePanel:
         self._frame = frame
         self._table = clickable("queue")
         self._answer = gr.HTML(elem_id="queue-answer")
+        clear_when_tab_opens(self._answer)
 
     def connect(self, tab: gr.Tab) -> Any:
         """Connect the handlers, and return the event after which a run may have left the queue, or been deleted."""
         quiet: dict[str, Any] = {"show_progress": "hidden"}
         clicked = self._table.click(_act, None, self._answer, trigger_mode="multiple", **quiet)
-        tab.select(None, outputs=self._answer, js="() => ''")
         triggers = [tab.select, self._frame.runs_changed.change, clicked.then]
         on_any(triggers, _draw, None, self._table, trigger_mode="always_last", **quiet)
         return clicked.then

@@ -38,13 +38,13 @@ class RunList:
         self._scroll_to = gr.Textbox(visible=False)
         """The id of the element that the last click has filled."""
 
-    def connect(self, tab: gr.Tab) -> list[Any]:
+    def connect(self) -> list[Any]:
         """Connect the handlers, and return the events after which the page may show another run."""
         question, compared = self._question, [self._comparison, self._chart]
         outputs = [self._scroll_to, *compared, *question.widgets]
         clicked = self.table.click(self._act, self._frame.visit, outputs, show_progress="hidden")
         clicked.then(None, self._scroll_to, js="id => window.bringIntoView(id)")
-        return [clicked.then, question.connect(tab)]
+        return [clicked.then, question.connect()]
 
     def draw(self, visit: Visit, shown: Run | None) -> str:
         """Return the table. `shown` is the run that the tab shows above it, if it shows one."""

@@ -53,7 +53,7 @@ class TrainTab:
             shown.new_run.click(Visit.plan_next_run, frame.visit, queue=False, **quiet).then,
             self._next.connect(tab, replanned),
             self._queue.connect(tab),
-            *self._list.connect(tab),
+            *self._list.connect(),
         ]
         for button, settings_from, goes_to in (
             (shown.reuse, settings_to_reuse, "train"),
