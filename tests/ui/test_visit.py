@@ -63,7 +63,7 @@ def test_a_refused_value_does_not_keep_the_other_choices_from_being_saved():
 
 def test_a_yes_deletes_nothing_once_more_would_go_than_the_question_said():
     project = project_with("Boats")
-    with gr.Blocks():
+    with gr.Blocks(), gr.Tab("Projects"):
         question = Question("question")
     asked = question.ask_to_delete("Boats", partial(deletion_consequences, project), partial(delete_project, project))
     run = ended_run(project)
@@ -75,7 +75,7 @@ def test_a_run_in_the_users_own_folder_is_followed_but_not_offered_for_deletion(
     project = project_with("Boats")
     ended_run(project, "Inside")
     outside = ended_run(project, "Outside", out=tmp_path / "mine")
-    with gr.Blocks():
+    with gr.Blocks(), gr.Tab("Train"):
         frame = Frame()
         table = RunList(frame, Scorings()).draw(arrived(project=project.id), None)
     assert ("Delete Inside" in table, "Delete Outside" in table, "Open Outside" in table) == (True, False, True)
