@@ -7,6 +7,7 @@ import torch
 from trickletune.engine.data.packing import Sample
 from trickletune.engine.data.store import TokenStore
 from trickletune.engine.objectives.accumulation import summed_loss
+from trickletune.engine.objectives.objective import one_by_one
 from trickletune.engine.objectives.sft import Sft
 from trickletune.engine.runs.folder import Run
 from trickletune.engine.streaming.backbone import Backbone
@@ -15,7 +16,7 @@ from trickletune.engine.streaming.model import StreamedModel
 
 def engine_loss(model: StreamedModel, samples: Sequence[Sample]) -> float:
     objective = Sft()
-    sums = summed_loss(Backbone(model), objective, objective.group(samples), {}, model.context())
+    sums = summed_loss(Backbone(model), objective, one_by_one(samples), {}, model.context())
     return sums["loss"] / sum(sample.supervised for sample in samples)
 
 

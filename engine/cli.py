@@ -11,7 +11,8 @@ from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
-from trickletune.engine.api.job import TrainingJob, new_run, raise_if_failed
+from trickletune.engine.api.following import raise_if_failed
+from trickletune.engine.api.job import TrainingJob, new_run
 from trickletune.engine.api.models import local_models
 from trickletune.engine.api.queueing import keep_going, queue_new_run, queue_run
 from trickletune.engine.check.checking import run_checks
@@ -31,6 +32,7 @@ from trickletune.engine.console import (
     say,
     where_it_is,
 )
+from trickletune.engine.data.feedback import in_trl_shape
 from trickletune.engine.data.report import Report
 from trickletune.engine.errors import UserError, error_text
 from trickletune.engine.events import RunFinished
@@ -52,6 +54,8 @@ from trickletune.engine.hardware.gpus import read_nvidia
 from trickletune.engine.hardware.ownership import tested_when_idle
 from trickletune.engine.hardware.ranks import torchrun_rank
 from trickletune.engine.hardware.target import find_target
+from trickletune.engine.objective_traits import OBJECTIVES, SFT
+from trickletune.engine.objectives.reward_functions import require_functions
 from trickletune.engine.planning.catalogue import load_shape
 from trickletune.engine.planning.outlook import outlook
 from trickletune.engine.planning.plan import Plan
@@ -141,7 +145,7 @@ def _parser() -> argparse.ArgumentParser:
     add_flags(estimate.add_argument_group("with --stack peft"), _STOCK_ONLY)
     data.add_argument("path", nargs="*", metavar="FILE", help="files, or folders of files")
     data.add_argument("--ids", action="store_true", help="give each example the id that --leave-out takes")
-    add_flags(data, SOURCE_FLAGS | {"system_prompt": RULES["system_prompt"]})
+    add_flags(data, SOURCE_FLAGS | {name: RULES[name] for name in ("system_prompt", "objective")})
     add_run(resume, "device", "memory_gib", "processes")
     resume.add_argument("--model", dest="moved_model", metavar="FOLDER", help="where the run's model has been moved to")
     return parser
@@ -235,11 +239,14 @@ def _estimate(arguments: argparse.Namespace) -> None:
 def _data(arguments: argparse.Namespace) -> None:
     """Print a file's examples as they are understood, one JSON object a line."""
     reading = {name: getattr(arguments, name) for name in SOURCE_FLAGS}
-    report = Report()
+    objective = OBJECTIVES[RULES["objective"].check("objective", arguments.objective or SFT.name)]
+    report = Report(reads=objective.reads)
     sources = [Source(path=path, **reading) for path in arguments.path or [None]]
     for _, row in report.read(sources, arguments.system_prompt):
-        line = f'{{"id": "{row.id}", {row.identity.decode()[1:]}' if arguments.ids else row.identity.decode()
-        print(line.translate(_LINE_BREAKS))
+        assert row.example
+        for example in [row.example] if objective.imitates else in_trl_shape(row.example, objective.reads):
+            line = json.dumps({"id": row.id} | example if arguments.ids else example, ensure_ascii=False, default=str)
+            print(line.translate(_LINE_BREAKS))
     print(*report.lines(), sep="\n", file=sys.stderr)
 
 
@@ -272,6 +279,7 @@ def _resume(arguments: argparse.Namespace) -> int:
     if run.is_finished:
         print(f"This run has already finished. {where_it_is(run)}", file=sys.stderr)
         return 0
+    require_functions(run.settings)
     if arguments.queue:
         queue_run(run, **settings_from_flags(arguments))
         print_queued(run)

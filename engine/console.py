@@ -9,6 +9,7 @@ from typing import Any
 
 from tqdm import tqdm
 from trickletune.engine import events
+from trickletune.engine.evaluation.feedback import figure_of, held_out_text
 from trickletune.engine.export.request import Status
 from trickletune.engine.hardware.computer import Computer
 from trickletune.engine.hardware.diagnoses import Diagnosis
@@ -109,16 +110,20 @@ class RunPrinter:
                     self._bar = tqdm(total=self._steps, initial=self._step, unit="update")
             case events.PhaseProgress():
                 if self._bar is None:
-                    unit = {"data": "row", "search": "update"}.get(self._phase, "B")
-                    self._bar = tqdm(total=event.total, unit=unit, unit_scale=unit != "update")
+                    unit = {"data": "row", "search": "update", "reference": "example"}.get(self._phase, "B")
+                    self._bar = tqdm(total=event.total, unit=unit, unit_scale=unit in ("B", "row"))
                 self._bar.update(event.done - self._bar.n)
             case events.TrainingStarted():
                 self._steps, self._step = event.steps, event.done
             case events.Step():
-                self._bar.set_postfix(loss=event.loss, peak_gib=event.peak_gib, refresh=False)
+                figures = {"loss": event.loss} if event.reward is None else {"reward": event.reward}
+                figures |= {} if event.accuracy is None else {"accuracy": event.accuracy}
+                self._bar.set_postfix(**figures, peak_gib=event.peak_gib, refresh=False)
                 self._bar.total = self._steps = event.steps
                 self._bar.update()
                 self._step = event.step
+            case events.Evaluated() if figure_of(event) is not None:
+                say(f"After {event.step:,} updates, {held_out_text(self._run.settings.objective_traits, [event])}.")
             case events.Evaluated() if event.loss is not None and math.isfinite(event.loss):
                 say(f"Held-out loss {event.loss:.4f}, perplexity {event.perplexity:.2f}.")
             case events.TrialTested():

@@ -103,8 +103,27 @@ class StageStarted(Event):
     resident: list[int]
 
 
+def _if_measured() -> Any:
+    """Declare a field that is stored only by a run whose objective measures it."""
+    return field(default=None, metadata={"optional": True})
+
+
 @dataclass(frozen=True, kw_only=True)
-class Step(Event):
+class Judged(Event):
+    """What an update or an evaluation reports beside its loss, if its objective learns from feedback."""
+
+    accuracy: float | None = _if_measured()
+    """The share of the pairs or the verdicts that the model ranks as the data does."""
+    reward: float | None = _if_measured()
+    """The mean reward of the generated replies."""
+    reply_tokens: float | None = _if_measured()
+    """Their mean length."""
+    equal_groups: float | None = _if_measured()
+    """The share of the prompts whose replies all got the same reward, and so taught nothing."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Step(Judged):
     """An update was made. `loss` is from before it, and `steps` is the expected total."""
 
     kind = "step"
@@ -124,8 +143,8 @@ class Step(Event):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Evaluated(Event):
-    """The loss on the held-out examples was measured after update `step`."""
+class Evaluated(Judged):
+    """The held-out examples were evaluated after update `step`. A run on rewards has a reward, and no loss."""
 
     kind = "eval"
     step: int
@@ -133,7 +152,13 @@ class Evaluated(Event):
     perplexity: float | None
     seconds: float
     parts: list[float] = field(default_factory=list)
-    """What each family of held-out examples adds to `loss`, in the same order at every evaluation of a run."""
+    """What each family of held-out examples adds to `score`, in the same order at every evaluation of a run."""
+    examples: int | None = _if_measured()
+
+    @property
+    def score(self) -> float | None:
+        """The figure by which checkpoints are compared, of which less is better: the loss, or minus the reward."""
+        return self.loss if self.reward is None else -self.reward
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -251,6 +276,19 @@ class BlockEntered(Event):
     kind = "block"
     block: int
     backward: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class RepliesCompared(Event):
+    """The best and the worst of an update's replies to one prompt. Only the latest is kept, in a file of its own."""
+
+    kind = "replies"
+    step: int = 0
+    prompt: str
+    best: str
+    best_reward: float
+    worst: str
+    worst_reward: float
 
 
 @dataclass(frozen=True, kw_only=True)

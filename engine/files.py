@@ -105,11 +105,11 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def write_atomically(path: Path, text: str) -> None:
-    """Write a text file so that a reader, even after a power cut, finds either the old content or the new."""
+def write_atomically(path: Path, content: str | bytes) -> None:
+    """Write a file so that a reader, even after a power cut, finds either the old content or the new."""
     temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}")
     try:
-        temporary.write_text(text, encoding="utf-8", newline="\n")
+        temporary.write_bytes(content.encode() if isinstance(content, str) else content)
         sync(temporary)
         rename(temporary, path, Path.replace)
     finally:

@@ -18,7 +18,7 @@ _READING_FLAGS = {
 }
 # A test file is taken to be laid out like the data, so it is read with these choices of the data's.
 _SHARED_WITH_TEST_DATA = (
-    *("prompt_column", "context_column", "prompt_template", "response_column", "text_column"),
+    *("prompt_column", "context_column", "prompt_template", "response_column", "rejected_column", "text_column"),
     *("speaker", "reasoning", "mask_private", "use"),
 )
 

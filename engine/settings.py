@@ -21,7 +21,9 @@ from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter, Validation
 from trickletune.engine.errors import UserError, shown_path
 from trickletune.engine.files import read_json_object
 from trickletune.engine.methods import METHODS, Method
+from trickletune.engine.objective_traits import OBJECTIVES, PYTHON_REWARD, REWARD_NAMES, ObjectiveTraits
 from trickletune.engine.paths import stored_path
+from trickletune.engine.tables_in_memory import is_table, stored_table
 
 SETTINGS_VERSION = 1
 HUB_ROWS = 5000
@@ -117,6 +119,8 @@ def validate(instance: Any) -> None:
     """Check each field of a frozen dataclass by its rule, and store it in the rule's type, with `~` expanded."""
     for item in fields(instance):
         value = getattr(instance, item.name)
+        if item.name in ("data", "path") and is_table(value):
+            value = stored_table(value)
         if "rule" in item.metadata and (value is not None or item.default is not None):
             value = item.metadata["rule"].check(item.name, value)
             if item.name in _PATH_FIELDS:
@@ -136,6 +140,10 @@ def _require_known(values: Mapping[str, Any], kind: Any) -> None:
 _METHOD_HELP = (
     "lora trains an adapter, qlora on 4-bit weights; elevator the model's own, a few blocks at a time; full all."
 )
+_OBJECTIVE_HELP = (
+    "sft imitates the replies; dpo and orpo learn from a better and a worse one, kto from thumbs, grpo from rewards."
+)
+_REWARD_HELP = f"With grpo, what earns a reward, separated by commas: {', '.join(REWARD_NAMES)}."
 _DTYPE_HELP = "The number format for arithmetic. int8 is faster and nearly exact; fastest takes it where it gains."
 _CHAT_FORMAT_HELP = "The model's own template, a format made of a base model's chat markers, or plain text."
 _COMPUTER_HELP = (
@@ -146,7 +154,7 @@ _PROMPT_COLUMN_HELP = "The column that holds the questions."
 _RESPONSE_COLUMN_HELP = "The column that holds the answers."
 _NOT_FOR_CORRECTIONS = (
     *("share", "held_out", "max_rows", "header", "sheet", "encoding", "speaker"),
-    *("prompt_column", "context_column", "prompt_template", "response_column", "text_column"),
+    *("prompt_column", "context_column", "prompt_template", "response_column", "rejected_column", "text_column"),
 )
 """Corrections are all learned, and have a shape of their own, whatever is chosen for the data as a whole."""
 
@@ -170,6 +178,7 @@ class Source:
     context_column: Sequence[str] | None = text_list_setting("A column whose text is added below each question.")
     prompt_template: str | None = setting(None, str, "The question, with {Column} wherever a column's text goes.")
     response_column: str | None = setting(None, str, _RESPONSE_COLUMN_HELP)
+    rejected_column: str | None = setting(None, str, "In preference pairs, the column that holds the worse answers.")
     text_column: str | None = setting(None, str, "The column that holds plain text, or whole conversations.")
     header: bool | None = setting(None, bool, "Whether a table starts with its columns' names.")
     sheet: Sequence[str] | None = text_list_setting("A sheet of the workbook to read.")
@@ -214,9 +223,20 @@ class Source:
         return bool(self.prompt_column or self.response_column or self.text_column)
 
 
+def comma_separated(text: str | None) -> list[str]:
+    """Return the distinct items of a setting that lists several."""
+    return list(dict.fromkeys(filter(None, map(str.strip, (text or "").split(",")))))
+
+
+def _reward_names(rewards: Sequence[Any]) -> str | None:
+    if any(map(callable, rewards)):
+        raise UserError("Settings hold no code. Give reward functions as TrainingJob(settings, reward_funcs=[...]).")
+    return ",".join(map(str, rewards)) or None
+
+
 def _as_source(value: Any) -> Source:
     """Make a `Source` from a path or from a mapping of its fields."""
-    if isinstance(value, Mapping):
+    if isinstance(value, Mapping) and not is_table(value):
         _require_known(value, Source)
         return Source(**value)
     return value if isinstance(value, Source) else Source(path=value)
@@ -227,12 +247,23 @@ class Settings:
     """What to train, on what, and how. Only `model` is required."""
 
     model: str = setting("", str, "A Hugging Face id, a model's folder, a .gguf file, ollama:NAME or OWNER/REPO:QUANT.")
-    data: str | None = setting(None, str, "The file, or folder of files, to learn from.")
+    data: str | None = setting(None, str, "The file, the folder or the Hugging Face data set to learn from.")
     sources: Sequence[Any] = ()
     """More data: each a path, or a mapping of `Source`'s fields. They become `Source`s."""
     out: str | None = setting(None, str, "A new folder for the run.")
 
     method: str = setting("lora", str, _METHOD_HELP, *METHODS)
+    objective: str = setting("sft", str, _OBJECTIVE_HELP, *OBJECTIVES)
+    beta: float | None = setting(
+        None, float, "Holds it nearer to where it began; with orpo, weighs the pair.", high=100
+    )
+    reward: str | None = setting(None, str, _REWARD_HELP)
+    reward_keys: str | None = setting(None, str, "The keys that the reward json asks for, separated by commas.")
+    reward_pattern: str | None = setting(None, str, "The regular expression that the reward pattern looks for.")
+    reward_words: int | None = setting(None, int, "The number of words that the reward length asks for.", low=1)
+    group_size: int = setting(8, int, "With grpo, how many replies to each prompt are compared.", low=2, high=256)
+    reply_tokens: int | None = setting(None, int, "With grpo, the most tokens in a reply that it tries.", low=1)
+
     device: str = setting("auto", str, "auto, cpu, cuda, cuda:N (NVIDIA and AMD GPUs) or mps (Apple).")
     processes: int = setting(1, int, "Share the work among so many processes, one for each GPU.", low=1, high=64)
     memory_gib: float | None = setting(None, float, "The most memory that training may use, in GiB.", low=0.01)
@@ -296,7 +327,10 @@ class Settings:
     def __post_init__(self) -> None:
         if self.window is not None:  # a number of blocks may come as a number
             object.__setattr__(self, "window", str(self.window))
+        if isinstance(self.reward, list | tuple):
+            object.__setattr__(self, "reward", _reward_names(self.reward))
         validate(self)
+        self._check_objective()
         if not re.fullmatch(r"auto|static|[0-9]{1,6}", self.window):
             raise UserError(f"The setting window must be auto, static or a number of blocks, not {self.window!r}.")
         object.__setattr__(self, "computer", (self.computer or "").strip() or None)
@@ -329,6 +363,42 @@ class Settings:
         if kind not in ("auto", "cpu", "cuda", "mps") or (colon and not (kind == "cuda" and index.isdecimal())):
             raise UserError(f"The setting device must be auto, cpu, cuda, cuda:N or mps, not {self.device!r}.")
 
+    def _check_objective(self) -> None:
+        """Refuse a reward that does not exist, and settings that contradict the objective."""
+        for name in self.rewards:
+            if name not in REWARD_NAMES and not name.startswith(PYTHON_REWARD):
+                raise UserError(f"There is no reward {name!r}. Choose from {', '.join(REWARD_NAMES)}.")
+        try:
+            re.compile(self.reward_pattern or "")
+        except (re.error, OverflowError, RecursionError) as error:
+            raise UserError(
+                f"The setting reward-pattern is not a regular expression ({error}). To look for a bracket or another "
+                "sign itself, put a backslash before it."
+            ) from None
+        traits = self.objective_traits
+        if self.beta == 0 and traits.beta:
+            raise UserError(f"With a beta of 0, {self.objective} learns no preference. Leave beta empty, or try 0.1.")
+        if traits.generates and self.dtype == "int8":
+            raise UserError(
+                f"Faster arithmetic (int8) does not write replies, and {self.objective} must learn in the arithmetic "
+                "that wrote them. Turn it off (dtype auto)."
+            )
+        if traits.generates and self.beta and self.training_method.trains_base_weights:
+            raise UserError(
+                f"With a beta, {self.objective} keeps a copy of what it trains, and for the method {self.method} that "
+                "is a second model. Leave beta empty, or choose the method lora."
+            )
+
+    @property
+    def objective_traits(self) -> ObjectiveTraits:
+        """What the `objective` setting means. Other modules ask this, and never compare the objective's name."""
+        return OBJECTIVES[self.objective]
+
+    @property
+    def rewards(self) -> list[str]:
+        """The names in the `reward` setting."""
+        return comma_separated(self.reward)
+
     @property
     def training_method(self) -> Method:
         """What the `method` setting means. Other modules ask this, and never compare the method's name."""
@@ -349,8 +419,14 @@ class Settings:
         """Every source of examples: `data` with its columns, and then `sources`."""
         if not self.data:
             return list(self.sources)
-        own = Source(path=self.data, prompt_column=self.prompt_column, response_column=self.response_column)
-        return [own, *self.sources]
+        place: dict[str, Any] = {"hub" if self.data_is_on_the_hub else "path": self.data}
+        return [Source(**place, prompt_column=self.prompt_column, response_column=self.response_column), *self.sources]
+
+    @property
+    def data_is_on_the_hub(self) -> bool:
+        """Whether `data` is an id such as OWNER/NAME. If a folder here is called OWNER, it is a path."""
+        found = re.fullmatch(r"([A-Za-z0-9][\w.-]*)/[\w-]+(?:\.\d[\w-]*)*", self.data or "", re.ASCII)
+        return found is not None and not Path(found[1]).exists()
 
     @property
     def shares(self) -> list[float | None]:

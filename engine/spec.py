@@ -13,8 +13,8 @@ class RunSpec:
 
     settings: Settings
     """A copy of the user's settings with the planner's choices filled in, the number format and optimizer included."""
-    objective: str = "sft"
-    """What training minimises, as a key of `objectives.registry.OBJECTIVES`."""
+    checkpoint: Path | None = None
+    """The run's own checkpoint, if it is being resumed."""
     adapter: Path | None = None
     """The saved adapter to load: the checkpoint's on a resume, or else the one that the user chose to start from."""
     trained_weights: Path | None = None

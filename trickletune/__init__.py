@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from trickletune.engine.api.job import TrainingJob
+    from trickletune.engine.api.job import TrainingJob, open_run
     from trickletune.engine.api.models import local_models
     from trickletune.engine.api.project import Project
     from trickletune.engine.api.queue import Queue
@@ -31,6 +31,7 @@ __all__ = [
     "check_computer",
     "launch",
     "local_models",
+    "open_run",
     "unload_ollama",
 ]
 
@@ -69,6 +70,10 @@ def __getattr__(name: str) -> object:
         from trickletune.engine.api.models import local_models
 
         return local_models
+    if name == "open_run":
+        from trickletune.engine.api.job import open_run
+
+        return open_run
     if name == "unload_ollama":
         from trickletune.engine.hardware.ollama_server import unload_ollama
 

@@ -2,20 +2,23 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Unpack
 
 from trickletune.engine.api.applying import apply_run
 from trickletune.engine.api.conversation import ChatKeywords, Conversation, reply_once
 from trickletune.engine.api.exporting import add_run_to_ollama, export_run, score_in_ollama
+from trickletune.engine.api.following import Callback, train_in_worker
 from trickletune.engine.api.scoring import score_run, write_base_answers
 from trickletune.engine.errors import UserError
-from trickletune.engine.events import Event, Note, RunFailed
+from trickletune.engine.events import Note
 from trickletune.engine.export.request import Exported, Request
 from trickletune.engine.hardware.target import Target
 from trickletune.engine.inference.applying.applied import Applied
+from trickletune.engine.objectives.reward_functions import RewardFunction, recorded_names, require_functions
 from trickletune.engine.places import damaged_places_warning, home
 from trickletune.engine.planning.estimate import exact_planner, preflight
 from trickletune.engine.planning.plan import Plan
@@ -28,7 +31,6 @@ from trickletune.engine.runs.scorecard import Scorecard
 from trickletune.engine.runs.strength import AS_TRAINED
 from trickletune.engine.settings import Settings
 from trickletune.engine.tasks import Progress, no_progress
-from trickletune.engine.workers.launch import follow, start_worker
 from trickletune.engine.workers.queue import require_turn
 from trickletune.engine.workers.verdicts import estimate, require_disk
 
@@ -121,20 +123,36 @@ class TrainedRun(Run):
         return score_in_ollama(self, name, exported) if score else exported
 
 
+def open_run(folder: str | os.PathLike[str]) -> TrainedRun:
+    """Return the run in a folder, whichever program trained it."""
+    run = TrainedRun(Path(folder).expanduser())
+    _ = run.settings  # refuses a folder that is not a run
+    return run
+
+
 class TrainingJob:
     """Plans and trains one run. Training happens in a worker process, so its memory is returned when it ends."""
 
-    def __init__(self, settings: Settings) -> None:
-        self.settings = settings
+    def __init__(self, settings: Settings, *, reward_funcs: Sequence[RewardFunction] = ()) -> None:
+        """`reward_funcs` have TRL's signature, and add to any rewards that the settings name."""
+        if names := recorded_names(reward_funcs):
+            if not settings.objective_traits.generates:
+                raise UserError(f'The objective {settings.objective} uses no reward. Set objective="grpo".')
+            settings = replace(settings, reward=",".join([*settings.rewards, *names]))
+        self.settings, self._reward_funcs = settings, reward_funcs
 
     def plan(self) -> Plan:
         """Say whether the run fits, and how it would use memory. Of the model, only its config is downloaded."""
         return estimate(self.settings)
 
-    def train(self) -> TrainedRun:
-        """Train to the end and return the run. An interrupt stops it early, and keeps what it has learned."""
-        with new_run(self.settings) as run:
-            return train_in_worker(run)
+    def train(self, callback: Callback | None = None, *, progress: bool = True) -> TrainedRun:
+        """Train to the end and return the run. An interrupt stops it early, and keeps what it has learned.
+
+        `callback` gets each event as a dictionary. If it raises an error, the run stops and saves first.
+        """
+        with new_run(self.settings, reward_funcs=self._reward_funcs) as run:
+            train_in_worker(run, callback, progress, self._reward_funcs)
+        return TrainedRun(run.folder)
 
     @staticmethod
     def resume(
@@ -144,10 +162,13 @@ class TrainingJob:
         device: str | None = None,
         memory_gib: float | None = None,
         processes: int | None = None,
+        callback: Callback | None = None,
+        progress: bool = True,
+        reward_funcs: Sequence[RewardFunction] = (),
     ) -> TrainedRun:
         """Train the run in `folder` from its last checkpoint to its end, and return it. A finished run is not trained.
 
-        `model` is the folder that the run's model has been moved to. The other arguments replace those settings.
+        `model` is the folder that the run's model has been moved to. The next three replace those settings.
         """
         run = TrainedRun(Path(folder))
         if model is not None:
@@ -157,29 +178,19 @@ class TrainingJob:
         if run.is_finished:
             return run
         changes = _given(device=device, memory_gib=memory_gib, processes=processes)
+        require_functions(run.settings, reward_funcs)
         require_turn(run)
         with run.reserved():
             *losses, resumed = rewind(run, **changes)
             for note in losses:
                 _log.warning(note)
             _log.info(resumed)
-            return train_in_worker(run)
+            train_in_worker(run, callback, progress, reward_funcs)
+        return run
 
 
 def _given(**values: Any) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None}
-
-
-def train_in_worker(run: Run) -> TrainedRun:
-    """Start a worker and wait for its end. After an interrupt, ask it to stop, and wait for it to save."""
-    worker = start_worker(run)
-    try:
-        *_, ending = follow(run, worker)
-    except KeyboardInterrupt:
-        run.request("stop")
-        *_, ending = follow(run, worker)
-    raise_if_failed(ending)
-    return TrainedRun(run.folder)
 
 
 @contextmanager
@@ -190,11 +201,13 @@ def new_run(
     project: Project | None = None,
     name: str | None = None,
     target: Target | None = None,
+    reward_funcs: Sequence[RewardFunction] = (),
 ) -> Iterator[Run]:
     """Create a run and reserve its folder. Whatever can be refused beforehand is refused here, and leaves no folder.
 
     `target` describes the device as the run will find it, if that is not as it is now.
     """
+    require_functions(settings, reward_funcs)
     if project and name is not None:
         project.free_run_name(name, Run(Path(settings.out)) if settings.out else None)
     if settings.out:
@@ -210,9 +223,3 @@ def new_run(
         for note in notes:
             run.event_log.append(Note(message=note))
         yield run
-
-
-def raise_if_failed(ending: Event) -> None:
-    """Raise `UserError` for a failure that the user can put right, and `RuntimeError` for a fault of ours."""
-    if isinstance(ending, RunFailed):
-        raise UserError(ending.message) if ending.expected else RuntimeError(ending.message)

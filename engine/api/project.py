@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trickletune.engine.api.job import TrainedRun, TrainingJob, new_run, train_in_worker
+from trickletune.engine.api.following import train_in_worker
+from trickletune.engine.api.job import TrainedRun, TrainingJob, new_run
 from trickletune.engine.data.adapting import Tools
 from trickletune.engine.data.examples import Message
 from trickletune.engine.planning.plan import Plan
@@ -125,7 +126,8 @@ class Project:
     def train(self, name: str | None = None, **settings: Any) -> ProjectRun:
         """Train a new run to its end, and return it. The keywords replace the project's choices for this run only."""
         with new_run(Settings.from_json(self._stored.choices_with(settings)), project=self._stored, name=name) as run:
-            return ProjectRun(train_in_worker(run).folder)
+            train_in_worker(run)
+        return ProjectRun(run.folder)
 
     def compare(self, first: str | Run, second: str | Run) -> Comparison:
         """Set two runs side by side. Each is a run, or the name of one of this project's."""

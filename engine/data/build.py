@@ -1,10 +1,11 @@
 """Builds a token store and its summary from a run's sources. It runs in the task that `prepare` starts."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict
 from itertools import chain, islice
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from trickletune.engine.data.earlier import EarlierRun
 from trickletune.engine.data.encoder import load_encoder, unescaped
 from trickletune.engine.data.examples import Example
 from trickletune.engine.data.facts import find_facts
+from trickletune.engine.data.feedback_samples import FeedbackTokeniser, FeedbackWriter
 from trickletune.engine.data.hashing import hash64
 from trickletune.engine.data.prepare import Ingredients
 from trickletune.engine.data.reasoning import split_reasoning
@@ -61,7 +63,8 @@ class _Builder:
         self._folder, self._ingredients, self._progress = folder, ingredients, progress
         self._settings, self._limits = ingredients.settings, ingredients.limits
         self._earlier = EarlierRun(ingredients.earlier_run) if ingredients.earlier_run else None
-        self._report, self._context = Report(), UsualContext()
+        self._objective = ingredients.settings.objective_traits
+        self._report, self._context = Report(reads=self._objective.reads), UsualContext()
         self._format = self._choose_format()
         self._token_occurs = np.zeros(1 + max(self._format.encoder.tokenizer.get_vocab().values()), dtype=bool)
         self._lengths: Counter[int] = Counter()
@@ -73,8 +76,12 @@ class _Builder:
         """The context that most conversations have, once they have all been read."""
 
     def build(self) -> None:
-        samples = self._with_replay(self._own_samples(), self._earlier) if self._earlier else self._own_samples()
-        write_store(self._folder, map(self._note_tokens, samples))
+        samples = self._own_samples()
+        if not self._objective.imitates:  # an earlier run's examples have no feedback, so they are not replayed
+            self._write_with_feedback(samples)
+        else:
+            samples = self._with_replay(samples, self._earlier) if self._earlier else samples
+            write_store(self._folder, map(self._note_tokens, samples))
         self._require_embeddings()
         self._write_traits()
         shared, chat_format = self._shared, self._format
@@ -93,6 +100,17 @@ class _Builder:
         write_json(self._folder / SUMMARY_FILE, asdict(summary))
         record_checksums(self._folder)
 
+    def _write_with_feedback(self, samples: Iterable[NewSample]) -> None:
+        with TemporaryFile(dir=self._folder.parent) as spool:
+            writer = FeedbackWriter(spool)
+
+            def noted(new: NewSample) -> NewSample:
+                writer.note(new.sample)
+                return self._note_tokens(new)
+
+            write_store(self._folder, map(noted, samples))
+            writer.finish(self._folder, self._objective.reads, self._format, self._limits.chat)
+
     def _choose_format(self) -> ChatFormat:
         """Return the format that the user asked for or else, if the run continues something, the one that that had."""
         settings, tokenizer, inherited = self._settings, self._ingredients.tokenizer, "auto"
@@ -110,8 +128,10 @@ class _Builder:
         report, system_prompt = self._report, self._settings.system_prompt
         if self._earlier and system_prompt is None:
             system_prompt = self._earlier.system_prompt
-        tokenise = Tokeniser(self._format, self._limits.chat, self._limits.text)
-        corrections = Corrections(self._settings.all_sources, system_prompt)
+        tokenise: Callable[[Example], Tokenised] = Tokeniser(self._format, self._limits.chat, self._limits.text)
+        if not self._objective.imitates:
+            tokenise = FeedbackTokeniser(self._format, self._limits.chat, self._objective.reads)
+        corrections = Corrections(self._settings.all_sources, system_prompt, self._objective.reads)
         if corrections.open_prompts:
             report.notes.append(
                 "Corrections that replace nothing, since the data answers their prompts in many ways: "
@@ -201,7 +221,8 @@ class _Builder:
         )
 
     def _note_tokens(self, new: NewSample) -> NewSample:
-        self._token_occurs[new.sample.ids] = True
+        for sample in new.sample.with_partner:
+            self._token_occurs[sample.ids] = True
         return new
 
     def _require_embeddings(self) -> None:
@@ -220,22 +241,27 @@ class _Builder:
         own = len(store) - len(self._replayed)
         traits = np.zeros(len(store), TRAITS)
 
+        def telling(details: Iterable[Details]) -> Iterable[Details]:
+            """Where replies are judged or generated, examples with the same prompt are twins whatever they reply."""
+            return details if self._objective.imitates else (Details(prompt=each.prompt) for each in details)
+
         def own_details() -> Iterable[Details]:
-            return islice(store.details(), own)
+            return telling(islice(store.details(), own))
 
         was_tested = np.zeros(own, bool)
         if earlier is None:
             traits["family"] = find_families(store.groups, own_details)
         else:  # the earlier run's examples come first, so that a new twin joins their family
             groups = np.concatenate([earlier.store.groups, store.groups[:own]])
-            families = find_families(groups, lambda: chain(earlier.store.details(), own_details()))
+            families = find_families(groups, lambda: chain(telling(earlier.store.details()), own_details()))
             old, new = np.split(families, [len(earlier.store)])
             traits["family"] = np.concatenate([new, old[self._replayed]])
             traits["side"][np.isin(traits["family"], old[earlier.is_held_out])] = HELD_OUT
             traits["side"][np.isin(traits["family"], old[earlier.is_learned])] = LEARNED
             traits["replayed"][own:], traits["fact"][own:] = True, earlier.store.facts[self._replayed]
             was_tested = np.isin(new, old[earlier.is_held_out & (earlier.store.facts == NO_FACT)])
-        traits["fact"][:own] = np.where(was_tested, NO_FACT, find_facts(traits["family"][:own], own_details))
+        if self._objective.imitates:
+            traits["fact"][:own] = np.where(was_tested, NO_FACT, find_facts(traits["family"][:own], own_details))
         self._mark_the_corrections(traits, store)
         self._mark_the_test_set(traits)
         (self._folder / TRAITS_FILE).write_bytes(traits.tobytes())

@@ -14,12 +14,14 @@ from trickletune.engine.data.fields import Fields
 from trickletune.engine.data.formats.records import Record
 from trickletune.engine.data.mapping import ColumnMapping, placeholders
 from trickletune.engine.data.names import (
+    BETTER,
     CHOSEN,
     CONTEXTS,
     CONVERSATIONS,
     LABELS,
     PASSAGES,
     PROMPTS,
+    REJECTED,
     RESPONSES,
     TEXTS,
     has_a_part,
@@ -82,25 +84,41 @@ class _Head:
         return DetectedColumns(self.written, mapping or ColumnMapping(), f"{question} {self.listing}")
 
 
-def detect_columns(records: Sequence[Record], source: Source) -> DetectedColumns:
+def detect_columns(records: Sequence[Record], source: Source, needs_answers: bool = True) -> DetectedColumns:
     """Work out how to read a file from its first records, as far as the source does not name the columns."""
     head = _Head(records, source)
-    named = [*source.columns, *placeholders(source.prompt_template or "")]
+    named = [*source.columns, *filter(None, [source.rejected_column]), *placeholders(source.prompt_template or "")]
     if missing := [name for name in named if normalised_name(name) not in head.written]:
         return head.asking(f"It has no column called {missing[0]!r}.", _chosen_mapping(source))
     if source.prompt_template and not placeholders(source.prompt_template):
         return head.asking("The question's template names no column. Put a column's name in it, as in {Question}.")
     detected = _checked(head, _chosen_mapping(source)) if source.has_columns else _guessed(head)
+    if not needs_answers:
+        detected = _prompts_alone(head, source, detected) or detected
     if detected.question:
         return detected
-    mapping = detected.mapping
-    if source.prompt_template and mapping.response:
+    mapping = replace(detected.mapping, rejected=source.rejected_column and normalised_name(source.rejected_column))
+    if source.prompt_template and (mapping.response or not needs_answers):
         mapping = replace(mapping, prompt=None, contexts=(), template=source.prompt_template)
     elif source.prompt_template:
         return head.asking("A question's template needs a column for the answer. Choose one.")
     elif source.context_column:
         mapping = replace(mapping, contexts=_chosen_mapping(source).contexts)
     return replace(detected, mapping=_with_details(head, mapping))
+
+
+def _prompts_alone(head: _Head, source: Source, detected: DetectedColumns) -> DetectedColumns | None:
+    """Return the reading of a file that has questions and no answers, or None if it is not such a file."""
+    whole = detected.mapping.whole
+    if source.response_column or source.text_column or detected.mapping.response or whole in (*CONVERSATIONS, *CHOSEN):
+        return None
+    if source.prompt_column or source.prompt_template:
+        return DetectedColumns(head.written, _chosen_mapping(source))
+    name = next((name for name in PROMPTS if head.filled.get(name)), whole)
+    if name is None or any(head.filled.get(answer) for answer in RESPONSES):  # then the user is asked which is meant
+        return None
+    contexts = tuple(each for each in (*CONTEXTS, *PASSAGES) if each in head.written and each != name)
+    return DetectedColumns(head.written, ColumnMapping(name, contexts=contexts))
 
 
 def _chosen_mapping(source: Source) -> ColumnMapping:
@@ -207,7 +225,7 @@ def _note(mapping: ColumnMapping, written: dict[str, str], unused: list[str]) ->
     """Return a sentence that states the mapping, unless it is an established shape that needs no comment."""
     first, last = (repr(written[name]) for name in (mapping.required[0], mapping.required[-1]))
     if mapping.required[-1] in CHOSEN:
-        return "These are preference pairs: the chosen reply is learned, and the rejected one is not used."
+        return ""
     if mapping.whole and mapping.whole not in CONVERSATIONS and (unused or mapping.whole not in TEXTS):
         return f"Only {first} is learned."
     return f"{first} is taken as the question, and {last} as the answer." if _rank(mapping) == _PLAUSIBLE_PAIR else ""
@@ -227,7 +245,8 @@ def known_mappings(names: Sequence[str]) -> list[ColumnMapping]:
     asked = prompts or (among(CONTEXTS) or among(TEXTS))[:1]
     if quiz and (stems := asked or among(_QUIZ_STEMS)) and (keys := among(ANSWER_KEYS)):
         return [pair(stems[0], keys[0])]
-    responses = [name for name in among((*CHOSEN, *RESPONSES)) if name not in quiz]
+    chosen = [name for name in among(CHOSEN) if name not in BETTER or among(REJECTED)]
+    responses = [name for name in (*chosen, *among(RESPONSES)) if name not in quiz]
     if not prompts:
         options = [pair(name, response) for name in asked for response in responses or among(LABELS)[:1]]
     elif responses:
@@ -236,7 +255,7 @@ def known_mappings(names: Sequence[str]) -> list[ColumnMapping]:
         options = []
     else:
         options = [pair(prompts[0], label) for label in among((*TEXTS, *LABELS[:2]))[:1]]
-    wholes = among(CONVERSATIONS)[:1] or among(CHOSEN)[:1]
+    wholes = among(CONVERSATIONS)[:1] or chosen[:1]
     options += [ColumnMapping(whole=name) for name in wholes + among(TEXTS)[:1]]
     # Beside text, a category or a summary is more often a detail about it than something to learn.
     if not prompts and not responses and len(names) > 3 and not among(LABELS[:2]):

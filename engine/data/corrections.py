@@ -14,6 +14,7 @@ from trickletune.engine.data.examples import Example, Message, with_system_promp
 from trickletune.engine.data.report import Report
 from trickletune.engine.data.rows import Row
 from trickletune.engine.data.twins import Words, are_twins, plain_words
+from trickletune.engine.objective_traits import Reads
 from trickletune.engine.settings import Source
 
 REPLACED = "a correction takes its place"
@@ -55,7 +56,8 @@ class _Matcher:
 class Corrections:
     """The corrections among some sources. If there are any, making this reads all the data once."""
 
-    def __init__(self, sources: Sequence[Source], system_prompt: str | None) -> None:
+    def __init__(self, sources: Sequence[Source], system_prompt: str | None, reads: Reads = "examples") -> None:
+        self._reads: Reads = "prompts" if reads == "prompts" else "examples"
         rows = (row for _, row in Report().read([source for source in sources if source.corrections], None))
         self._written = corrections = {row.id: messages for row in rows if (messages := _messages(row))}
         """Each correction's messages by its id, without any system prompt that the run's settings add."""
@@ -82,7 +84,11 @@ class Corrections:
         A question needs no earlier messages if the data asks it by itself, or if the data sorts single texts by label.
         """
         last_questions = {prompt_of(_last_exchange(messages)) for messages in corrections}
-        matcher, context, report = _Matcher({*last_questions, *map(prompt_of, corrections)}), UsualContext(), Report()
+        matcher, context, report = (
+            _Matcher({*last_questions, *map(prompt_of, corrections)}),
+            UsualContext(),
+            Report(reads=self._reads),
+        )
         answers: defaultdict[Prompt, set[Words]] = defaultdict(set)
         has_chats = False
         for _, row in report.read_all(others, system_prompt):
@@ -110,6 +116,8 @@ class Corrections:
             return row
         if source.corrections:
             return self._amend_correction(row, row.example)
+        if row.example.get("label") is False:  # a reply that is marked bad agrees with any correction
+            return row
         matches = self._matcher.replies_in(messages)
         corrected = {place for place, prompt in matches if prompt not in self.open_prompts}
         if row.outcome == "tested":

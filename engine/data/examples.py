@@ -42,7 +42,9 @@ _SWITCH_WORDS = ("on", "off", "true", "false", "yes", "no", "none", "low", "medi
 """A column such as `reasoning` or `video` that holds one of these only says whether there was any."""
 
 
-def to_example(fields: Fields, mapping: ColumnMapping, ledger: Ledger, with_reasoning: bool = True) -> Example:
+def to_example(
+    fields: Fields, mapping: ColumnMapping, ledger: Ledger, with_reasoning: bool = True, needs_reply: bool = True
+) -> Example:
     """Make an example from a row, or raise `Unusable`. Whatever of the row it leaves out is named in the ledger."""
     exchange = Exchange(fields, mapping, ledger)
     whole = _whole(fields, mapping, exchange, ledger) if mapping.whole else exchange.messages()
@@ -60,6 +62,8 @@ def to_example(fields: Fields, mapping: ColumnMapping, ledger: Ledger, with_reas
     if not with_reasoning:
         _remove_reasoning(messages, ledger)
     _clean(messages, keeps_special_tokens=ledger.wants(MARKERS))
+    if needs_reply and not any(turn["role"] == "assistant" and turn.get("weight") != 0 for turn in messages[1:]):
+        raise Unusable("it has no reply to learn")
     tools = tools_in(fields, name) if (name := fields.first(TOOLS)) else []
     _add_to_question(messages, [*(exchange.context() if mapping.whole else []), *fields.settle(ledger)], mapping)
     return {"messages": messages, "tools": tools} if tools else {"messages": messages}
@@ -155,7 +159,7 @@ def _remove_reasoning(messages: list[Message], ledger: Ledger) -> None:
 
 
 def _clean(messages: list[Message], keeps_special_tokens: bool) -> None:
-    """Remove typed stop tokens, and refuse a conversation that has an empty turn or nothing to learn."""
+    """Remove typed stop tokens, and refuse a conversation that has an empty turn."""
     for turn in messages:
         if turn["role"] != "tool" and not keeps_special_tokens:
             turn["content"] = without_special_tokens(turn["content"], is_question=turn["role"] == "user")
@@ -163,8 +167,6 @@ def _clean(messages: list[Message], keeps_special_tokens: bool) -> None:
             turn["reasoning_content"] = without_stop_token(turn["reasoning_content"])
         if turn["role"] in ("user", "assistant") and not _says_something(turn):
             raise Unusable(f"one of its {'questions' if turn['role'] == 'user' else 'replies'} is empty")
-    if not any(turn["role"] == "assistant" and turn.get("weight") != 0 for turn in messages[1:]):
-        raise Unusable("it has no reply to learn")
 
 
 def _add_to_question(messages: list[Message], texts: list[str], mapping: ColumnMapping) -> None:

@@ -24,7 +24,8 @@ class Exchange:
         self._options = mapping.quiz.options(fields) if mapping.quiz else {}
 
     def messages(self) -> list[Message]:
-        assert self._mapping.response
+        if not self._mapping.response:
+            return self._asked()
         replies = self.replies(self._mapping.response)
         if replies[0]["role"] != "assistant":  # in preference data, the chosen side may be the whole conversation
             prompt = self._fields.peek(self._mapping.prompt)

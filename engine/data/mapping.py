@@ -18,7 +18,10 @@ def placeholders(template: str) -> list[str]:
 
 @dataclass(frozen=True)
 class ColumnMapping:
-    """The columns of an example, by their normalised names: a prompt and a response, or a single column."""
+    """The columns of an example, by their normalised names: a prompt and a response, or a single column.
+
+    For an objective that writes its own replies, the prompt may stand alone.
+    """
 
     prompt: str | None = None
     response: str | None = None
@@ -28,6 +31,8 @@ class ColumnMapping:
     """Columns whose text is added below the prompt, as Alpaca's `input` is."""
     template: str | None = None
     """The user's own wording of the prompt, in place of `prompt` and `contexts`."""
+    rejected: str | None = None
+    """The column of rejected replies, if the user named it. Otherwise each row's own is found by its name."""
     quiz: Quiz | None = None
     verdicts: Verdicts | None = None
     spelled: frozenset[str] = frozenset()

@@ -16,8 +16,14 @@ LABELS = ("label_text", "label", "category", "sentiment", "class", "summary", "h
 TEXTS = ("text", "content", "document", "body", "story", "sentence", "article")
 CONVERSATIONS = ("messages", "conversations", "conversation", "dialogue", "dialog", "turns", "chat", "contents")
 SYSTEMS = ("system", "system_prompt", "system_message", "system_instruction", "systeminstruction", "systemprompt")
-CHOSEN = ("chosen", "chosen_response", "response_chosen", "preferred_output")
-REJECTED = ("rejected", "rejected_response", "response_rejected", "non_preferred_output")
+_ANSWER_WORDS = ("answer", "response", "reply")
+BETTER = ("better", *(f"{grade}_{noun}" for grade in ("better", "good", "preferred") for noun in _ANSWER_WORDS))
+"""These hold a pair's chosen reply only in a file that has a rejected one too."""
+CHOSEN = ("chosen", "chosen_response", "response_chosen", "preferred_output", *BETTER)
+REJECTED = (
+    *("rejected", "rejected_response", "response_rejected", "non_preferred_output", "worse"),
+    *(f"{grade}_{noun}" for grade in ("worse", "bad", "rejected") for noun in _ANSWER_WORDS),
+)
 PASSAGES = (
     "passage",
     "passages",

@@ -1,7 +1,7 @@
 """Divides a record that holds many examples, such as an article of SQuAD or a text file of questions and answers."""
 
 from collections.abc import Iterable, Iterator
-from itertools import pairwise
+from itertools import count, pairwise
 from typing import Any
 
 from trickletune.engine.data.cells import is_filled, parsed
@@ -124,6 +124,17 @@ def divided_documents(records: Iterable[Record], ledger: Ledger) -> Iterator[Rec
             for fields in _examples_in(text, ledger):
                 number += 1
                 yield Record(number, fields)
+
+
+def one_question_a_line(records: Iterable[Record]) -> Iterator[Record]:
+    """Yield each line of a document as a prompt, for an objective that has no use for plain text."""
+    numbers = count(1)
+    for record in records:
+        if record.fields.keys() == {"text"}:
+            lines = zip(record.fields["text"].splitlines(), numbers, strict=False)
+            yield from (Record(number, {"prompt": line.strip()}) for line, number in lines if line.strip())
+        else:
+            yield record
 
 
 def _examples_in(text: str, ledger: Ledger) -> Iterator[dict[str, Any]]:

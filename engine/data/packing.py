@@ -28,9 +28,24 @@ class Sample:
     """True for each token that the loss covers. The first token is never predicted."""
     key: int = 0
     """Its index in the token store. This seeds its dropout masks, so they do not depend on how it is packed."""
+    partner: "Sample | None" = None
+    """The same prompt with another reply: a pair's rejected one, or for KTO another example's. Its key is `~key`."""
+    is_good: bool = True
+    """False if its reply is marked as a bad one."""
+    reference: float | None = None
+    """Its reply's log-probability before the run's first update, for an objective that compares with that."""
 
     def __len__(self) -> int:
         return len(self.ids)
+
+    @property
+    def with_partner(self) -> list["Sample"]:
+        return [self] if self.partner is None else [self, self.partner]
+
+    @property
+    def prompt_length(self) -> int:
+        """The number of tokens before the first that the loss covers. A bare prompt has no others."""
+        return int(np.append(self.loss_mask, True).argmax())
 
     @property
     def supervised(self) -> int:
@@ -117,6 +132,13 @@ def group_by_prefix(
         )
         for group in pack(whole.samples, limit, shared=whole.shared)
     ]
+
+
+def sharing_their_prompt(samples: Sequence[Sample]) -> list[PrefixGroup]:
+    """Lay out replies to one prompt so that it is computed once. The loss may cover the prompt in the first of them."""
+    first, *others = samples
+    shared = min(common_prefix_length(first.ids[:-1], _unsupervised_start(other)) for other in others)
+    return [PrefixGroup(samples, shared)] if shared else [PrefixGroup([sample]) for sample in samples]
 
 
 def prefix_of_all(samples: Sequence[Sample]) -> int:

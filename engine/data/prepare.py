@@ -22,7 +22,7 @@ from trickletune.engine.tasks import Progress, no_progress, run_with_progress
 from trickletune.engine.weights.finding import recorded_name
 from trickletune.engine.weights.hub import MODEL_CONFIG_FILES
 
-_CACHE_VERSION = 7
+_CACHE_VERSION = 8
 _CACHES_KEPT = 8
 _LONGEST_INSIDE = len("..draft/tokenizer/additional_chat_templates/tool_use.jinja")
 
@@ -90,6 +90,7 @@ def _cache_key(ingredients: Ingredients, on_progress: Progress) -> list[object]:
     sources = [asdict(each) | {"share": None, "path": absolute(each.path)} for each in settings.all_sources]
     model = recorded_name(settings.model)
     choices = [model, settings.chat_format, settings.system_prompt, settings.trains_special_tokens, sources]
+    choices.append(settings.objective_traits.reads)
     opened = [open_source(source, on_progress) for source in settings.all_sources]
     # Which of a folder's files are read, and how, may depend on its other files.
     readings = [repr((each.ledger, [(f.name, f.is_test_set, f.reading) for f in each.files])) for each in opened]

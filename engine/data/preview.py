@@ -9,10 +9,12 @@ from itertools import islice
 from trickletune.engine.data.chats.reading import ChooseSpeaker, is_chat_log
 from trickletune.engine.data.columns import DetectedColumns
 from trickletune.engine.data.examples import Example
+from trickletune.engine.data.names import REJECTED
 from trickletune.engine.data.reasoning import has_reasoning
 from trickletune.engine.data.rows import LEFT_OUT_BY_USER, Row, texts_in
 from trickletune.engine.data.sources import DataFile, NoRowUsable, OpenSource, open_source
 from trickletune.engine.errors import UserError, error_text
+from trickletune.engine.objective_traits import Reads
 from trickletune.engine.settings import Source
 
 EXAMPLES_SHOWN = 3
@@ -32,6 +34,7 @@ class Preview:
     prompt_column: str | None = None
     context_columns: list[str] = field(default_factory=list)
     response_column: str | None = None
+    rejected_column: str | None = None
     text_column: str | None = None
     sheets: dict[str, bool] = field(default_factory=dict)
     """Each sheet of a workbook, and whether it is read."""
@@ -46,12 +49,14 @@ class Preview:
     """Whether the file has examples, or could have once the user has chosen its columns or a speaker."""
 
 
-def preview(source: Source, system_prompt: str | None = None, file: str | None = None) -> Preview:
+def preview(
+    source: Source, system_prompt: str | None = None, file: str | None = None, reads: Reads = "examples"
+) -> Preview:
     """Read the start of the file with that name, or else of the source's first that has something to show."""
     if source.hub:  # only the first rows are fetched, since the rest may take minutes
         source = replace(source, max_rows=min(_ROWS_SEARCHED, source.max_rows or 1))
     try:
-        opened = open_source(source, preview=True)
+        opened = open_source(source, preview=True, reads=reads)
     except (UserError, OSError) as error:
         return Preview(problem=error_text(error))
     chosen = [each for each in opened.files if each.name == file]
@@ -98,6 +103,7 @@ def _note_columns(shown: Preview, detected: DetectedColumns) -> None:
     shown.prompt_column, shown.response_column, shown.text_column = (
         written.get(name or "") for name in (mapping.prompt, mapping.response, mapping.whole)
     )
+    shown.rejected_column = next((written[name] for name in (mapping.rejected, *REJECTED) if name in written), None)
     shown.context_columns = [written[name] for name in mapping.contexts if name in written]
 
 
@@ -143,7 +149,9 @@ class Page:
     has_more: bool
 
 
-def browse(source: Source, system_prompt: str | None = None, query: str = "", page: int = 0) -> Page:
+def browse(
+    source: Source, system_prompt: str | None = None, query: str = "", page: int = 0, reads: Reads = "examples"
+) -> Page:
     """Return a page, counted from 0, of the rows whose text has every word of the query.
 
     The files are read only as far as that page, and nothing is kept, so a source of any size takes little memory.
@@ -154,7 +162,7 @@ def browse(source: Source, system_prompt: str | None = None, query: str = "", pa
         text = "\n".join([row.problem, *texts_in(row.example or row.record.fields)]).casefold()
         return all(word in text for word in words)
 
-    found = ((file, row) for file, row in _every_row(source, system_prompt) if not words or matches(row))
+    found = ((file, row) for file, row in _every_row(source, system_prompt, reads) if not words or matches(row))
     rows = list(islice(found, page * PAGE_SIZE, (page + 1) * PAGE_SIZE + 1))
     entries = [_entry(file, row) for file, row in rows[:PAGE_SIZE]]
     return Page(entries, page * PAGE_SIZE + 1, has_more=len(rows) > PAGE_SIZE)
@@ -162,13 +170,13 @@ def browse(source: Source, system_prompt: str | None = None, query: str = "", pa
 
 def _entry(file: str, row: Row) -> Entry:
     is_left_out, is_held_out = row.problem == LEFT_OUT_BY_USER, row.outcome == "tested"
-    rejected = " ".join(texts_in(row.record.fields.get("rejected")))
+    rejected = " ".join(texts_in((row.example or {}).get("rejected") or row.record.fields.get("rejected")))
     return Entry(row.id, file, row.number, row.example, row.problem, is_left_out, is_held_out, rejected)
 
 
-def _every_row(source: Source, system_prompt: str | None) -> Iterator[tuple[str, Row]]:
+def _every_row(source: Source, system_prompt: str | None, reads: Reads) -> Iterator[tuple[str, Row]]:
     """Yield each row with its file's name. A file that cannot be read is passed over, as the report says it is."""
-    files = open_source(source).files
+    files = open_source(source, reads=reads).files
     for file in files:
         try:
             yield from ((file.name, row) for row in file.rows(system_prompt))

@@ -76,7 +76,9 @@ def choose_replay(earlier: EarlierRun, new: NewExamples, limits: tuple[int, int]
     answered_anew: set[tuple[int, int]] = set()
     for index, example in enumerate(earlier.examples()):
         is_text = example.sample.is_plain_text
-        wanted[index] &= len(example.sample) <= limits[is_text]
+        wanted[index] &= (
+            len(example.sample) <= limits[is_text] and example.sample.is_good and not example.is_prompt_only
+        )
         if takes_corrections and not is_text:
             keys = prompt_keys(example.sample, example.details) & new.prompts
             answered_anew |= {(key, int(store.families[index])) for key in keys}

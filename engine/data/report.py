@@ -7,20 +7,28 @@ from itertools import groupby
 from typing import Any
 
 from trickletune.engine.data.chats.reading import ChooseSpeaker
+from trickletune.engine.data.feedback import NO_PAIR, verdicts_in
 from trickletune.engine.data.formats.records import SIZE_NOTE
 from trickletune.engine.data.hashing import hash64
 from trickletune.engine.data.labels import LabelTally
 from trickletune.engine.data.ledger import Ledger, Unused
 from trickletune.engine.data.private import private_text
-from trickletune.engine.data.rows import Row
+from trickletune.engine.data.rows import MARKED_BAD, Row
 from trickletune.engine.data.sources import DataFile, NoRowUsable, OpenSource, open_source
 from trickletune.engine.errors import UserError
+from trickletune.engine.objective_traits import Reads
 from trickletune.engine.settings import Source
 from trickletune.engine.tasks import as_typed
 
 FEW_ROWS = 50
 FEW_CHARACTERS_OF_TEXT = 20_000
 _MAX_LISTED = 20
+_LOPSIDED = 3
+_UNUSED_FEEDBACK = {
+    "pairs": "These are preference pairs: the chosen reply is learned, and the rejected one is not used. To learn from "
+    "both: --objective dpo",
+    "verdicts": "To learn from the replies that are marked bad too: --objective kto",
+}
 _MAX_NAMED = 40
 _ROWS_REMEMBERED = 1000
 
@@ -85,6 +93,13 @@ class Report:
     """Sentences about faults in the labels."""
     template_system_prompt: str = ""
     """What the model's chat template gives a conversation that has no system prompt. Tokenising fills it in."""
+    reads: Reads = "examples"
+    """What the objective takes from a row. It is set before reading."""
+    pairs: int = 0
+    """The number of rows that have a rejected reply, used or not."""
+    good: int = 0
+    bad: int = 0
+    """The numbers of replies that are marked good and bad, where verdicts are read."""
 
     def read(self, sources: Sequence[Source], system_prompt: str | None) -> Iterator[tuple[int, Row]]:
         """Yield each row that may be learned, with its source's index, and account for all of them."""
@@ -97,7 +112,7 @@ class Report:
 
         `amend` may change each row, given its source, before the row is accounted for.
         """
-        opened, seen, labels = [open_source(source) for source in sources], set[int](), LabelTally()
+        opened, seen, labels = [open_source(source, reads=self.reads) for source in sources], set[int](), LabelTally()
         several = sum(len(each.files) for each in opened) > 1
 
         def rows_of(file: DataFile) -> Iterator[Row]:
@@ -111,11 +126,40 @@ class Report:
         for index, source in enumerate(opened):
             own_labels = LabelTally()
             for row in self._read_source(index, source, rows_of):
-                if row.outcome == "learned":
+                if row.outcome == "learned" and self.reads != "verdicts":
                     own_labels.add(row)
                 yield index, row
             labels.include(own_labels)
         self.labels, self.cautions = labels.counts, labels.cautions()
+        self._check_feedback()
+
+    def _check_feedback(self) -> None:
+        """Refuse data that lacks what the objective compares, and warn of verdicts that are lopsided."""
+        if self.reads == "pairs" and not self.pairs and self.left_out_because(NO_PAIR):
+            raise UserError(
+                "No row has both a better and a worse reply. Name the column of worse replies (rejected-column), or "
+                "choose another objective: kto for replies that are marked good or bad, or sft to imitate them."
+            )
+        fewer, more = sorted((self.good, self.bad))
+        if more and not fewer:
+            raise UserError(
+                f"Every reply counts as {'good' if self.good else 'bad'}, so there is nothing to tell apart. Add a "
+                "column called label that says true or false of each, with some of both, or choose the objective sft."
+            )
+        if more > _LOPSIDED * fewer:
+            self.cautions.append(
+                f"{self.good:,} replies are good and {self.bad:,} are bad. It learns best from about as many of each."
+            )
+
+    def left_out_because(self, reason: str) -> int:
+        return sum(finding.count for finding in self.findings if finding.reason == reason)
+
+    @property
+    def unused_feedback(self) -> Reads | None:
+        """What the data offers beyond replies to imitate, if that is all that was taken from it."""
+        if self.reads != "examples":
+            return None
+        return "pairs" if self.pairs else "verdicts" if self.left_out_because(MARKED_BAD) else None
 
     def _read_source(
         self, index: int, source: OpenSource, rows_of: Callable[[DataFile], Iterator[Row]]
@@ -164,6 +208,7 @@ class Report:
     def _count(self, row: Row, seen: set[int], source: Source) -> None:
         """Account for one row. `seen` has the hashes of the examples so far."""
         self.rows += 1
+        self.pairs += row.has_rejected
         if row.outcome != "learned":
             self.add(row.outcome, row.problem, row.number)
             return
@@ -171,6 +216,8 @@ class Report:
         if (key := hash64(row.identity)) in seen:
             self.add("duplicate", "the same as an earlier row; kept, and never held out apart from it", row.number)
         seen.add(key)
+        for verdict in verdicts_in(row.example) if self.reads == "verdicts" else ():
+            self.good, self.bad = self.good + verdict["label"], self.bad + (not verdict["label"])
         self.tool_calls += any(turn.get("tool_calls") for turn in row.example.get("messages", ()))
         self.text_characters += len(row.example.get("text", ""))
         counts = self.masked if source.mask_private else self.private
@@ -218,7 +265,8 @@ class Report:
         private = self.private_text + (" To replace them: --mask-private" if self.private else "")
         own_prompt = self.template_system_prompt
         template = own_prompt and f"Where there is no system prompt, the model's template adds this one: {own_prompt!r}"
-        lines = [unused, *map(str, self.findings), *self.notes, template, *self.cautions, private, self.warning]
+        lines = [unused, *map(str, self.findings), *self.notes, _UNUSED_FEEDBACK.get(self.unused_feedback or "", "")]
+        lines += [template, *self.cautions, private, self.warning]
         return [f"{headline} {sides}".strip(), *filter(None, lines)]
 
 

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
-from trickletune.engine.data.cells import Unusable
+from trickletune.engine.data import feedback
+from trickletune.engine.data.cells import Unusable, parsed
 from trickletune.engine.data.columns import known_mappings
 from trickletune.engine.data.examples import Example, to_example, with_system_prompt
 from trickletune.engine.data.fields import Fields
@@ -15,8 +16,9 @@ from trickletune.engine.data.formats.records import Record
 from trickletune.engine.data.hashing import hash64
 from trickletune.engine.data.ledger import Ledger
 from trickletune.engine.data.mapping import ColumnMapping
-from trickletune.engine.data.names import CONTEXTS, LABELS, TEST_SPLITS
+from trickletune.engine.data.names import CHOSEN, CONTEXTS, LABELS, REJECTED, RESPONSES, TEST_SPLITS
 from trickletune.engine.data.private import find_private, mask_private
+from trickletune.engine.objective_traits import Reads
 from trickletune.engine.settings import Source
 
 MARKED_BAD = "it is marked as a bad reply"
@@ -45,6 +47,8 @@ class Row:
     """The phone numbers, e-mail addresses and keys that it had before any masking, counted by kind."""
     has_class_column: bool = False
     """Whether its answer comes from a column such as `label` or `category`."""
+    has_rejected: bool = False
+    """Whether it has a rejected reply, used or not."""
 
     @property
     def number(self) -> int:
@@ -65,6 +69,7 @@ class RowMaker:
     ledger: Ledger
     system_prompt: str | None = None
     is_test_set: bool = False
+    reads: Reads = "examples"
 
     def __call__(self, record: Record) -> Row:
         if record.problem:
@@ -86,28 +91,85 @@ class RowMaker:
     def _usable(self, record: Record) -> Row:
         fields = Fields(record.fields, preferred=self.source.columns)
         mapping = self._mapping_for(fields)
-        label, is_bad = fields.peek("label"), False
+        label, why_left_out = fields.peek("label"), ""
         if mapping.verdicts and mapping.verdicts.column in fields:
             label = not mapping.verdicts.is_bad(fields.take(mapping.verdicts.column))
             column = fields.written(mapping.verdicts.column)
-            is_bad = not label and not self.ledger.admits("part", "rows marked bad", f"by {column!r}")
+            if not (
+                label or self.reads == "verdicts" or self.ledger.admits("part", "rows marked bad", f"by {column!r}")
+            ):
+                why_left_out = MARKED_BAD
         is_tested = self._is_in_a_test_split(fields) or self.is_test_set
-        example = to_example(fields, mapping, self.ledger, with_reasoning=self.source.reasoning is not False)
+        rejected = fields.first([mapping.rejected] if mapping.rejected else REJECTED)
+        rejected = None if rejected in mapping.columns else rejected
+        if rejected and self.reads in ("pairs", "verdicts"):
+            example = self._pair(record, fields, mapping, rejected)
+        elif self.reads == "verdicts":
+            example, why_left_out = self._verdict(fields, mapping)
+        elif self.reads == "prompts":
+            example = self._prompt(fields, mapping)
+        else:
+            example = self._example(fields, mapping, self.ledger)
+            why_left_out = feedback.NO_PAIR if self.reads == "pairs" else why_left_out
         private, others = find_private(_JSON_SPACE.sub("\n", "\n".join(texts_in(example)))), fields.untaken
         if self.source.mask_private:  # a column such as `phone` needs no pattern to be private, so none is stored
             example, label, others = _masked(example), _masked(label), {}
         example = with_system_prompt(example, self.system_prompt)
+        if self.reads == "prompts":
+            others = self._for_reward_functions(record, fields, mapping, example)
         return Row(
             record,
             example,
-            "left out" if is_bad else "tested" if is_tested else "learned",
-            MARKED_BAD if is_bad else _IN_THE_TEST_SET if is_tested else "",
+            "left out" if why_left_out else "tested" if is_tested else "learned",
+            why_left_out or (_IN_THE_TEST_SET if is_tested else ""),
             json.dumps(example, ensure_ascii=False, default=str).encode(),
             label,
             others,
             private,
             has_class_column=mapping.response in LABELS[:5],
+            has_rejected=bool(rejected),
         )
+
+    def _example(self, fields: Fields, mapping: ColumnMapping, ledger: Ledger) -> Example:
+        return to_example(fields, mapping, ledger, self.source.reasoning is not False, self.reads != "prompts")
+
+    def _pair(self, record: Record, fields: Fields, mapping: ColumnMapping, rejected: str) -> Example:
+        """Read the row twice, the second time with the rejected reply in the chosen one's place.
+
+        So a rejected reply is understood in every shape that a chosen one is.
+        """
+        chosen = mapping.response or fields.first((*CHOSEN, *RESPONSES)) or mapping.required[-1]
+        swapped = Fields(
+            {**record.fields, fields.written(chosen): fields.take(rejected)}, preferred=self.source.columns
+        )
+        better = self._example(fields, mapping, self.ledger)
+        return feedback.as_pair(better, self._example(swapped, mapping, Ledger(self.ledger.wanted)))
+
+    def _verdict(self, fields: Fields, mapping: ColumnMapping) -> tuple[Example, str]:
+        """Return the example, and why it is left out if it is. In a file without verdicts, every reply is good."""
+        example, verdicts = self._example(fields, mapping, self.ledger), mapping.verdicts
+        if verdicts is None:
+            return feedback.as_verdict(example, True), ""
+        is_good, is_bad = (says(fields.peek(verdicts.column)) for says in (verdicts.is_good, verdicts.is_bad))
+        return feedback.as_verdict(example, is_good), "" if is_good or is_bad else feedback.NO_VERDICT
+
+    def _prompt(self, fields: Fields, mapping: ColumnMapping) -> Example:
+        has_question = mapping.prompt or mapping.template
+        if has_question and mapping.response not in fields:
+            mapping = replace(mapping, response=None)
+        return feedback.as_prompt(self._example(fields, mapping, self.ledger))
+
+    def _for_reward_functions(
+        self, record: Record, fields: Fields, mapping: ColumnMapping, example: Example
+    ) -> dict[str, Any]:
+        """Return what TRL would give a reward function: the row's columns, and its `prompt` as text or as messages."""
+        [line] = feedback.in_trl_shape(example, "prompts")
+        is_text = not mapping.whole and not isinstance(parsed(fields.peek(mapping.prompt)), list)
+        columns = dict(record.fields)
+        if self.source.mask_private:
+            answer = fields.written(mapping.response or "")
+            columns = {answer: _masked(columns[answer])} if answer in columns else {}
+        return columns | {"prompt": line["prompt"][-1]["content"] if is_text else line["prompt"]}
 
     def _is_in_a_test_split(self, fields: Fields) -> bool:
         """Return whether the row's own `split` column keeps it for testing. A split that the user chose is learned."""
@@ -126,7 +188,7 @@ class RowMaker:
             return mapping
         if not fields.has_column(mapping.required[-1]):
             other = next(iter(known_mappings([name for name in fields if name in fields])), mapping)
-            return replace(other, verdicts=mapping.verdicts)
+            return replace(other, verdicts=mapping.verdicts, rejected=mapping.rejected)
         late = [name for name in CONTEXTS if name in fields and name not in mapping.columns]
         return replace(mapping, contexts=(*mapping.contexts, *late)) if late and mapping.prompt else mapping
 

@@ -15,9 +15,16 @@ from trickletune.engine.data.formats.records import Record
 from trickletune.engine.data.hub_data import fetch_rows
 from trickletune.engine.data.ledger import Ledger
 from trickletune.engine.data.names import TEST_SPLITS
-from trickletune.engine.data.nested import divided_documents, flattened, named_speakers_list, one_message_a_row
+from trickletune.engine.data.nested import (
+    divided_documents,
+    flattened,
+    named_speakers_list,
+    one_message_a_row,
+    one_question_a_line,
+)
 from trickletune.engine.data.rows import Row, RowMaker
 from trickletune.engine.errors import UserError, shown_path
+from trickletune.engine.objective_traits import Reads
 from trickletune.engine.settings import Source
 from trickletune.engine.tasks import Progress, no_progress
 
@@ -42,6 +49,7 @@ class DataFile:
     """For a Hub data set, how its rows were drawn."""
     ledger: Ledger = field(default_factory=Ledger)
     """The account of its latest reading."""
+    reads: Reads = "examples"
 
     @property
     def reading(self) -> list[object]:
@@ -60,7 +68,7 @@ class DataFile:
                 head, records = self._inspected(one_message_a_row(records))
             chat = chat_table_records(head, records, source, self.ledger) if may_be_a_chat else None
             if chat is None:
-                return detect_columns(head, source), records
+                return detect_columns(head, source, needs_answers=self.reads != "prompts"), records
             records = chat
         head, records = self._inspected(records, most=1)
         return detect_columns(head, replace(source, **dict.fromkeys(_COLUMN_CHOICES))), records
@@ -68,7 +76,8 @@ class DataFile:
     def _records(self) -> Iterator[Record]:
         records = read_records(self.path, self.source, self.ledger)
         is_document = self.path.suffix.lower() in DOCUMENT_SUFFIXES
-        return flattened(divided_documents(records, self.ledger) if is_document else records)
+        records = flattened(divided_documents(records, self.ledger) if is_document else records)
+        return one_question_a_line(records) if is_document and self.reads == "prompts" else records
 
     def _inspected(
         self, records: Iterator[Record], most: int = _ROWS_INSPECTED
@@ -105,7 +114,7 @@ class DataFile:
                 "context_column": [written[name] for name in mapping.contexts if name in written] or None,
                 "response_column": written.get(mapping.response),
             }
-        make_row = RowMaker(self.source, detected.mapping, self.ledger, system_prompt, self.is_test_set)
+        make_row = RowMaker(self.source, detected.mapping, self.ledger, system_prompt, self.is_test_set, self.reads)
         problems: Counter[str] = Counter()
         for row in map(make_row, records):
             problems[row.problem if row.example is None else ""] += 1
@@ -128,8 +137,15 @@ class OpenSource:
     """The account of choosing them, which names the files and sheets that are not read."""
 
 
-def open_source(source: Source, on_progress: Progress = no_progress, preview: bool = False) -> OpenSource:
+def open_source(
+    source: Source, on_progress: Progress = no_progress, preview: bool = False, reads: Reads = "examples"
+) -> OpenSource:
     """Find a source's files. A Hub data set is first fetched into one, and an archive is first unpacked."""
+    opened = _find_files(source, on_progress, preview)
+    return replace(opened, files=[replace(file, reads=reads) for file in opened.files])
+
+
+def _find_files(source: Source, on_progress: Progress, preview: bool) -> OpenSource:
     ledger = Ledger(source.use or ())
     if source.hub:
         return OpenSource(_hub_files(source, ledger, on_progress, preview), ledger)

@@ -7,6 +7,9 @@ A store is a folder of these files:
     details.jsonl   For each sample, its label, its prompt, its expected answer and the other columns of its row.
     traits.bin      For each sample, its family of near-twins and whether it states a fact (`split.TRAITS`).
     marked-bad.jsonl  The examples that their file marks as bad replies. They are not learned.
+    feedback.bin    For an objective other than SFT, each sample's prompt length and whether it is good (`FEEDBACK`).
+    partners/       For DPO, ORPO and KTO, a store with each sample's `partner` in the same place.
+    decoding/       For GRPO, what turns a generated reply into text (`decoding.py`).
     split.json      The indices of the held-out samples. Only a run's copy has it, since runs share one cached store.
     tokenizer/      The tokenizer that was used, if it came with the starting adapter and is not the model's own.
     summary.json    What is known of the data as a whole (`summary.Summary`).
@@ -21,8 +24,8 @@ neither for importing pyarrow nor for mapping the file.
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass, field
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import asdict, dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -35,6 +38,7 @@ from trickletune.engine.data.packing import Sample
 from trickletune.engine.data.split import BRIEF_FACT, CORRECTION, TEST_SET, TRAITS, split_by_content, split_by_shuffling
 from trickletune.engine.errors import UserError, failed_file, shown_path
 from trickletune.engine.files import file_digest, write_json
+from trickletune.engine.objective_traits import Reads
 from trickletune.engine.settings import Settings
 from trickletune.engine.tasks import run_task
 
@@ -45,10 +49,15 @@ INDEX_FILE = "index.bin"
 DETAILS_FILE = "details.jsonl"
 TRAITS_FILE = "traits.bin"
 MARKED_BAD_FILE = "marked-bad.jsonl"
+FEEDBACK_FILE = "feedback.bin"
+PARTNERS_FOLDER = "partners"
 SPLIT_FILE = "split.json"
 TOKENIZER_FOLDER = "tokenizer"
 SUMMARY_FILE = "summary.json"
 MANIFEST_FILE = "store.json"
+
+FEEDBACK = np.dtype([("prompt_length", "<i4"), ("is_good", "?")])
+"""For a pair, `prompt_length` counts the tokens that its two samples begin with alike."""
 
 _INDEX_ENTRY = np.dtype([("ids_at", "<i8"), ("mask_at", "<i8"), ("group", "<u8"), ("length", "<i4"), ("source", "<i4")])
 _TOKEN_ID = np.dtype("<i4")
@@ -139,9 +148,30 @@ class TokenStore:
         self.replayed: NDArray[np.bool_] = traits["replayed"]
         self.in_test_set: NDArray[np.bool_] = traits["side"] == TEST_SET
         self.is_correction: NDArray[np.bool_] = traits["side"] == CORRECTION
+        self._partners = TokenStore(folder / PARTNERS_FOLDER) if (folder / PARTNERS_FOLDER).is_dir() else None
+        self._feedback = np.fromfile(folder / FEEDBACK_FILE, FEEDBACK) if (folder / FEEDBACK_FILE).exists() else None
+        self.is_good: NDArray[np.bool_] = (
+            np.ones(len(self), bool) if self._feedback is None else self._feedback["is_good"]
+        )
 
     def __len__(self) -> int:
         return len(self.lengths)
+
+    @property
+    def prompt_lengths(self) -> NDArray[np.int64]:
+        """The length of each sample's prompt. Only a store for an objective other than SFT has them."""
+        assert self._feedback is not None
+        return self._feedback["prompt_length"].astype(np.int64)
+
+    def example_lengths(self, reads: Reads, shares_prompts: bool = True) -> NDArray[np.int64]:
+        """Return the stored tokens that each example puts into a pass: one sample, a pair, or only a prompt."""
+        if reads == "prompts":
+            return self.prompt_lengths
+        if self._partners is None:
+            return self.lengths
+        if reads == "verdicts":  # a partner has a pass of its own
+            return np.maximum(self.lengths, self._partners.lengths)
+        return self.lengths + self._partners.lengths - (self.prompt_lengths - 1 if shares_prompts else 0)
 
     @property
     def repeatable(self) -> NDArray[np.bool_]:
@@ -150,7 +180,17 @@ class TokenStore:
         return is_brief if (is_brief & self.replayed).sum() <= FEW_FACTS else is_brief & ~self.replayed
 
     def read(self, indices: Iterable[int]) -> list[Sample]:
-        """Return the tokens and loss masks of these samples."""
+        """Return the tokens and loss masks of these samples, each with its partner and its verdict if it has any."""
+        samples = self._read_tokens(indices)
+        if self._partners is None:
+            return samples
+        partners = self._partners.read(sample.key for sample in samples)
+        return [
+            replace(sample, partner=replace(partner, key=~sample.key), is_good=bool(self.is_good[sample.key]))
+            for sample, partner in zip(samples, partners, strict=True)
+        ]
+
+    def _read_tokens(self, indices: Iterable[int]) -> list[Sample]:
         samples = []
         with (self.folder / TOKENS_FILE).open("rb") as file:
             for index in map(int, indices):
@@ -212,6 +252,19 @@ class TokenStore:
             return
         with (self.folder / DETAILS_FILE).open(encoding="utf-8") as file:
             yield from (Details(**json.loads(line)) for line in file)
+
+    def details_reader(self) -> Callable[[int], Details]:
+        """Return a function that reads one sample's details. It holds only where each line starts."""
+        path = self.folder / DETAILS_FILE
+        with path.open("rb") as file:
+            starts = np.append(0, np.cumsum(np.fromiter(map(len, file), np.int64)))
+
+        def read(index: int) -> Details:
+            with path.open("rb") as file:
+                file.seek(starts[index])
+                return Details(**json.loads(file.readline()))
+
+        return read
 
     def batches(self) -> Iterator[tuple[bytes, bytes]]:
         """Yield the raw token ids and loss masks of each Arrow batch, read by the index's offsets."""
@@ -391,5 +444,9 @@ def _content_checksum(store: TokenStore, summary: dict[str, Any]) -> str:
         checksum.update(column.tobytes())
     for ids, masks in store.batches():
         checksum.update(ids + masks)
+    if store._feedback is not None:
+        checksum.update(store._feedback.tobytes())
+    if store._partners is not None:
+        checksum.update(_content_checksum(store._partners, {}).encode())
     checksum.update(json.dumps(summary | {"report": None}, sort_keys=True).encode())
     return checksum.hexdigest()

@@ -108,7 +108,7 @@ class Tokeniser:
             n for n, turn in enumerate(messages) if n and turn["role"] == "assistant" and turn.get("weight") != 0
         ]
         most_replies = _REPLIES_IN_A_PIECE if len(replies) > _MOST_REPLIES_KEPT_WHOLE else len(replies)
-        questions = _question_starts(messages)
+        questions = question_starts(messages)
         start, overflowed = 0, -1
         skipped = range(0)  # the early steps of a very long answer to one question, which a later piece goes without
         for number, index in enumerate(replies):
@@ -149,7 +149,7 @@ class Tokeniser:
         return "its reply is cut off at the length limit", reply[: self._limit - len(prompt)]
 
 
-def _question_starts(messages: list[Message]) -> list[int]:
+def question_starts(messages: list[Message]) -> list[int]:
     """Return the places where a piece may begin: at the start, and wherever the user speaks after a reply.
 
     A format without tools has the user give their results, and those are no questions.

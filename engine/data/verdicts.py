@@ -30,6 +30,11 @@ class Verdicts:
 
     column: str
 
+    def is_good(self, value: Any) -> bool:
+        """Return whether a cell approves of the reply. One such as "unsure" is neither good nor bad."""
+        word = _word(value, self.column)
+        return word in _GOOD or word in (_NO if self.column in _SAYING_BAD else _YES)
+
     def is_bad(self, value: Any) -> bool:
         word = _word(value, self.column)
         return word in _BAD or word in (_YES if self.column in _SAYING_BAD else _NO)

@@ -23,15 +23,23 @@ class Sums(NamedTuple):
         return {name: value / self.denominator for name, value in self.values.items()}
 
 
-def held_out_metrics(store: TokenStore, held_out: Indices, evaluate: Callable[[Sequence[Sample]], Sums]) -> Totals:
+def in_parts(held_out: Indices) -> list[Indices]:
+    return [held_out[first : first + _READ_TOGETHER] for first in range(0, len(held_out), _READ_TOGETHER)]
+
+
+def held_out_metrics(
+    store: TokenStore,
+    held_out: Indices,
+    evaluate: Callable[[Sequence[Sample]], Sums],
+    with_reference: Callable[[Sequence[Sample]], list[Sample]] | None = None,
+) -> Totals:
     """Return the mean `loss` and metrics over all the held-out samples."""
-    starts = range(0, len(held_out), _READ_TOGETHER)
-    parts = [evaluate(store.read(held_out[first : first + _READ_TOGETHER])) for first in starts]
+    parts = [evaluate((with_reference or list)(store.read(indices))) for indices in in_parts(held_out)]
     return Sums(add_up(part.values for part in parts), sum(part.denominator for part in parts)).means()
 
 
 def loss_by_family(store: TokenStore, held_out: Indices, metrics: Totals) -> list[float]:
-    """Return what each family of near-twins adds to the held-out loss. Beyond 100 families, several share a part."""
+    """Return what each family of near-twins adds to the held-out score. Beyond 100 families, several share a part."""
     losses = np.array([metrics.get(part_name(key), np.nan) for key in held_out.tolist()])
     if not np.isfinite(losses).all():
         return []

@@ -4,11 +4,34 @@ from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
+from numpy.typing import NDArray
+from trickletune.engine.events import Evaluated, Step
 
 Trend = Literal["too early", "learning", "levelled off", "memorising", "diverging"]
 
 _FEWEST_UPDATES = 8
 _NOTICEABLE = 0.02  # of the loss
+
+
+def trend_of(steps: Sequence[Step], evaluations: Sequence[Evaluated]) -> Trend:
+    """Judge a run by its losses or, if it learns from rewards, by those. GRPO's own loss stays near zero."""
+    if rewards := [step.reward for step in steps if step.reward is not None]:
+        return _judge_rewards(np.array(rewards))
+    return judge([step.loss for step in steps], [(each.step, each.loss) for each in evaluations])
+
+
+def _judge_rewards(rewards: NDArray[np.float64]) -> Trend:
+    if len(rewards) < _FEWEST_UPDATES:
+        return "too early"
+    quarter = len(rewards) // 4
+    first, previous, latest = (
+        part.mean() for part in (rewards[:quarter], rewards[-2 * quarter : -quarter], rewards[-quarter:])
+    )
+    noise = 2 * float(np.diff(rewards).std()) / quarter**0.5
+    if latest < first - 2 * noise:
+        return "diverging"
+    is_rising = latest > previous + noise or (len(rewards) < 4 * _FEWEST_UPDATES and latest > first + noise)
+    return "learning" if is_rising else "levelled off"
 
 
 def judge(losses: Sequence[float | None], evals: Sequence[tuple[int, float | None]]) -> Trend:

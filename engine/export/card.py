@@ -6,7 +6,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from trickletune.engine.data.summary import Summary
-from trickletune.engine.events import Recalled
+from trickletune.engine.evaluation.feedback import figure_of
+from trickletune.engine.events import Evaluated, Recalled
 from trickletune.engine.export.origin import Origin
 from trickletune.engine.export.quality import percent
 from trickletune.engine.export.request import ADAPTER_IN_GGUF, Findings
@@ -143,6 +144,10 @@ def _results(origin: Origin, record: RunRecord) -> dict[str, object]:
     results: dict[str, object] = {"Updates": f"{record.updates:,}", "Tokens": f"{record.tokens:,}"}
     for step, loss in record.losses.items():
         results[f"Held-out loss {f'after update {step:,}' if step else 'before'}"] = f"{loss:.4f}"
+    for event in origin.run.event_log.of(Evaluated):
+        if event.step in (0, record.updates) and (figure := figure_of(event)) is not None:
+            name = "preference accuracy" if event.reward is None else "reward"
+            results[f"Held-out {name} {f'after update {event.step:,}' if event.step else 'before'}"] = f"{figure:.3f}"
     for recall in (event for event in origin.run.event_log.of(Recalled) if event.step == record.updates):
         results["Taught replies that it gives word for word"] = f"{recall.recalled} of {recall.asked}"
     return results
@@ -207,6 +212,11 @@ def _settings(origin: Origin) -> dict[str, object]:
         saved = describe_adapter(origin.tuned_weights)
         own = {name: getattr(saved, name) for name in ("rank", "alpha", "rslora", "targets")}
         own |= {"dropout": settings.dropout, "train_tokens": saved.has_rows}
+    if not settings.objective_traits.imitates:
+        own |= {"objective": settings.objective, "beta": settings.beta}
+    if settings.objective_traits.generates:  # a pattern, a key and a function's name are the user's own words
+        kinds = dict.fromkeys(name.partition(":")[0] for name in settings.rewards)
+        own |= {"reward": ", ".join(kinds), "group_size": settings.group_size, "reply_tokens": settings.reply_tokens}
     return own | {name: getattr(settings, name) for name in _SETTINGS}
 
 

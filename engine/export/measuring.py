@@ -42,6 +42,7 @@ from trickletune.engine.runs.strength import AS_TRAINED
 from trickletune.engine.settings import Settings
 from trickletune.engine.streaming.backbone import Backbone
 from trickletune.engine.streaming.opening import open_model
+from trickletune.engine.training.reference import Reference
 from trickletune.engine.training.replica import Replica
 
 _MOST_TAUGHT = 32
@@ -54,6 +55,8 @@ class _Scorer:
 
     def __init__(self, origin: Origin, base: Path, target: Target, meter: Meter) -> None:
         self._origin, self._base, self._target, self._meter = origin, base, target, meter
+        if origin.run.settings.objective_traits.generates:
+            raise UserError("A run on rewards has no loss to measure that by. Try the file, or export it as f16.")
         if problem := examples_problem(origin.run):
             raise UserError(f"The run's tokenised examples are damaged ({problem}). The Try tab makes them again.")
         self._store = TokenStore(origin.run.data_folder)
@@ -61,6 +64,8 @@ class _Scorer:
         self._settings = replace(origin.run.settings, from_adapter=None, dropout=0, window="0", processes=1)
         learned, self._held_out = self._store.split(self._settings.holdout or 0, self._settings.seed)
         self._taught = learned[np.unique(np.linspace(0, len(learned) - 1, _MOST_TAUGHT).astype(int))]
+        self._reference: Reference | None = None
+        """The base model's log-probabilities, once they have been measured for an objective that needs them."""
 
     def references(self) -> Measurements:
         """Return the losses of the base and the tuned model: on the held-out examples, if those show a gain.
@@ -76,28 +81,49 @@ class _Scorer:
     def _references(self, dtype: str, are_held_out: bool) -> Measurements:
         origin, indices = self._origin, self._held_out if are_held_out else self._taught
         settings, recorded = replace(self._settings, dtype=dtype), {}
-        if are_held_out and dtype == origin.run.settings.dtype:
+        # A loss that has a reference is measured against the base model here, which a continued run's own is not.
+        if are_held_out and dtype == origin.run.settings.dtype and not self._needs_reference:
             recorded = {event.step: event.loss for event in origin.run.event_log.of(Evaluated)}
         base = None if origin.run.settings.from_adapter else recorded.get(0)
         tuned = recorded.get(origin.step or -1) if origin.is_as_trained else None
         if base is None:
-            frozen = _with_nothing_trained(settings) if settings.training_method.trains_base_weights else settings
-            base = self._loss("the base model", self._base, frozen, indices)
+            base = self._base_loss(settings, indices)
         if tuned is None:
             tuned = self._loss("the tuned model", self._base, settings, indices, origin.tuned_weights)
         return Measurements(base, tuned, len(indices), are_held_out, dtype)
 
+    @property
+    def _needs_reference(self) -> bool:
+        return self._settings.objective_traits.needs_reference_log_probs
+
+    def _base_loss(self, settings: Settings, indices: Indices) -> float:
+        frozen = _with_nothing_trained(settings) if settings.training_method.trains_base_weights else settings
+        return self._loss("the base model", self._base, frozen, indices, is_base=True)
+
     def loss_of(self, path: Path, title: str, like: Measurements) -> float:
         """Return the loss of a whole model's file, measured as the references were."""
-        settings = _with_nothing_trained(replace(self._settings, dtype=like.dtype))
-        return self._loss(title, path, settings, self._held_out if like.are_held_out else self._taught)
+        settings, indices = (
+            replace(self._settings, dtype=like.dtype),
+            self._held_out if like.are_held_out else self._taught,
+        )
+        if self._needs_reference and self._reference is None:
+            self._base_loss(settings, indices)
+        return self._loss(title, path, _with_nothing_trained(settings), indices)
 
     def _planner(self, model: Path, settings: Settings, tuned_weights: Path | None) -> Planner:
         settings = replace(settings, seq_len=Summary.open(self._origin.run.data_folder).limit)
         scored = self._store.lengths[np.append(self._held_out, self._taught)]
         return Planner(settings, load_shape(str(model)), self._target, scored, checkpoint=tuned_weights)
 
-    def _loss(self, title: str, model: Path, settings: Settings, indices: Indices, tuned: Path | None = None) -> float:
+    def _loss(
+        self,
+        title: str,
+        model: Path,
+        settings: Settings,
+        indices: Indices,
+        tuned: Path | None = None,
+        is_base: bool = False,
+    ) -> float:
         self._meter.begin(f"Measuring the loss of {title}")
         planner = self._planner(model, settings, tuned)
         opened = open_model(planner, model, Unobserved(), frozen=True)
@@ -109,8 +135,19 @@ class _Scorer:
             opened.model, on_block=lambda *_: self._meter(min(next(blocks) * block_bytes, total), total)
         )
         strength = self._origin.strength if tuned else AS_TRAINED
-        replica = Replica(backbone, objective_for(opened.spec), opened.spec, opened.autotuner, strength=strength)
-        loss = held_out_metrics(self._store, indices, replica.evaluate)["loss"]
+        replica = Replica(
+            backbone,
+            objective_for(opened.spec, self._store, opened.model),
+            opened.spec,
+            opened.autotuner,
+            strength=strength,
+        )
+        if is_base and self._needs_reference:
+            self._reference = self._reference or Reference(self._store)
+            self._reference.measure_tested(replica, indices)
+        loss = held_out_metrics(
+            self._store, indices, replica.evaluate, self._reference.attach if self._reference else None
+        )["loss"]
         del opened, backbone, replica
         gc.collect()
         device.release_freed()

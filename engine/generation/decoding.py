@@ -34,6 +34,8 @@ class Reply:
     """The tokens so far, without the stop token."""
     stopped: bool = False
     """True if it met a stop token, or the caller ended it. A reply that only reached its limit has not stopped."""
+    stop_id: int | None = None
+    """The stop token that it met."""
     search: Search | None = None
     """If given, it finds the likeliest of some replies. `ids` is then the prefix that it is looking at."""
 
@@ -104,7 +106,7 @@ def generate(
                 reply.search.advance(logits[index])
                 reply.ids, reply.stopped = list(reply.search.prefix or ()), reply.search.prefix is None
             elif token in stop_ids:
-                reply.stopped = True
+                reply.stopped, reply.stop_id = True, token
             else:
                 reply.ids.append(token)
         del logits  # the next pass needs their memory

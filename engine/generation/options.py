@@ -27,6 +27,8 @@ class Sampling:
     """Above 1, lowers the logits of the tokens in the prompt and in the reply so far, in greedy decoding too."""
     seed: int | None = None
     """Makes sampling repeatable."""
+    draws_like_transformers: bool = True
+    """If not, a token takes one random number, and not one for each of the vocabulary's. That is ten times as fast."""
 
     def __post_init__(self) -> None:
         if self.temperature is not None and not (_is_number(self.temperature) and self.temperature >= 0):

@@ -43,6 +43,10 @@ class Sampler:
             return int(scores.argmax())
         if (top_p := self._options.top_p) and top_p < 1:
             scores = _nucleus(seen, scores, top_p)
+        if not self._options.draws_like_transformers:
+            cumulative = scores[0].softmax(-1).cumsum(0, dtype=torch.float64)
+            drawn = torch.rand((), dtype=torch.float64, generator=self._generator) * cumulative[-1]
+            return min(int(torch.searchsorted(cumulative, drawn, right=True)), len(cumulative) - 1)  # which NaN is past
         return int(torch.multinomial(scores.softmax(-1), 1, generator=self._generator))
 
 

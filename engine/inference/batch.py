@@ -7,12 +7,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
+from trickletune.engine.data.reply_parsing import end_of_reasoning
 from trickletune.engine.inference.answers import Answer, Journal, Question
 from trickletune.engine.inference.chat import RunChat
 from trickletune.engine.inference.progress import OnShare, Working, holding_device
 from trickletune.engine.inference.prompts import Prompter
 from trickletune.engine.inference.request import BatchRequest
-from trickletune.engine.inference.scoring.parsing import end_of_reasoning
 from trickletune.engine.runs.folder import Run
 from trickletune.engine.runs.result import Result, result_of
 from trickletune.engine.tasks import Publish

@@ -1,1 +1,1 @@
-"""What training minimises. `objective.py` has the protocol, `passes.py` runs one, and each objective has a file."""
+"""What training minimises. `objective.py` has the protocol, `accumulation.py` runs one, and each has a file."""

@@ -4,7 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
-from trickletune.engine.data.packing import PrefixGroup, pack
+from torch import Tensor
+from trickletune.engine.data.packing import PrefixGroup, Sample, pack
 from trickletune.engine.objectives.objective import LogProbs, LossGroup, Objective, Totals, add_up
 from trickletune.engine.streaming.backbone import Backbone
 from trickletune.engine.streaming.context import ForwardContext
@@ -29,11 +30,18 @@ def log_probs_by_pass(
     """
     alone = [group.samples[0] for group in groups if len(group.samples) == 1]
     parts = [_Indivisible([sharing]) for sharing in backbone.share_prefixes(alone, context)]
-    parts += [_Indivisible(backbone.share_prefixes(each.samples, context)) for each in groups if len(each.samples) > 1]
+    parts += [_Indivisible(backbone.share_prompt(each.samples, context)) for each in groups if len(each.samples) > 1]
     for members in pack(parts, backbone.model.layout.pass_tokens):
         log_probs = _log_probs(backbone, [sharing for part in members for sharing in part.prefix_groups], context)
         present = set(log_probs.samples)
         yield log_probs, [group for group in groups if group.samples[0] in present]
+
+
+@torch.no_grad()
+def token_log_probs(backbone: Backbone, groups: Sequence[LossGroup], context: ForwardContext) -> dict[Sample, Tensor]:
+    """Return the log-probabilities of each sample's supervised tokens, without gradients."""
+    passes = log_probs_by_pass(backbone, groups, context)
+    return {sample: values for log_probs, _ in passes for sample, values in log_probs.by_sample().items()}
 
 
 def _log_probs(backbone: Backbone, prefix_groups: Sequence[PrefixGroup], context: ForwardContext) -> LogProbs:

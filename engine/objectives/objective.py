@@ -1,10 +1,9 @@
 """The protocol that every training objective follows.
 
-An update goes through an objective in three steps:
+An update's stored samples, each with any partner, are shared out among the ranks. They then go through two steps:
 
-1. `group` says which of the stored samples belong together. The groups are then shared out among the ranks.
-2. `prepare` runs on each rank, without gradients. Its totals are summed over the ranks.
-3. `loss` is called for each pass, with the log-probabilities of whole groups and with those totals.
+1. `prepare` runs on each rank, without gradients. It makes the loss groups, and totals that are summed over the ranks.
+2. `loss` is called for each pass, with the log-probabilities of whole groups and with those totals.
 
 The update's loss is the sum over all passes and ranks, divided by `denominator`. So it does not depend on how the
 update was split to fit the memory.
@@ -12,18 +11,30 @@ update was split to fit the memory.
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from pathlib import Path
+from types import MappingProxyType
+from typing import NamedTuple, Protocol, TypedDict
 
 from torch import Tensor
 from trickletune.engine.data.packing import Sample
+from trickletune.engine.events import RepliesCompared
 from trickletune.engine.streaming.backbone import Backbone
 
 Totals = Mapping[str, float]
 """Named numbers that can be summed over passes and ranks."""
 
 
+class Figures(TypedDict, total=False):
+    """The fields of `events.Judged`, which describes them."""
+
+    accuracy: float
+    reward: float
+    reply_tokens: float
+    equal_groups: float
+
+
 def part_name(sample: int) -> str:
-    """Return the name of the metric in which an evaluation may report the loss of the sample with that key."""
+    """Return the name of the metric in which an evaluation may report what that sample adds to its score."""
     return f"loss of {sample}"
 
 
@@ -46,6 +57,10 @@ class LossGroup:
         return sum(map(len, self.samples))
 
 
+def one_by_one(samples: Iterable[Sample]) -> list[LossGroup]:
+    return [LossGroup([sample]) for sample in samples]
+
+
 class LogProbs(NamedTuple):
     """The log-probability of each supervised token of a pass."""
 
@@ -63,6 +78,10 @@ class Prepared(NamedTuple):
 
     groups: Sequence[LossGroup]
     totals: Totals
+    metrics: Totals = MappingProxyType({})
+    """Sums that are reported as those of `loss` are."""
+    compared: RepliesCompared | None = None
+    """The best and the worst reply to one prompt, if replies were generated."""
 
 
 class PassLoss(NamedTuple):
@@ -75,11 +94,11 @@ class PassLoss(NamedTuple):
 class Objective(Protocol):
     """Says what an update trains on and what it minimises. It knows nothing of streaming, memory or ranks."""
 
-    def group(self, samples: Sequence[Sample]) -> list[LossGroup]:
-        """Return the stored samples of an update in groups. A rank calls it again on its own share."""
+    def prepare(self, backbone: Backbone, samples: Sequence[Sample], update_key: str | None) -> Prepared:
+        """Do what must precede the gradients: count tokens, make a pass without them, or generate replies.
 
-    def prepare(self, backbone: Backbone, groups: Sequence[LossGroup]) -> Prepared:
-        """Do what must precede the gradients: count tokens, run a reference model, or generate replies to prompts."""
+        `update_key` differs from update to update, and seeds any sampling. It is None in an evaluation.
+        """
 
     def denominator(self, totals: Totals) -> float:
         """Return what the summed loss and metrics are divided by."""
@@ -87,5 +106,10 @@ class Objective(Protocol):
     def loss(self, log_probs: LogProbs, groups: Sequence[LossGroup], totals: Totals) -> PassLoss:
         """Return the loss of the groups in one pass."""
 
-    def score(self, metrics: Totals) -> float:
-        """Return the number that picks the best checkpoint, from the held-out `loss` and metrics. Lower is better."""
+    def figures(self, metrics: Totals) -> Figures:
+        """Return what an update or an evaluation reports beside its loss, given the metrics over the denominator."""
+        return {}
+
+    def save(self, checkpoint: Path) -> None:
+        """Write anything of its own that a resumed run needs."""
+        return

@@ -3,11 +3,20 @@
 from collections.abc import Sequence
 
 from trickletune.engine.data.packing import Sample
-from trickletune.engine.objectives.objective import LogProbs, LossGroup, PassLoss, Prepared, Totals, part_name
+from trickletune.engine.objectives.objective import (
+    LogProbs,
+    LossGroup,
+    Objective,
+    PassLoss,
+    Prepared,
+    Totals,
+    one_by_one,
+    part_name,
+)
 from trickletune.engine.streaming.backbone import Backbone
 
 
-class Sft:
+class Sft(Objective):
     """The mean cross-entropy over all the supervised tokens of an update:
 
         loss = -(1 / N) * sum over supervised tokens t of log p(token t | the tokens before it)
@@ -15,11 +24,8 @@ class Sft:
     N counts the tokens of the whole update. A mean for each micro-batch would give short replies too much weight.
     """
 
-    def group(self, samples: Sequence[Sample]) -> list[LossGroup]:
-        return [LossGroup([sample]) for sample in samples]
-
-    def prepare(self, backbone: Backbone, groups: Sequence[LossGroup]) -> Prepared:
-        return Prepared(groups, {"tokens": sum(sample.supervised for group in groups for sample in group.samples)})
+    def prepare(self, backbone: Backbone, samples: Sequence[Sample], update_key: str | None) -> Prepared:
+        return Prepared(one_by_one(samples), {"tokens": sum(sample.supervised for sample in samples)})
 
     def denominator(self, totals: Totals) -> float:
         return totals["tokens"]
@@ -28,6 +34,3 @@ class Sft:
         by_sample = {} if log_probs.values.requires_grad else log_probs.by_sample()
         parts = {part_name(sample.key): -float(values.sum()) for sample, values in by_sample.items()}
         return PassLoss(-log_probs.values.sum(), parts)
-
-    def score(self, metrics: Totals) -> float:
-        return metrics["loss"]

@@ -30,7 +30,7 @@ def with_fastest_arithmetic(exact: Fitter, budget: int) -> Fitter:
     if exact.settings.dtype != "fastest":
         return exact
     exact = replace(exact, settings=replace(exact.settings, dtype="auto"))
-    if not gains_from_int8(exact.target) or not _needs_no_consent(exact.work):
+    if not gains_from_int8(exact.target) or not _needs_no_consent(exact.work) or exact.work.rollouts:
         return exact
     integer = replace(exact, settings=replace(exact.settings, dtype="int8"), work=in_int8(exact.work))
     return integer if _seconds(integer, budget) * _WORTHWHILE_UPDATE_GAIN < _seconds(exact, budget) else exact

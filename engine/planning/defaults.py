@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from trickletune.engine.data.split import MOST_TESTED
 from trickletune.engine.data.store import FEW_FACTS
+from trickletune.engine.planning.rollouts import default_reply_tokens
 from trickletune.engine.planning.shapes import ModelShape
 from trickletune.engine.planning.stages import training_stages
 from trickletune.engine.settings import Settings
@@ -50,9 +51,14 @@ class _Preset(NamedTuple):
     max_epochs: int
     fact_showings: int
     """How often to show each brief fact. Unlike a manner, a fact gains nothing from the other rows."""
+    most_feedback_epochs: int
+    """Takes the place of `max_epochs` for pairs and verdicts."""
+    rewarded_updates: int
+    """The length of a run on rewards."""
 
 
-_PRESETS = {"balanced": _Preset(100, 4, 1, 8, 20), "thorough": _Preset(300, 12, 3, 24, 40)}
+_PRESETS = {"balanced": _Preset(100, 4, 1, 8, 20, 3, 40), "thorough": _Preset(300, 12, 3, 24, 40, 6, 200)}
+_REPLIES_PER_UPDATE = 32
 _MOSTLY_FACTS = 0.9
 _LEAST_FACT_SHARE = 0.05  # fewer than this among other rows are more likely to be wrong guesses
 _MOST_FACTS_IN_FULL = 1000  # more than this share the showings that so many would get, to bound the run's time
@@ -76,10 +82,16 @@ def with_defaults(settings: Settings, shape: ModelShape, counts: ExampleCounts |
     The epochs go by the run's own examples, so that those are learned as well as they would be with none replayed.
     """
     batch, holdout, epochs, steps = settings.batch, settings.holdout, settings.epochs, settings.steps
-    stages = len(training_stages(settings, shape.layers))
+    stages, objective = len(training_stages(settings, shape.layers)), settings.objective_traits
+    if objective.generates:
+        batch = batch or max(settings.processes, math.ceil(_REPLIES_PER_UPDATE / settings.group_size))
     follows_preset = epochs is None and steps is None and settings.max_tokens is None
     if follows_preset and settings.preset == "quick":
         steps = max(_QUICK_UPDATES, stages)
+    elif (
+        follows_preset and objective.generates
+    ):  # it writes new replies each time, so the prompts' number matters little
+        steps = max(_PRESETS[settings.preset].rewarded_updates, stages * _PRESETS[settings.preset].updates_per_stage)
     fact_repeats = settings.fact_repeats
     if counts is not None:
         if holdout is None:
@@ -89,6 +101,8 @@ def with_defaults(settings: Settings, shape: ModelShape, counts: ExampleCounts |
         training = epoch - counts.replayed
         if follows_preset and steps is None:
             preset, own_batch = _PRESETS[settings.preset], batch or _default_batch(training)
+            if not objective.imitates:  # with more, it learns the examples apart by heart
+                preset = preset._replace(max_epochs=preset.most_feedback_epochs)
             epochs = _default_epochs(preset, math.ceil(round(training * counts.oversampling) / own_batch), stages)
             if fact_repeats is None and (showings := _fact_showings(preset, counts)):
                 if counts.repeatable >= _MOSTLY_FACTS * epoch and stages == 1:
@@ -107,7 +121,9 @@ def with_defaults(settings: Settings, shape: ModelShape, counts: ExampleCounts |
         steps=steps,
         fact_repeats=fact_repeats,
         alpha=settings.alpha or 2 * settings.rank,
-        lr=default_lr if settings.lr is None else settings.lr,
+        lr=round(default_lr * objective.lr_factor, 12) if settings.lr is None else settings.lr,
+        beta=objective.beta if settings.beta is None else settings.beta,
+        reply_tokens=settings.reply_tokens or (default_reply_tokens(settings) if objective.generates else None),
     )
     if counts and counts.corrections and settings.correction_repeats is None:
         return replace(completed, correction_repeats=_default_correction_repeats(completed, counts))

@@ -38,13 +38,16 @@ class Draws:
     spare_facts: bool
     _known: dict[object, Drawn | None] = field(default_factory=dict)
 
-    def of(self, settings: Settings) -> Drawn | None:
-        """Return what a run with these completed settings draws, or None if that cannot be told quickly."""
+    def of(self, settings: Settings, lengths: NDArray[np.int64]) -> Drawn | None:
+        """Return what a run with these completed settings draws, or None if that cannot be told quickly.
+
+        `lengths` has the tokens that each example puts into a pass.
+        """
         repeats = settings.fact_repeats, settings.correction_repeats
         order = settings.holdout, settings.seed, *repeats, tuple(settings.shares), settings.batch
-        key = *order, settings.skip_updates, settings.epochs, settings.steps, settings.seq_len
+        key = *order, settings.skip_updates, settings.epochs, settings.steps, settings.seq_len, int(lengths.sum())
         if key not in self._known:
-            self._known[key] = self._follow(settings)
+            self._known[key] = self._follow(settings, lengths)
         return self._known[key]
 
     def updates(self, settings: Settings) -> list[Indices] | None:
@@ -66,12 +69,10 @@ class Draws:
     def _split(self, settings: Settings) -> tuple[Indices, Indices]:
         return self.store.split(settings.holdout or 0, settings.seed, self.spare_facts)
 
-    def _follow(self, settings: Settings) -> Drawn | None:
-        assert settings.seq_len
+    def _follow(self, settings: Settings, lengths: NDArray[np.int64]) -> Drawn | None:
         if (samples := self.updates(settings)) is None:
             return None
         store, (_, held_out) = self.store, self._split(settings)
-        lengths = np.minimum(store.lengths, settings.seq_len)
         updates = [lengths[each] for each in samples]
         drawn = np.concatenate(updates)
         # At its end, a run asks for some of the facts that it was given, whether or not it has drawn them.

@@ -1,5 +1,6 @@
 """Gathers what the planner needs for some settings: the model's shape, the device and the examples' lengths."""
 
+import json
 from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
@@ -28,6 +29,7 @@ from trickletune.engine.planning.matching import require_matching_adapter
 from trickletune.engine.planning.named_base import with_named_base
 from trickletune.engine.planning.plan import Plan
 from trickletune.engine.planning.planner import Planner
+from trickletune.engine.planning.rollouts import reward_obstacle
 from trickletune.engine.planning.search import search_obstacle
 from trickletune.engine.settings import Settings
 from trickletune.engine.tasks import Progress, no_progress
@@ -137,6 +139,8 @@ def preflight(planner: Planner, store: TokenStore, folder: Path, saved: int | No
     `folder` is the run's, and `saved` is the number of checkpoints that it has, unless the run is new.
     """
     plan = planner.require_fit()
+    if obstacle := reward_obstacle(plan.settings, store):
+        raise UserError(obstacle)
     _, held_out = planned_split(planner, store)  # raises if nothing can be held out
     if saved is None and (obstacle := search_obstacle(plan, planner.lengths, bool(len(held_out)))):
         raise UserError(obstacle)
@@ -182,11 +186,12 @@ def guess_tokens(
     settings = with_named_base(settings)
     planner, limits = _planner(settings, target)
     limit, has_conversations = limits.text, False
-    report = Report()
+    report = Report(reads=settings.objective_traits.reads)
     lengths: Counter[int] = Counter()
     sources: list[int] = []
     for source, row in islice(report.read(settings.all_sources, settings.system_prompt), most_rows):
-        tokens = len(row.identity) // _BYTES_PER_TOKEN + _TEMPLATE_TOKENS
+        rejected = json.dumps((row.example or {}).get("rejected", ""), ensure_ascii=False).encode()[2:]
+        tokens = (len(row.identity) - len(rejected)) // _BYTES_PER_TOKEN + _TEMPLATE_TOKENS
         if row.example and "text" in row.example:
             windows, tokens = divmod(tokens, limits.text)
             lengths[limits.text] += windows

@@ -12,14 +12,17 @@ from itertools import product
 from typing import Literal
 
 from trickletune.engine.hardware.target import Target
-from trickletune.engine.planning.layout import Layout, Offload
+from trickletune.engine.planning.layout import EarlierSizes, Layout, Offload
 from trickletune.engine.planning.memory import host_bytes, peak_bytes
-from trickletune.engine.planning.speed import exceeds_page_cache, update_seconds
+from trickletune.engine.planning.objective_time import whole_update_seconds
+from trickletune.engine.planning.speed import exceeds_page_cache
 from trickletune.engine.planning.workload import Workload
 from trickletune.engine.settings import Settings
 
 _HOST_SHARE = 0.8  # of the free RAM, which a run on a GPU may use besides its budget
 _PASS_SIZES_TRIED = 7
+_MOST_ROWS_ON_A_CPU = 128  # with more, a step's time is all arithmetic, and only grows with them
+_MOST_ROWS_ON_A_GPU = 256
 
 _Adjustable = Literal["resident", "no_recompute", "pass_tokens", "micro_tokens", "rows"]
 
@@ -36,18 +39,15 @@ class Fitter:
     settings: Settings
     work: Workload
     target: Target
-    earlier_pass_size: tuple[int, int] | None = None
-    """A resumed run's earlier `pass_tokens` and `micro_tokens`, which are kept if they still fit.
-
-    They decide the order of floating-point sums, so keeping them keeps the losses bit for bit.
-    """
+    earlier_pass_size: EarlierSizes | None = None
+    """Keeping a resumed run's sizes keeps its losses bit for bit."""
 
     def peak(self, layout: Layout) -> int:
         return peak_bytes(self.work, layout, self.target)
 
     def seconds(self, layout: Layout) -> float:
         """Return an update's time at typical rates, so that a layout does not depend on what a speed test found."""
-        return update_seconds(self.work, layout, self.target, self.target.traits.typical_rates)
+        return whole_update_seconds(self.settings, self.work, layout, self.target, self.target.traits.typical_rates)
 
     def fits(self, layout: Layout, limit: int) -> bool:
         return self.fits_host(layout) and self.peak(layout) <= limit
@@ -77,8 +77,18 @@ class Fitter:
             sized = [layout for layout in self._pass_sizes(each, soft_budget) if self.fits(layout, soft_budget)]
             if sized:
                 break
-        candidates = [start, *sized]
+        candidates = [self._with_most_rows(layout, soft_budget) for layout in (start, *sized)]
         return min((self.use_spare_memory(layout, soft_budget) for layout in candidates), key=self.seconds)
+
+    def _with_most_rows(self, layout: Layout, limit: int) -> Layout:
+        """In a run that generates, let as many of an update's replies grow at once as fit."""
+        if not self.work.rollouts:
+            return layout
+        return self._increase(layout, "rows", min(self.work.rollouts.examples, self._most_rows), limit)
+
+    @property
+    def _most_rows(self) -> int:
+        return _MOST_ROWS_ON_A_CPU if self.target.traits.is_cpu else _MOST_ROWS_ON_A_GPU
 
     def _and_offloaded(self, start: Layout) -> list[Layout]:
         """Return the starting layout, and then on a CPU the same with its block inputs in a scratch file.
@@ -92,7 +102,10 @@ class Fitter:
         """Return a layout with the earlier `earlier_pass_size`, if there is one and it fits."""
         if not self.earlier_pass_size:
             return None
-        as_before = replace(start, pass_tokens=self.earlier_pass_size[0], micro_tokens=self.earlier_pass_size[1])
+        pass_tokens, micro_tokens, rows = self.earlier_pass_size
+        as_before = replace(start, pass_tokens=pass_tokens, micro_tokens=micro_tokens)
+        if self.work.rollouts:
+            as_before = replace(as_before, rows=rows)
         reusing_the_heap = [next(self._pass_sizes(each, soft_budget)) for each in self._and_offloaded(start)]
         for example in (*reusing_the_heap, start):
             layout = replace(as_before, reuse=example.reuse, prefetch=example.prefetch, offload=example.offload)
@@ -175,6 +188,7 @@ class Fitter:
                     prefetch=prefetch,
                     micro_tokens=work.longest,
                     pass_tokens=pass_tokens,
+                    rows=1 if work.rollouts else Layout.rows,
                     offload=offload,
                     tile_weights=traits.tile_weights,
                     matmul="onednn" if uses_onednn else "blas",

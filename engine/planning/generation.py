@@ -17,8 +17,6 @@ from trickletune.engine.planning.generation_speed import generation_seconds, who
 from trickletune.engine.planning.layout import Layout
 from trickletune.engine.planning.speed import exceeds_page_cache
 
-_MOST_ROWS_ON_A_CPU = 128  # with more, a step's time is all arithmetic, and only grows with them
-_MOST_ROWS_ON_A_GPU = 256
 _SMALLEST_MICRO_BATCH = 64
 _LONGEST_PASS = 8192  # tokens of prompts; a longer one would only keep the rows that are decoding waiting
 
@@ -51,7 +49,7 @@ class GenerationFitter(Fitter):
         work, traits = self.work, self.target.traits
         if traits.is_cpu and not exceeds_page_cache(work, start, self.target):
             start = replace(start, prefetch=0)  # mapping cached pages is too quick to be worth a second slot
-        most_rows = min(work.examples, _MOST_ROWS_ON_A_CPU if traits.is_cpu else _MOST_ROWS_ON_A_GPU)
+        most_rows = min(work.examples, self._most_rows)
         micro_sizes = (traits.micro_tokens, traits.micro_tokens // 4, _SMALLEST_MICRO_BATCH)
         reuses, packings = [False, True] if traits.is_cpu else [False], [False, True] if self._can_pack else [False]
         for micro_tokens, reuse, packed in product(micro_sizes, reuses, packings):

@@ -30,6 +30,15 @@ class PassSize(NamedTuple):
     no_recompute: int
 
 
+class EarlierSizes(NamedTuple):
+    """The fields of a layout that decide the order of floating-point sums. A resumed run keeps them, if they fit."""
+
+    pass_tokens: int
+    micro_tokens: int
+    rows: int = 1
+    """It matters only to a run that generates replies."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Layout:
     """One way to run a workload. A run records these fields in its events."""

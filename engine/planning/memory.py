@@ -24,6 +24,7 @@ _GPU_WORKSPACE_BYTES = 96 * MIB  # for cuBLAS and the attention kernels
 _HEAP_BYTES_PER_BLOCK = MIB // 2  # for its modules, and for autograd's nodes and small tensors
 _HEAP_BYTES_PER_EXPERT = 6 * 1024
 _HEAP_BYTES_PER_EXAMPLE = 128  # for the token store's index, the split and an epoch's order
+_TOKENIZER_BYTES_PER_TOKEN = 900  # which a run on rewards loads, to read its replies
 KERNEL_CACHE_BYTES = 32 * MIB  # oneDNN compiles kernels for each length, up to a limit that the worker sets
 FOUR_BIT_CHECK_BYTES = 42 * MIB  # transformers imports SymPy to load the reference for a self-check of 4-bit weights
 _MPS_GRAPHS = 4000  # a run's length buckets need fewer than this
@@ -44,9 +45,11 @@ def device_terms(work: Workload, layout: Layout, target: Target, phase: Phase | 
     trained_part = "trained weights" if work.trains_base_weights else "adapter"
     trained_bytes = work.trained_parameters * FP32_BYTES
     tensors = {"weights": weight_terms(work, layout, target), trained_part: {"fp32 parameters": trained_bytes}}
+    if work.keeps_reference_adapter:
+        tensors[trained_part]["frozen copy of the starting adapter"] = trained_bytes
     if phase == "generate":
-        tensors["cache"] = cache_terms(work, layout)
-    else:  # evaluation runs between updates, so the gradients' buffers and the optimizer are still there
+        tensors["cache"] = cache_terms(work.rollouts or work, layout)
+    if "train" in work.phases:  # its other phases come between updates, so the gradients and the optimizer are there
         tensors["gradients"] = {"fp32 gradients": trained_bytes}
         optimizer_is_elsewhere = layout.optimizer_on == "host" and target.traits.has_own_memory
         tensors["optimizer"] = {} if optimizer_is_elsewhere else optimizer_terms(work, layout)
@@ -102,6 +105,8 @@ def library_terms(work: Workload, layout: Layout, target: Target) -> Terms:
 def _code_terms(work: Workload, target: Target) -> Terms:
     """Count the code in RAM. What only some runs import has its own term, so that a measured size holds for any run."""
     terms = {"Python and its libraries": target.library_bytes}
+    if work.rollouts:
+        terms["tokenizer"] = work.shape.vocab * _TOKENIZER_BYTES_PER_TOKEN
     if work.quantised and not work.reply_tokens:
         terms["code of the 4-bit self-check"] = FOUR_BIT_CHECK_BYTES
     return terms
@@ -202,7 +207,7 @@ def block_input_bytes(work: Workload, layout: Layout) -> int:
 def _largest_temporaries(work: Workload, layout: Layout, target: Target, phase: Phase) -> Terms:
     """Return the temporaries of a pass, of saving or of an optimizer step: whichever is largest, as they take turns."""
     if phase == "generate":
-        return generation_activation_terms(work, layout, target)
+        return generation_activation_terms(work.rollouts or work, layout, target)
     if phase == "evaluate":
         return activation_terms(work, layout, target, keeps_graphs=False)
     alternatives = [activation_terms(work, layout, target)]
@@ -249,8 +254,8 @@ def _growth_between_heap_checks(work: Workload, layout: Layout, target: Target) 
         return temporaries if block.recurrent_state else 2 * temporaries
 
     growth = work.micro_batch_tokens(layout) * shape.max_over_blocks(values_per_token) * FP32_BYTES
-    if work.reply_tokens:
-        growth = max(growth, logits_bytes(work, layout))
+    if "generate" in work.phases:
+        growth = max(growth, logits_bytes(work.rollouts or work, layout))
     growth += shape.max_over_blocks(attention) + _HUGE_PAGE_SLACK_BYTES
     if work.quantised or shape.gguf:  # the temporaries of dequantising one tile
         growth += 2 * min(layout.tile_weights, _largest_matrix(work, layout)) * FP32_BYTES

@@ -23,6 +23,11 @@ def plan_notes(fitter: Fitter, layout: Layout, updates: int | None, special_toke
         yield f"{layers - layout.resident} of the model's {layers} blocks are read from disk as they are needed."
     if settings.training_method.trains_in_stages:
         yield _stages_text(training_stages(settings, layers), updates)
+    if work.rollouts:
+        yield (
+            f"Each update writes {settings.group_size} replies to each of {settings.batch} prompts. The time is for "
+            f"replies that all reach the limit of {settings.reply_tokens:,} tokens, so shorter ones take less."
+        )
     if shape.has_experts and not work.trains_base_weights:
         yield "It is a mixture of experts, so the adapter goes on attention alone."
     if target.processes > 1:

@@ -21,6 +21,7 @@ from trickletune.engine.hardware.cores import slowdown
 from trickletune.engine.hardware.rates import kind_of_work
 from trickletune.engine.hardware.target import Target
 from trickletune.engine.methods import LORA, QLORA
+from trickletune.engine.objective_traits import SFT
 from trickletune.engine.planning.adapters import describe_adapter
 from trickletune.engine.planning.arithmetic import require_integer_products, with_fastest_arithmetic
 from trickletune.engine.planning.defaults import ExampleCounts, with_defaults
@@ -28,14 +29,15 @@ from trickletune.engine.planning.draws import Draws, worst_case
 from trickletune.engine.planning.duration import TIME_RANGES, run_seconds
 from trickletune.engine.planning.fitting import Fitter, soft_limit
 from trickletune.engine.planning.generation import GenerationFitter, mean_shared_prefix
-from trickletune.engine.planning.layout import Layout
+from trickletune.engine.planning.layout import EarlierSizes, Layout
 from trickletune.engine.planning.length_limit import automatic_limit, cut_text
 from trickletune.engine.planning.memory import device_parts, host_bytes, phase_peaks, scratch_bytes
 from trickletune.engine.planning.notes import plan_notes
+from trickletune.engine.planning.objective_time import reference_seconds, whole_update_seconds
 from trickletune.engine.planning.plan import Plan
 from trickletune.engine.planning.remedies import Remedy, find_remedies
+from trickletune.engine.planning.rollouts import with_rollouts
 from trickletune.engine.planning.shapes import FAMILIES, ModelShape
-from trickletune.engine.planning.speed import update_seconds
 from trickletune.engine.planning.wording import approval, refusal
 from trickletune.engine.planning.workload import (
     Sizes,
@@ -81,8 +83,9 @@ class Planner:
     """`TypicalUpdate` describes these two, and `for_examples` measures them."""
     common_prefix: int = 0
     """The tokens that all the examples start with and can share, such as a system prompt, going by a sample of them."""
-    earlier_pass_size: tuple[int, int] | None = None
-    """A resumed run's earlier `pass_tokens` and `micro_tokens`. See `Fitter.earlier_pass_size`."""
+    earlier_pass_size: EarlierSizes | None = None
+    store: TokenStore | None = None
+    """The examples, if an objective's are more or less than their samples: pairs, or only the prompts."""
     counts: ExampleCounts | None = None
     """What kinds of example there are. Unless it is given, all the `lengths` are taken for the run's own."""
     whole_lengths: NDArray[np.int64] = field(default_factory=lambda: np.zeros(0, np.int64))
@@ -105,19 +108,26 @@ class Planner:
             corrections=int(store.is_correction.sum()),
             oversampling=oversampling_factor(store.sources[is_own], self.settings.shares),
         )
+        traits = self.settings.objective_traits
+        known = replace(self, lengths=store.lengths, counts=counts, store=None if traits.imitates else store)
         if len(store) < 2:
-            return replace(self, lengths=store.lengths, counts=counts)
-        samples = store.read(np.unique(np.linspace(0, len(store) - 1, _SAMPLES_INSPECTED).astype(int)))
+            return known
+        known = replace(known, draws=Draws(store, spare_facts=self.settings.holdout is None))
+        inspected = np.unique(np.linspace(0, len(store) - 1, _SAMPLES_INSPECTED).astype(int))
+        samples = store.read(inspected)
+        if traits.reads == "pairs":  # a pair shares its prompt, and nothing with other pairs
+            replies = sum(each.supervised for sample in samples for each in sample.with_partner)
+            share = 1 if traits.learns_prompts else replies / store.example_lengths(traits.reads)[inspected].sum()
+            return replace(known, supervised_share=float(share))
+        if traits.generates:
+            return known
         tokens = sum(map(len, samples))
         tokens_saved_by_sharing = tokens - sum(map(len, group_by_prefix(samples, tokens)))
         return replace(
-            self,
-            lengths=store.lengths,
+            known,
             shared_prefix=tokens_saved_by_sharing / (len(samples) - 1),
             common_prefix=prefix_of_all(samples),
             supervised_share=sum(sample.supervised for sample in samples) / tokens,
-            counts=counts,
-            draws=Draws(store, spare_facts=self.settings.holdout is None),
         )
 
     def for_prompts(self, prompts: Sequence[list[int]], reply_tokens: int) -> Self:
@@ -129,6 +139,7 @@ class Planner:
             lengths=lengths,
             reply_tokens=reply_tokens,
             draws=None,
+            store=None,
             shared_prefix=mean_shared_prefix(prompts),
         )
 
@@ -227,6 +238,7 @@ class Planner:
             settings=settings,
             adapter=self._adapter_to_load(settings),
             trained_weights=self.checkpoint if settings.training_method.trains_base_weights else None,
+            checkpoint=self.checkpoint,
             stage=self.stage,
             special_tokens=self.special_tokens if settings.train_tokens else (),
         )
@@ -267,7 +279,7 @@ class Planner:
         if shape.prequantised:
             settings = replace(settings, method=QLORA.name, quantize_head=False)
         if self.reply_tokens:
-            settings = replace(settings, dtype=settings.float_dtype)
+            settings = replace(settings, dtype=settings.float_dtype, objective=SFT.name)
         settings = with_defaults(settings, shape, self._counts)
         work = self._workload(settings, adapter_weights)
         if adapts_outside_blocks:  # a LoRA there takes the same memory as trained rows do
@@ -285,9 +297,8 @@ class Planner:
         """Describe one process's work under completed settings."""
         assert settings.seq_len and settings.batch
         method, processes = settings.training_method, self.target.processes
-        lengths = np.full(settings.batch, settings.seq_len) if self.lengths is None else self.lengths
-        lengths = np.minimum(lengths, settings.seq_len)
-        drawn = self.draws.of(settings) if self.draws else None
+        lengths = self._example_lengths(settings)
+        drawn = self.draws.of(settings, lengths) if self.draws else None
         largest_batch, longest, mean_length = drawn or worst_case(lengths, settings.batch)
         update_tokens = int(largest_batch[-1])
         if len(largest_batch) > processes:
@@ -320,7 +331,24 @@ class Planner:
             reply_tokens=self.reply_tokens,
             buckets=self.target.traits.buckets,
         )
-        return with_trained_base_weights(work, settings) if method.trains_base_weights else work
+        if method.trains_base_weights:
+            work = with_trained_base_weights(work, settings)
+        if not settings.objective_traits.generates:
+            return work
+        # Prompts are shared out by their tokens, so a process with short ones may get more than its share of them.
+        return with_rollouts(work, settings, max(1, len(largest_batch) - processes + 1))
+
+    def _example_lengths(self, settings: Settings) -> NDArray[np.int64]:
+        """Return the tokens that each example puts into a pass, under the length limit of completed settings."""
+        assert settings.seq_len and settings.batch
+        reads = settings.objective_traits.reads
+        most = settings.seq_len * (2 if reads == "pairs" else 1)
+        if self.store:
+            shares_prompts = not (settings.dropout or self.shape.is_recurrent or self.shape.family.may_have_long_rope)
+            return np.minimum(self.store.example_lengths(reads, shares_prompts), most)
+        if self.lengths is None:
+            return np.full(settings.batch, most)
+        return np.minimum(self.lengths * (2 if reads == "pairs" else 1), most)
 
     def _updates(self, settings: Settings) -> int | None:
         """Return the number of updates in the run, or None if that depends on examples that are not counted yet."""
@@ -332,7 +360,9 @@ class Planner:
         training = counts.epoch_size(
             settings.holdout or 0, settings.fact_repeats or 1, settings.correction_repeats or 1
         )
-        by_tokens = settings.max_tokens and math.ceil(settings.max_tokens / settings.batch / self.lengths.mean())
+        by_tokens = settings.max_tokens and math.ceil(
+            settings.max_tokens / settings.batch / self._example_lengths(settings).mean()
+        )
         steps = min(filter(None, [settings.steps, by_tokens]), default=None)
         return total_updates(training, settings.batch, settings.epochs, steps)
 
@@ -348,13 +378,20 @@ class Planner:
             )
             return work.examples * work.reply_tokens / job_s, (low * job_s, high * job_s)
         assert work.typical and settings.batch
-        update_s = rates.correction_for(kind) * update_seconds(work, layout, target, rates)
-        update_s *= target.processes_per_device * slowdown(target, settings)
-        tokens_per_s = min(settings.batch, work.examples) * work.typical.length / update_s
+        factor = rates.correction_for(kind) * target.processes_per_device * slowdown(target, settings)
+        update_s = factor * whole_update_seconds(settings, work, layout, target, rates)
+        length = work.typical.length
+        if work.rollouts:  # as a step event counts them: each prompt once, and all its replies
+            length += (settings.group_size - 1) * work.typical.supervised_share * length
+        tokens_per_s = min(settings.batch, work.examples) * length / update_s
         if self.lengths is None:
             return tokens_per_s, None
         evaluates = bool(settings.holdout or (self.counts and self.counts.tested))
-        return tokens_per_s, run_seconds(settings, work, rates, update_s, self._updates(settings) or 0, evaluates)
+        updates = self._updates(settings) or 0
+        low, high = run_seconds(settings, work, rates, update_s, updates, evaluates)
+        reference_s = factor * reference_seconds(settings, work, layout, target, rates, updates)
+        reference_s = min(reference_s, low / 2) if settings.minutes else reference_s  # a time limit cuts it short too
+        return tokens_per_s, (low + reference_s, high + reference_s)
 
     def _lengths_note(self, settings: Settings) -> str:
         """Say what length the estimate assumes or, once the examples are known, how many of them are cut."""

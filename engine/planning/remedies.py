@@ -62,6 +62,8 @@ def _leaner_values(settings: Settings, work: Workload) -> dict[str, list[Any]]:
         options["elevator_blocks"] = list(range(min(8, settings.elevator_blocks - 1), 0, -1))
     options["method"] = [method.name for method in settings.training_method.leaner]
     options["seq_len"] = [2**power for power in range(17, 5, -1) if 2**power < work.longest]
+    if settings.reply_tokens and work.rollouts:
+        options["reply_tokens"] = [2**power for power in range(17, 4, -1) if 2**power < settings.reply_tokens]
     if not work.trains_base_weights:
         if settings.targets != "attention":
             options["targets"] = ["attention"]

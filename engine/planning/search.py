@@ -126,6 +126,8 @@ def search_obstacle(plan: Plan, lengths: NDArray[np.int64] | None, has_held_out:
     settings, otherwise = plan.settings, "or train without Find good settings (search-minutes)"
     if not settings.search_minutes or lengths is None:
         return None
+    if settings.objective_traits.generates or settings.objective_traits.needs_reference_log_probs:
+        return f"Find good settings is for the objectives sft and orpo. Choose one of those, {otherwise}."
     if not has_held_out:
         return (
             "Find good settings compares learning rates on held-out examples, and this run holds none out. That is "

@@ -44,6 +44,8 @@ class Family:
     """The query projection is twice as wide, and its second half gates attention's output."""
     may_have_experts: bool = False
     """The engine can train this family's mixtures of experts."""
+    may_have_long_rope: bool = False
+    """Long and short sequences may get different rotary frequencies, and then cannot share a prefix."""
     overflows_fp16: bool = False
     """Its activations can exceed fp16's range, so a device without bf16 uses fp32."""
     ends_with_linear: bool = True
@@ -74,7 +76,7 @@ FAMILIES = {
     "qwen3_5_moe": replace(_QWEN3_5, may_have_experts=True),
     "qwen3_5_moe_text": replace(_QWEN3_5, may_have_experts=True),
     "olmo2": Family(pre_norms=False, qk_norm=True, ends_with_linear=False),
-    "phi3": Family(fused_qkv=True, fused_gate_up=True),
+    "phi3": Family(fused_qkv=True, fused_gate_up=True, may_have_long_rope=True),
     "gemma2": Family(block_norms=4, overflows_fp16=True, ends_with_linear=False),
     "gemma3": _GEMMA3,
     "gemma3_text": _GEMMA3,

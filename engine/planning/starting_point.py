@@ -26,6 +26,8 @@ def require_learning(settings: Settings) -> None:
 
 def starting_notes(settings: Settings) -> Iterator[str]:
     """Yield a sentence about each thing in the run's starting point that may not be what the user means."""
+    if settings.rewards and not settings.objective_traits.generates:
+        yield f"The objective is {settings.objective}, which uses no reward. To learn from rewards, choose grpo."
     if (real := with_named_base(settings, ask_hub=False)) != settings:
         yield f"{settings.model} is an adapter, so training carries on from it, on the base model {real.model}."
         return

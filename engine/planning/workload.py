@@ -75,10 +75,16 @@ class Workload:
     """The most tokens to generate for each prompt, or zero for training."""
     buckets: Buckets = EXACT_LENGTHS
     """The lengths that the device pads to."""
+    rollouts: "Workload | None" = None
+    """The generation with which each update of a run on rewards begins."""
+    keeps_reference_adapter: bool = False
+    """A frozen copy of the starting adapter stays in memory."""
 
     @property
     def phases(self) -> tuple[Phase, ...]:
         """The kinds of work that take turns in the same memory, with the main one first."""
+        if self.rollouts:
+            return "train", "evaluate", "generate"
         return ("generate",) if self.reply_tokens else ("train", "evaluate")
 
     @property

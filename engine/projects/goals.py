@@ -18,6 +18,7 @@ class Goal:
     sample_file: str
     expectation: str
     rank: int
+    objective: str = "sft"
 
     @property
     def sample(self) -> Source:
@@ -26,7 +27,7 @@ class Goal:
     @property
     def settings(self) -> Settings:
         """What a new project with this goal starts from. Whatever differs from these is the user's own change."""
-        return Settings(model=FIRST_MODEL, rank=self.rank)
+        return Settings(model=FIRST_MODEL, rank=self.rank, objective=self.objective)
 
     @property
     def page_settings(self) -> Settings:
@@ -67,6 +68,14 @@ GOALS = {
         "Documents teach style more reliably than facts: expect it to sound like them, not to recall them. "
         "For many documents, choose the Elevator method on the Estimate tab; then teach it questions and answers.",
         rank=32,
+    ),
+    "preferences": Goal(
+        "Better answers",
+        "preferences.jsonl",
+        "It learns which of two answers you prefer, and leans that way. Give a few hundred questions, each with a "
+        "better and a worse answer. It works best on a model that can nearly do the job already.",
+        rank=16,
+        objective="dpo",
     ),
 }
 """The keys are stored in project files."""

@@ -9,7 +9,7 @@ import math
 import os
 import re
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
@@ -30,7 +30,7 @@ class EventLog:
 
     def append(self, event: Event) -> None:
         """Add an event, on a line of its own even if a full disk cut the last line short."""
-        line = json.dumps(_to_record(event)).encode() + b"\n"
+        line = json.dumps(to_record(event)).encode() + b"\n"
         with self.path.open("a+b") as file:
             if file.seek(0, os.SEEK_END):
                 file.seek(-1, os.SEEK_END)
@@ -115,11 +115,13 @@ def _parse_line(line: bytes) -> Record | None:
     return record if isinstance(record, dict) and isinstance(record.get("kind"), str) else None
 
 
-def _to_record(event: Event) -> Record:
+def to_record(event: Event) -> Record:
     """Return what is stored of an event. A number that is not finite becomes null, since JSON cannot spell it."""
     record: Record = {"kind": event.kind}
+    optional = {item.name for item in fields(event) if item.metadata.get("optional")}
     for name, value in asdict(event).items():
-        record[name] = None if isinstance(value, float) and not math.isfinite(value) else value
+        if value is not None or name not in optional:
+            record[name] = None if isinstance(value, float) and not math.isfinite(value) else value
     return record
 
 

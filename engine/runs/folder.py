@@ -9,14 +9,15 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Literal
 
 from filelock import FileLock, Timeout
 from pydantic import BaseModel, ConfigDict, StrictInt, ValidationError
+from trickletune.engine.app_files import read_cache_file
 from trickletune.engine.errors import UserError, failed_file
-from trickletune.engine.events import Ending, RunFailed, RunFinished, Saved, Step
+from trickletune.engine.events import Ending, RepliesCompared, RunFailed, RunFinished, Saved, Step
 from trickletune.engine.files import absolute, move_all_or_none, read_json_object, write_json
 from trickletune.engine.hardware.loans import recall_loan
 from trickletune.engine.paths import require_room_below
@@ -29,7 +30,7 @@ from trickletune.engine.runs.lineage import derived_runs, note_if_derived
 from trickletune.engine.runs.naming import LONGEST_INSIDE, make_new_folder
 from trickletune.engine.runs.queue_file import leave_queue, read_queue
 from trickletune.engine.settings import Settings
-from trickletune.engine.training.checkpoints import Checkpoints
+from trickletune.engine.training.checkpoints import REFERENCE_FILE, Checkpoints
 from trickletune.engine.weights.finding import recorded_name
 
 FORMAT_VERSION = 1
@@ -37,6 +38,7 @@ MODEL_STAMP = "checkpoint.txt"
 """The file in a run's `model` folder that names the checkpoint from which the model was written."""
 
 _RESERVATION_LOCK = "starter.lock"
+_REPLIES_FILE = "replies.json"
 _WORKER_LOCK = "worker.lock"
 _IGNORED_FILES = {_RESERVATION_LOCK, ".data.draft"}
 _FILES_BEFORE_TRAINING = {
@@ -53,6 +55,7 @@ _FILES_BEFORE_TRAINING = {
     "stop",
     "pause",
     "activity",
+    REFERENCE_FILE,
 }
 _REQUESTS = ("stop", "pause")
 
@@ -93,6 +96,10 @@ class Run:
         Until its worker has taken the lock, a new run looks like one that failed before training, whose folder is free.
         """
         settings = with_named_base(settings, ask_hub=False)
+        if settings.data_is_on_the_hub:  # which must not come to mean a folder, in another working directory
+            settings = replace(
+                settings, sources=settings.all_sources, data=None, prompt_column=None, response_column=None
+            )
         given = replace(
             settings,
             model=recorded_name(settings.model),
@@ -122,7 +129,8 @@ class Run:
         """Clear away what an earlier attempt that never trained has left, and write the settings."""
         with suppress(FileNotFoundError):
             shutil.rmtree(self.data_folder)
-        for leftover in (self.events_file, self.fingerprint_file, self.data_checksum_file, self.history_file):
+        records = self.fingerprint_file, self.data_checksum_file, self.history_file, self.folder / REFERENCE_FILE
+        for leftover in (self.events_file, *records):
             leftover.unlink(missing_ok=True)
         self.clear_request()
         write_json(self.folder / "run.json", _RunFile(settings=given.to_json(), given=given.to_json()).model_dump())
@@ -356,6 +364,14 @@ class Run:
         except (OSError, ValueError):  # not written yet, or being written
             return None
         return block, bool(backward)
+
+    def note_replies(self, compared: RepliesCompared) -> None:
+        """Keep the latest best and worst reply. They stay out of the log, which holds none of the user's examples."""
+        with suppress(OSError):
+            write_json(self.folder / _REPLIES_FILE, asdict(compared))
+
+    def compared_replies(self) -> RepliesCompared | None:
+        return read_cache_file(self.folder / _REPLIES_FILE, RepliesCompared)
 
     def request(self, action: Literal["stop", "pause"]) -> None:
         """Ask the worker to stop or pause. A file, unlike a signal, works on Windows and from any process."""

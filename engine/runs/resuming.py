@@ -180,7 +180,9 @@ def continuation_plan(run: Run, preset: str | None = None) -> Plan:
     summary, store = Summary.open(run.data_folder), TokenStore(run.data_folder)
     planner = planner_for_store(settings, store, summary, earlier_model_folder(run) if run.adapter else None)
     completed = planner.fitter().settings
-    updates = planned_updates(completed, store.training_order(completed), store.lengths)
+    updates = planned_updates(
+        completed, store.training_order(completed), store.example_lengths(completed.objective_traits.reads)
+    )
     return replace(planner, counted_updates=updates).plan()
 
 

@@ -99,6 +99,12 @@ class Scorecard:
     def in_brief(self) -> str:
         """The result in a few words, for a list."""
         suffix = {"held out": "", "file": " in a test file", "taught": " of those taught"}[self.test]
+        if "ranked" in self.tuned:
+            return f"ranks {self.tuned['ranked']:.0%} right"
+        if "reward" in self.tuned:
+            return f"reward {self.base['reward']:.2f} to {self.tuned['reward']:.2f}"
+        if not self.tuned.keys() & {"accuracy", "chrf"}:
+            return "not tested on unseen examples"
         if "accuracy" not in self.tuned:
             return f"chrF {self.base['chrf']:.0f} to {self.tuned['chrf']:.0f}{suffix}"
         before, after = (round(metrics["accuracy"] * self.examples) for metrics in (self.base, self.tuned))

@@ -110,13 +110,31 @@ class Adapter:
         """Return the parameters for the layer of that name, or None if it is not adapted."""
         return self._loras.get(name)
 
-    @torch.no_grad()
+    def frozen_copy(self, weights: Path | None = None) -> "Adapter":
+        """Return an adapter of the same shape that is not trained, with the values in that file or else with these."""
+        clones = {
+            id(each): nn.Parameter(each.detach().clone(), requires_grad=False) for each in self.parameters.values()
+        }
+        frozen = copy.copy(self)
+        frozen.parameters = {key: clones[id(each)] for key, each in self.parameters.items()}
+        frozen._loras = {name: Lora(clones[id(a)], clones[id(b)], scale) for name, (a, b, scale) in self._loras.items()}
+        frozen.rows = {table: copy.copy(rows) for table, rows in self.rows.items()}
+        for rows in frozen.rows.values():
+            rows.values = clones[id(rows.values)]
+        if weights:
+            frozen._load_weights(weights)
+        return frozen
+
     def load(self, folder: Path) -> None:
         """Give the parameters the values in a saved adapter."""
-        spans = read_header(folder / WEIGHTS_FILE)
+        self._load_weights(folder / WEIGHTS_FILE)
+
+    @torch.no_grad()
+    def _load_weights(self, path: Path) -> None:
+        spans = read_header(path)
         for key, parameter in self.parameters.items():
             if key not in spans or spans[key].shape != parameter.shape:
-                raise mismatch(folder, f"it has no {key} of the shape {tuple(parameter.shape)}")
+                raise mismatch(path.parent, f"it has no {key} of the shape {tuple(parameter.shape)}")
             parameter.copy_(read_span(spans[key]))
 
     def save(self, folder: Path, base_model: str) -> None:
@@ -126,8 +144,11 @@ class Adapter:
         config = LoraConfig(**self._config) if isinstance(self._config, dict) else copy.copy(self._config)
         config.base_model_name_or_path, config.inference_mode, config.lora_dropout = base_model, True, self.dropout
         config.save_pretrained(str(folder))
+        self.save_weights(folder / WEIGHTS_FILE)
+
+    def save_weights(self, path: Path) -> None:
         tensors = {key: parameter.detach().cpu() for key, parameter in self.parameters.items()}
-        save_file(tensors | self._carried, folder / WEIGHTS_FILE, {"format": "pt"})
+        save_file(tensors | self._carried, path, {"format": "pt"})
 
 
 def _initial_values(inputs: int, outputs: int, rank: int) -> tuple[Tensor, Tensor]:

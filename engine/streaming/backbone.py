@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from trickletune.engine.data.packing import PrefixGroup, Sample, group_by_prefix, pack
+from trickletune.engine.data.packing import PrefixGroup, Sample, group_by_prefix, pack, sharing_their_prompt
 from trickletune.engine.planning.layout import PassSize
 from trickletune.engine.streaming.context import ForwardContext
 from trickletune.engine.streaming.micro_batch import embed
@@ -50,10 +50,19 @@ class Backbone:
         It is not with dropout, where each example drops its own part of the prefix, nor with linear attention.
         """
         model, layout = self.model, self.model.layout
-        if context.has_dropout or model.is_recurrent or not layout.share_prefixes:
+        if not self._can_share(context):
             return [PrefixGroup([sample]) for sample in samples]
         limit = min(layout.micro_tokens, layout.pass_tokens)
         return group_by_prefix(samples, limit, lambda sample: model.uses_long_rope(len(sample)))
+
+    def share_prompt(self, samples: Sequence[Sample], context: ForwardContext) -> list[PrefixGroup]:
+        """Group replies to one prompt, however long they are together, so that it is computed once."""
+        if self._can_share(context) and len({self.model.uses_long_rope(len(sample)) for sample in samples}) == 1:
+            return sharing_their_prompt(samples)
+        return [PrefixGroup([sample]) for sample in samples]
+
+    def _can_share(self, context: ForwardContext) -> bool:
+        return self.model.layout.share_prefixes and not (context.has_dropout or self.model.is_recurrent)
 
     def hidden_states(self, groups: Sequence[PrefixGroup], context: ForwardContext) -> HiddenStates:
         """Run one pass over these samples. The caller keeps them within the layout's `pass_tokens`."""

@@ -34,7 +34,8 @@ class Baseline:
     def __init__(self, model: StreamedModel, spec: RunSpec, checksums: object) -> None:
         """`checksums`, which is JSON, identifies the content of the model's files, the examples and their split."""
         self._key: list[object] | None = None
-        if not (spec.adapter or spec.trained_weights) and (conditions := conditions_of(model.device)):
+        is_untrained = not (spec.adapter or spec.trained_weights)
+        if is_untrained and spec.settings.objective_traits.imitates and (conditions := conditions_of(model.device)):
             settings = {key: value for key, value in spec.settings.to_json().items() if key not in _IRRELEVANT_SETTINGS}
             layout = {key: value for key, value in asdict(model.layout).items() if key not in _IRRELEVANT_LAYOUT}
             self._key = [checksums, repr(asdict(spec) | {"settings": settings}), layout, conditions]

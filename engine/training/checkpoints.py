@@ -30,6 +30,7 @@ from trickletune.engine.settings import CHECKPOINTS_KEPT
 from trickletune.engine.weights.store import STORED_FILE, clear_store, files_written_by, stored_files
 
 OPTIMIZER_FILE = "optimizer.safetensors"
+REFERENCE_FILE = "reference.npz"
 _STATE_FILE = "state.json"
 _ADAPTER_PREFIX = "adapter_"
 _DAMAGED_PREFIX = "damaged-"
@@ -79,6 +80,8 @@ class State:
     evals: list[tuple[int, float]] = field(default_factory=list)
     """The step and the objective's score at each evaluation. For SFT, the score is the held-out loss."""
     int8: Int8Choice | None = None
+    has_compared: bool = False
+    """In a run on rewards, whether any prompt's replies have got different rewards yet."""
 
     @property
     def best_step(self) -> int | None:

@@ -13,16 +13,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from trickletune.engine.data.packing import Sample, shard_by_tokens
-from trickletune.engine.data.store import TokenStore
 from trickletune.engine.errors import UserError
 from trickletune.engine.evaluation.held_out import Sums
-from trickletune.engine.objectives.objective import Totals, add_up
+from trickletune.engine.objectives.objective import LossGroup, Totals, add_up
 from trickletune.engine.tasks import Progress, no_progress
 from trickletune.engine.training.process_group import LostContact, ProcessGroup
 from trickletune.engine.training.replica import Replica
 
-Shards = list[list[int]]
-"""The keys of each rank's samples in the token store."""
+Shards = list[list[Sample]]
+"""Each rank's samples."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +34,12 @@ class Accumulate:
 @dataclass(frozen=True)
 class Evaluate:
     shards: Shards
+
+
+@dataclass(frozen=True)
+class MeasureReplies:
+    shards: Shards
+    as_in_training: bool
 
 
 @dataclass(frozen=True)
@@ -76,17 +81,24 @@ class MainReplica(Replica):
         self._sum_over_ranks({})
 
     def accumulate(self, samples: Sequence[Sample], dropout_key: str, loss_scale: float) -> Totals:
-        own, shards = self._shard(samples)
+        shards = self._shard(samples)
         self._command(Accumulate(shards, dropout_key, loss_scale))
-        metrics = self._sum_over_ranks(super().accumulate(own, dropout_key, loss_scale))
+        metrics = self._sum_over_ranks(super().accumulate(shards[0], dropout_key, loss_scale))
         self.group.reduce(self.gradients())
         return metrics
 
     def evaluate(self, samples: Sequence[Sample]) -> Sums:
-        own, shards = self._shard(samples)
+        shards = self._shard(samples)
         self._command(Evaluate(shards))
-        sums, denominator = super().evaluate(own)
+        sums, denominator = super().evaluate(shards[0])
         return Sums(self._sum_over_ranks(sums), denominator)
+
+    def reply_log_probs(self, samples: Sequence[Sample], as_in_training: bool) -> dict[int, float]:
+        shards = self._shard(samples)
+        self.group.broadcast_object(MeasureReplies(shards, as_in_training))  # no weight has changed yet
+        found = super().reply_log_probs(shards[0], as_in_training)
+        self._sum_over_ranks({})
+        return {key: value for each in self.group.all_gather_object(found) for key, value in each.items()}
 
     def enter_stage(self, stage: int, finished_blocks: Sequence[Path]) -> None:
         self.group.broadcast_object(EnterStage(stage, finished_blocks))
@@ -104,11 +116,10 @@ class MainReplica(Replica):
     def flop(self) -> int:
         return super().flop() + sum(report.flop for report in self._reports)
 
-    def _shard(self, samples: Sequence[Sample]) -> tuple[list[Sample], Shards]:
-        """Return this rank's samples and every rank's keys. Rank 0 gets the smallest shard, as it has more to do."""
-        by_rank = shard_by_tokens(self.objective.group(samples), self.group.rank.size)
-        shards = [[sample for group in groups for sample in group.samples] for groups in by_rank]
-        return shards[0], [[sample.key for sample in shard] for shard in shards]
+    def _shard(self, samples: Sequence[Sample]) -> Shards:
+        """Share the samples out, each with its partner. Rank 0 gets the smallest shard, as it has more to do."""
+        by_rank = shard_by_tokens([LossGroup(sample.with_partner) for sample in samples], self.group.rank.size)
+        return [[group.samples[0] for group in groups] for groups in by_rank]
 
     def _command(self, command: Accumulate | Evaluate) -> None:
         self.group.broadcast_object(command)
@@ -128,7 +139,7 @@ class OtherReplica(Replica):
 
     group: ProcessGroup
 
-    def serve(self, store: TokenStore) -> None:
+    def serve(self) -> None:
         """Carry out rank 0's commands until it says that the run has ended."""
         rank = self.group.rank.number
         self._sum_over_ranks({})
@@ -137,13 +148,17 @@ class OtherReplica(Replica):
                 case Accumulate(shards, dropout_key, loss_scale):
                     self.group.broadcast(self.model.parameters.values())
                     self.zero_gradients()
-                    metrics = self.accumulate(store.read(shards[rank]), dropout_key, loss_scale)
+                    metrics = self.accumulate(shards[rank], dropout_key, loss_scale)
                     self.autotune()
                     self._sum_over_ranks(metrics)
                     self.group.reduce(self.gradients())
                 case Evaluate(shards):
                     self.group.broadcast(self.model.parameters.values())
-                    self._sum_over_ranks(self.evaluate(store.read(shards[rank])).values)
+                    self._sum_over_ranks(self.evaluate(shards[rank]).values)
+                case MeasureReplies(shards, as_in_training):
+                    found = self.reply_log_probs(shards[rank], as_in_training)
+                    self._sum_over_ranks({})
+                    self.group.all_gather_object(found)
                 case EnterStage(stage, finished_blocks):
                     self.enter_stage(stage, finished_blocks)
                     self._sum_over_ranks({})

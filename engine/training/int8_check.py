@@ -54,7 +54,9 @@ def start_int8(
     if earlier:
         return earlier
     phase(observer, "check", "Checking the faster arithmetic against the exact one")
-    within_limit = sum(tokens <= MOST_CHECKED_TOKENS for tokens in accumulate(map(len, samples)))
+    within_limit = sum(
+        tokens <= MOST_CHECKED_TOKENS for tokens in accumulate(sum(map(len, each.with_partner)) for each in samples)
+    )
     exact_layers, cosine = choose_exact_layers(replica, samples[: max(1, within_limit)])
     observer.emit(Note(message=_verdict(exact_layers, cosine, model.layout.dtype)))
     return Int8Choice(model.layout.dtype, exact_layers)

@@ -9,8 +9,11 @@ import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 
+from trickletune.engine.data.order import Indices
 from trickletune.engine.data.packing import Sample
 from trickletune.engine.data.store import TokenStore
 from trickletune.engine.errors import BrokeDown, Overflowed, Paused, Stopped
@@ -27,6 +30,7 @@ from trickletune.engine.events import (
     Step,
     TrainingStarted,
 )
+from trickletune.engine.objectives.objective import Figures
 from trickletune.engine.objectives.registry import objective_for
 from trickletune.engine.observer import Observer, phase
 from trickletune.engine.planning.stages import training_stages, updates_per_stage
@@ -44,7 +48,9 @@ from trickletune.engine.training.int8_check import start_int8, usable_layers
 from trickletune.engine.training.limits import TimeLimit, deadline, planned_updates
 from trickletune.engine.training.optimizer import LossScale, Optimizer, learning_rate
 from trickletune.engine.training.process_group import ProcessGroup
+from trickletune.engine.training.reference import Reference
 from trickletune.engine.training.replica import Replica
+from trickletune.engine.training.reward_signal import GIVE_UP_AFTER, WARN_AFTER, no_signal_text
 from trickletune.engine.units import GIB
 from trickletune.engine.weights.names import public_name
 
@@ -75,7 +81,7 @@ class Trainer:
         """
         settings = spec.settings
         self._model, self._spec, self._settings, self._store, self._observer = model, spec, settings, store, observer
-        self._objective, self._baseline = objective_for(spec), baseline
+        self._objective, self._baseline = objective_for(spec, store, model), baseline
         parts = Backbone(model, folder, self._on_block), self._objective, spec, autotuner
         self._replica = MainReplica(*parts, group) if group else Replica(*parts)
         self._stages = training_stages(settings, len(model.blocks))
@@ -96,7 +102,13 @@ class Trainer:
         assert settings.holdout is not None
         self._learned, self._held_out = store.split(settings.holdout, settings.seed)
         self._updates = order.updates(spec.batch, settings.skip_updates + self.state.step)
-        self._planned = planned_updates(settings, order, store.lengths)
+        self._lengths = store.example_lengths(settings.objective_traits.reads)
+        self._planned = planned_updates(settings, order, self._lengths)
+        self._reference = None
+        if settings.objective_traits.needs_reference_log_probs:
+            self._reference = Reference.of_run(
+                spec, store, self._checkpoints.folder(self.state.step) if self.state.step else None
+            )
         self.total = self.state.time_limited_total or self._planned
         """The run's length in updates. A limit on time changes it as the run goes."""
 
@@ -131,7 +143,7 @@ class Trainer:
         state = self.state
         with self._saving_if_interrupted():
             if not state.step:
-                self._evaluate("Testing the model before training", self._baseline)
+                self._begin()
             time_limit = TimeLimit(self._settings, self._deadline, state.step, state.seconds, self._clock)
             while state.step < until:
                 self._next_update(time_limit)
@@ -162,7 +174,10 @@ class Trainer:
     def _run(self) -> None:
         state = self.state
         if not state.step:
-            self._evaluate("Testing the model before training", self._baseline)
+            self._begin()
+        if self._reference:
+            self._longest = int(min(self._longest, self._reference.most_updates))
+            self.total = min(self.total, self._longest)
         phase(self._observer, "train", "Training")
         if state.step and self._settings.eval_every:  # the last worker may have ended between a save and its evaluation
             self._evaluate_if_due()
@@ -177,12 +192,28 @@ class Trainer:
         self._evaluate("Testing the tuned model")
         self._test_recall()
 
+    def _begin(self) -> None:
+        """Do what needs the model as it is before the first update."""
+        if self._reference:
+            settings = self._settings
+            show = phase(self._observer, "reference", "Noting how likely it finds each reply before training")
+            self._reference.measure_tested(self._replica, self._held_out)
+            updates = islice(
+                self._store.training_order(settings).updates(self._spec.batch, settings.skip_updates), self._planned
+            )
+            samples = min(len(self._learned), self._planned * self._spec.batch)
+            self._reference.measure_learned(self._replica, updates, samples, settings.minutes, self._deadline, show)
+        self._evaluate("Testing the model before training", self._baseline)
+
+    def _with_reference(self, samples: Sequence[Sample]) -> list[Sample]:
+        return self._reference.attach(samples) if self._reference else list(samples)
+
     def _next_update(self, time_limit: TimeLimit) -> None:
         """Make the next update, with any change of stage before it, and any checkpoint that is due after it."""
         self._observer.check()  # this rank's shard may be empty, and then no block checks
         if self.state.step - self.state.stage_start >= self._stage_updates():
             self._next_stage()
-        self._update(self._store.read(next(self._updates)), time_limit)
+        self._update(next(self._updates), time_limit)
         if self._cadence.save_is_due(self.state.step):
             self._save()
 
@@ -200,14 +231,16 @@ class Trainer:
         self._observer.check()
         self._observer.emit(BlockEntered(block=block, backward=backward))
 
-    def _update(self, samples: Sequence[Sample], time_limit: TimeLimit) -> None:
+    def _update(self, indices: Indices, time_limit: TimeLimit) -> None:
         """Make one optimizer step on these samples, and report it."""
         state, replica, started = self.state, self._replica, self._clock.now()
+        samples = self._with_reference(self._store.read(indices))
         step, waited_s, flop = state.step + 1, self._model.waited_s, replica.flop()
         rate = learning_rate(self._settings, step - state.stage_start, self._stage_updates())
         dropout_key = f"{self._settings.seed}/{self._settings.skip_updates + step}"
         while True:  # an fp16 overflow repeats the update with a smaller scale, since a run may have few updates
-            loss = replica.accumulate(samples, dropout_key, self._loss_scale.value)["loss"]
+            metrics = replica.accumulate(samples, dropout_key, self._loss_scale.value)
+            loss = metrics["loss"]
             self._weights_in_flux, computed = True, self._clock.now()
             norm = self._optimizer.step(rate, self._loss_scale.value)
             if math.isfinite(norm) or not math.isfinite(loss) or not self._loss_scale.shrink():
@@ -223,12 +256,16 @@ class Trainer:
         overslept = time_limit.slept_past_the_end()
         if not overslept:
             self.total = time_limit.fitted_total(self._longest, step, self._evaluation_s)
+        figures, tokens = self._objective.figures(metrics), int(self._lengths[indices].sum())
+        if self._settings.objective_traits.generates:
+            tokens += round(figures["reply_tokens"] * self._settings.group_size * len(indices))
+            self._follow_rewards(step, figures)
         state.time_limited_total = self.total
         self._observer.emit(
             Step(
                 step=step,
                 loss=loss,
-                tokens=sum(map(len, samples)),
+                tokens=tokens,
                 seconds=self._clock.now() - started,
                 peak_gib=replica.peak_bytes() / GIB,
                 lr=rate,
@@ -237,6 +274,7 @@ class Trainer:
                 optimizer_s=self._clock.now() - computed,
                 flop=replica.flop() - flop,
                 steps=self.total,
+                **figures,
             )
         )
         state.step, self._weights_in_flux = step, False  # only now, so that no checkpoint is ever ahead of the events
@@ -246,6 +284,18 @@ class Trainer:
                 self._observer.emit(Note(message=message))
                 raise Paused
             replica.autotune()
+
+    def _follow_rewards(self, step: int, figures: Figures) -> None:
+        """Show an update's best and worst reply. If no reply has ever beaten another, say so, and at last give up."""
+        if compared := self._replica.compared:
+            self._observer.emit(replace(compared, step=step))
+        self.state.has_compared |= figures["equal_groups"] < 1
+        if self.state.has_compared:
+            return
+        if step >= GIVE_UP_AFTER:
+            self.total = step
+        if step in (WARN_AFTER, self.total):
+            self._observer.emit(Note(message=no_signal_text(figures["reward"])))
 
     def _skip(self, step: int) -> None:
         """Note an update whose gradients were not finite, or end the run if that keeps happening."""
@@ -301,9 +351,10 @@ class Trainer:
     def _explain_early_end(self) -> None:
         state = self.state
         if state.step < self.total:
-            message = f"Stopped early: the held-out loss has not improved since update {state.best_step or 0}."
+            measure = "reward" if self._settings.objective_traits.generates else "loss"
+            message = f"Stopped early: the held-out {measure} has not improved since update {state.best_step or 0}."
             self._observer.emit(Note(message=message))
-        elif self.total < self._planned:
+        elif self.total < self._planned and (state.has_compared or not self._settings.objective_traits.generates):
             message = f"To keep to its time limit, the run took {self.total:,} of {self._planned:,} updates."
             self._observer.emit(Note(message=message))
         if state.stage + 1 < len(self._stages):
@@ -325,26 +376,33 @@ class Trainer:
             return
         phase(self._observer, "evaluate", message)
         metrics, self._evaluation_s = (baseline and baseline.read()) or self._measure_held_out(started, baseline)
-        loss, score = metrics["loss"], self._objective.score(metrics)
-        perplexity = math.exp(min(loss, _LARGEST_EXPONENT))
-        parts = loss_by_family(self._store, self._held_out, metrics)
-        self._observer.emit(
-            Evaluated(step=state.step, loss=loss, perplexity=perplexity, seconds=self._evaluation_s, parts=parts)
+        imitates = self._settings.objective_traits.imitates
+        event = Evaluated(
+            step=state.step,
+            loss=metrics.get("loss"),
+            perplexity=math.exp(min(metrics["loss"], _LARGEST_EXPONENT)) if imitates else None,
+            seconds=self._evaluation_s,
+            parts=loss_by_family(self._store, self._held_out, metrics),
+            examples=None if imitates else len(self._held_out),
+            **self._objective.figures(metrics),
         )
-        if math.isfinite(score):
-            state.evals.append((state.step, score))
+        self._observer.emit(event)
+        if event.score is not None and math.isfinite(event.score):
+            state.evals.append((state.step, event.score))
             self._checkpoints.update(state)
         self._cadence.evaluated(self._evaluation_s)
 
     def _measure_held_out(self, started: float, baseline: Baseline | None) -> Evaluation:
         layout = self._model.layout
-        metrics = held_out_metrics(self._store, self._held_out, self._replica.evaluate)
+        metrics = held_out_metrics(self._store, self._held_out, self._replica.evaluate, self._with_reference)
         evaluation = Evaluation(metrics, self._clock.now() - started)
         if baseline and self._model.layout == layout:  # which the autotuner changes if the memory runs out
             baseline.write(evaluation)
         return evaluation
 
     def _test_recall(self) -> None:
+        if not self._settings.objective_traits.imitates:
+            return
         step, were_repeated = self.state.step, (self._settings.fact_repeats or 1) > 1
         if len(asked := facts_to_ask(self._store, self._learned, were_repeated, step * self._spec.batch)):
             phase(self._observer, "evaluate", "Asking what it was taught")
@@ -363,6 +421,9 @@ class Trainer:
             else:
                 self._block_store.save_checkpoint(folder)
             self._optimizer.save(folder / OPTIMIZER_FILE)
+            self._objective.save(folder)
+            if self._reference:
+                self._reference.save(folder)
 
         if self._loss_scale.dynamic:
             state.loss_scale, state.clean_updates = self._loss_scale.value, self._loss_scale.clean_updates

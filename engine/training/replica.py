@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -12,8 +13,9 @@ from trickletune.engine.cache import build_once
 from trickletune.engine.data.packing import Sample
 from trickletune.engine.evaluation.held_out import Sums
 from trickletune.engine.evaluation.recall import Recall, measure_recall
-from trickletune.engine.objectives.accumulation import summed_loss
-from trickletune.engine.objectives.objective import Objective, Prepared, Totals
+from trickletune.engine.events import RepliesCompared
+from trickletune.engine.objectives.accumulation import summed_loss, token_log_probs
+from trickletune.engine.objectives.objective import LossGroup, Objective, Prepared, Totals, add_up, one_by_one
 from trickletune.engine.spec import RunSpec
 from trickletune.engine.streaming.autotuner import Autotuner
 from trickletune.engine.streaming.backbone import Backbone
@@ -41,6 +43,8 @@ class Replica:
 
     def __post_init__(self) -> None:
         self._update_s = 0.0
+        self.compared: RepliesCompared | None = None
+        """The best and the worst reply to one of this rank's prompts in the last update, if it generated any."""
         self._int8: Int8Copy | None = None
         self._opened_copy: Int8Copy | None = None
 
@@ -73,7 +77,7 @@ class Replica:
     def accumulate(self, samples: Sequence[Sample], dropout_key: str, loss_scale: float) -> Totals:
         """Add `loss_scale` times the update's gradient to the parameters' gradients. Return its `loss` and metrics."""
         self.model.use_int8(self._int8)
-        groups, totals = self._prepare(samples)
+        groups, totals, metrics, self.compared = self._prepare(samples, dropout_key)
         denominator, context = self.objective.denominator(totals), self.model.context(dropout_key)
 
         def passes() -> Totals:
@@ -83,7 +87,7 @@ class Replica:
         started = time.perf_counter()
         sums = self._within_memory(passes)
         self._update_s = time.perf_counter() - started
-        return Sums(sums, denominator).means()
+        return Sums(add_up([{"loss": 0}, sums, metrics]), denominator).means()
 
     def evaluate(self, samples: Sequence[Sample]) -> Sums:
         """Return the samples' summed `loss` and metrics, without gradients or dropout.
@@ -91,10 +95,25 @@ class Replica:
         This is never in int8, so that the loss is the one that the adapter has on the model that its user will run.
         """
         self.model.use_int8(None)
-        groups, totals = self._prepare(samples)
+        groups, totals, metrics, _ = self._prepare(samples, None)
         context = replace(self.model.context(), strength=self.strength)
         sums = self._within_memory(lambda: summed_loss(self.backbone, self.objective, groups, totals, context))
-        return Sums(sums, self.objective.denominator(totals))
+        return Sums(add_up([sums, metrics]), self.objective.denominator(totals))
+
+    def reply_log_probs(self, samples: Sequence[Sample], as_in_training: bool) -> dict[int, float]:
+        """Return the log-probability of each sample's reply and of its partner's, by their keys.
+
+        They are packed and computed as an update or an evaluation of the same samples would be.
+        """
+        self.model.use_int8(self._int8 if as_in_training else None)
+        batches = [[LossGroup(sample.with_partner) for sample in samples]]
+        if self.spec.settings.objective_traits.reads == "verdicts":
+            batches = [one_by_one(samples), one_by_one(each for sample in samples for each in sample.with_partner[1:])]
+        found: dict[int, float] = {}
+        for groups in batches:
+            log_probs = self._within_memory(partial(token_log_probs, self.backbone, groups, self.model.context()))
+            found |= {sample.key: float(values.sum()) for sample, values in log_probs.items()}
+        return found
 
     def recall(self, samples: Sequence[Sample]) -> Recall:
         """Return how well the model gives these samples' replies back. They are few, so one process does it alone."""
@@ -126,10 +145,9 @@ class Replica:
         return totals
 
     @torch.no_grad()
-    def _prepare(self, samples: Sequence[Sample]) -> Prepared:
-        groups = self.objective.group(samples)
-        prepared = self._within_memory(lambda: self.objective.prepare(self.backbone, groups))
-        return Prepared(prepared.groups, self._sum_over_ranks(prepared.totals))
+    def _prepare(self, samples: Sequence[Sample], update_key: str | None) -> Prepared:
+        prepared = self._within_memory(lambda: self.objective.prepare(self.backbone, samples, update_key))
+        return prepared._replace(totals=self._sum_over_ranks(prepared.totals))
 
     def _within_memory(self, work: Callable[[], Result]) -> Result:
         """Do the work. If the memory runs out, the autotuner repeats it with a smaller layout."""

@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from trickletune.engine.events import Ending, Event, RunFailed
@@ -19,13 +19,13 @@ INTERRUPTED = "Training was interrupted: the computer was turned off, or ran sho
 Worker = subprocess.Popen[bytes]
 
 
-def start_worker(run: Run, outlives_caller: bool = True) -> Worker:
-    """Start a worker."""
+def start_worker(run: Run, outlives_caller: bool = True, environment: Mapping[str, str] | None = None) -> Worker:
+    """Start a worker, with these variables added to its environment."""
     owner = "" if outlives_caller else str(os.getpid())
-    return start_detached(python_command(train, str(run.folder), owner), run.log_file)
+    return start_detached(python_command(train, str(run.folder), owner), run.log_file, environment)
 
 
-def start_detached(command: list[str], log_file: Path) -> Worker:
+def start_detached(command: list[str], log_file: Path, environment: Mapping[str, str] | None = None) -> Worker:
     """Start a process that outlives this one. It prints to a file, since a pipe that nobody reads would stall it."""
     flags = 0
     if sys.platform == "win32":
@@ -36,7 +36,7 @@ def start_detached(command: list[str], log_file: Path) -> Worker:
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
-            env=python_environment(),
+            env={**python_environment(), **(environment or {})},
             start_new_session=True,
             creationflags=flags,
         )

@@ -96,7 +96,9 @@ def _measure(settings: Settings, report: _Report) -> None:
                 report.update(stage=stage, peaks=peaks | {left: peak})
 
         backbone = Backbone(model, home(), lambda block, backward: enter("backward" if backward else "forward"))
-        replica = Replica(backbone, objective_for(spec), spec, autotuner=None)  # the plan is measured as it stands
+        replica = Replica(
+            backbone, objective_for(spec, store, model), spec, autotuner=None
+        )  # the plan is measured as it stands
         *timed, largest = _updates_to_try(planner, store, spec)
         if spec.settings.dtype == "int8":
             choice = start_int8(replace(replica, backbone=Backbone(model, home())), None, store.read(timed[0]), report)

@@ -168,4 +168,6 @@ def _open_and_serve(group: "ProcessGroup", setup: _Setup) -> None:
             stack.enter_context(exclusive_device(target.device))
         opened = open_model(replace(planner, checkpoint=setup.checkpoint, stage=setup.stage), folder, Unobserved())
         backbone = Backbone(opened.model, run.folder)
-        OtherReplica(backbone, objective_for(opened.spec), opened.spec, opened.autotuner, group).serve(store)
+        OtherReplica(
+            backbone, objective_for(opened.spec, store, opened.model), opened.spec, opened.autotuner, group
+        ).serve()

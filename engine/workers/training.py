@@ -22,6 +22,7 @@ from trickletune.engine.hardware.loans import recall_loan
 from trickletune.engine.hardware.ownership import exclusive_device
 from trickletune.engine.observer import Observer, phase
 from trickletune.engine.planning.estimate import exact_planner, planner_for_store, preflight
+from trickletune.engine.planning.layout import EarlierSizes
 from trickletune.engine.planning.planner import Planner
 from trickletune.engine.runs import examples
 from trickletune.engine.runs.fingerprint import earlier_model_folder, model_folder, pin_model
@@ -57,6 +58,9 @@ class RunObserver:
             if time.monotonic() - self._activity_at > _ACTIVITY_EVERY_S:
                 self._activity_at = time.monotonic()
                 self._run.note_activity(event.block, event.backward)
+            return
+        if isinstance(event, events.RepliesCompared):
+            self._run.note_replies(event)
             return
         self._run.event_log.append(event)
         if isinstance(event, events.Step):
@@ -167,7 +171,7 @@ def _run_engine(run: Run, planner: Planner, folder: Path, observer: RunObserver,
 
     opened = open_and_train(run, replace(planner, stage=state.stage), folder, observer, state)
     fell_back = state.int8 is not None and state.int8.exact_layers is None  # the plan was for other work
-    if planner.target.processes == 1 and not fell_back:
+    if planner.target.processes == 1 and planner.settings.objective_traits.imitates and not fell_back:
         steps = observer.latest_steps
         tokens, seconds = sum(step.tokens for step in steps), sum(step.seconds for step in steps)
         with suppress(OSError):  # the run is complete without it
@@ -229,12 +233,13 @@ def _in_earlier_format(planner: Planner, given: Settings, int8: Int8Choice | Non
     return replace(planner, settings=replace(settings, dtype=dtype))
 
 
-def _earlier_pass_size(run: Run) -> tuple[int, int] | None:
-    """Return the tokens in a pass and in a micro-batch of the run's last plan, unless the memory limit has changed.
+def _earlier_pass_size(run: Run) -> EarlierSizes | None:
+    """Return the sizes of the passes in the run's last plan, unless the memory limit has changed.
 
     Free memory differs from day to day, and passes of another size would add the gradients up in another order.
     """
     plans = run.event_log.of(events.Planned)
     if not plans or plans[-1].memory_limit != run.settings.memory_gib:
         return None
-    return plans[-1].layout["pass_tokens"], plans[-1].layout["micro_tokens"]
+    layout = plans[-1].layout
+    return EarlierSizes(layout["pass_tokens"], layout["micro_tokens"], layout.get("rows", 1))

@@ -19,6 +19,7 @@ from trickletune.engine.planning.matching import require_matching_weights
 from trickletune.engine.planning.notes import no_gguf_text
 from trickletune.engine.planning.plan import Plan
 from trickletune.engine.planning.planner import Planner
+from trickletune.engine.planning.rollouts import reward_obstacle
 from trickletune.engine.planning.search import search_obstacle
 from trickletune.engine.planning.shapes import FAMILIES, ModelShape
 from trickletune.engine.planning.starting_point import require_learning, starting_notes
@@ -66,7 +67,10 @@ def checked_plan(planner: Planner) -> Plan:
         _require_continuable(Path(settings.from_adapter), fetch_model(settings.model))
     plan = planner.plan().blocked_by(obstacle)
     if not obstacle:
-        plan = plan.blocked_by(search_obstacle(plan, planner.lengths, _may_hold_out(planner, plan)))
+        plan = plan.blocked_by(
+            reward_obstacle(settings, planner.store)
+            or search_obstacle(plan, planner.lengths, _may_hold_out(planner, plan))
+        )
     if not plan.fits:
         return plan
     try:

@@ -14,6 +14,7 @@ from trickletune.engine.errors import UserError
 from trickletune.engine.hardware.rates import TYPICAL
 from trickletune.engine.hardware.target import Target
 from trickletune.engine.planning.configs import shape_from_config
+from trickletune.engine.planning.layout import EarlierSizes
 from trickletune.engine.planning.planner import Planner
 from trickletune.engine.planning.remedies import remedy_text
 from trickletune.engine.planning.shapes import FAMILIES
@@ -137,7 +138,7 @@ def test_a_resumed_run_groups_its_tokens_as_before_if_that_still_fits():
     pass_size = first.plan().layout.pass_tokens, first.plan().layout.micro_tokens
     for more_mib, same in ((20, True), (300, False)):
         later = replace(first, target=replace(CPU, library_bytes=CPU.library_bytes + more_mib * 2**20))
-        fresh, resumed = later.plan().layout, replace(later, earlier_pass_size=pass_size).plan().layout
+        fresh, resumed = later.plan().layout, replace(later, earlier_pass_size=EarlierSizes(*pass_size)).plan().layout
         assert (fresh.pass_tokens, fresh.micro_tokens) != pass_size
         assert ((resumed.pass_tokens, resumed.micro_tokens) == pass_size) == same
 
@@ -147,7 +148,7 @@ def test_block_inputs_that_barely_fit_go_to_disk_so_that_the_heap_is_reused():
     for hundredths in range(160, 200, 2):
         planner = Planner(Settings(model=SMOL, seq_len=1024, batch=2, memory_gib=hundredths / 100), shape, CPU)
         first = planner.plan().layout
-        resumed = replace(planner, earlier_pass_size=(first.pass_tokens, first.micro_tokens)).plan().layout
+        resumed = replace(planner, earlier_pass_size=EarlierSizes(first.pass_tokens, first.micro_tokens)).plan().layout
         assert (resumed.pass_tokens, resumed.micro_tokens) == (first.pass_tokens, first.micro_tokens)
         assert first.reuse and resumed.reuse
         offloads.add(first.offload)

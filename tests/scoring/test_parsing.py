@@ -3,7 +3,7 @@ from decimal import Decimal
 import pytest
 from trickletune.engine.data.chat_format import choose_format
 from trickletune.engine.data.encoder import Encoder
-from trickletune.engine.inference.scoring.parsing import (
+from trickletune.engine.data.reply_parsing import (
     ToolCall,
     ends_in_a_number,
     final_number,

@@ -6,6 +6,7 @@ import pytest
 from trickletune.assets import ASSETS
 from trickletune.engine.data.build import build
 from trickletune.engine.data.prepare import Ingredients, Limits
+from trickletune.engine.data.reply_parsing import tool_calls
 from trickletune.engine.data.store import TokenStore
 from trickletune.engine.errors import UserError
 from trickletune.engine.inference.applying.table import Table
@@ -13,7 +14,6 @@ from trickletune.engine.inference.layout import laid_out_like_training
 from trickletune.engine.inference.prompts import Prompter
 from trickletune.engine.inference.scoring.cases import MOST_CASES, file_test, learned_samples, own_test
 from trickletune.engine.inference.scoring.copying import are_copied
-from trickletune.engine.inference.scoring.parsing import tool_calls
 from trickletune.engine.inference.scoring.task import Task, choose_task, task_of
 from trickletune.engine.runs.folder import Run
 from trickletune.engine.settings import Settings

@@ -9,8 +9,8 @@ from typing import Any
 
 import gradio as gr
 from trickletune.engine.data.examples import Message
+from trickletune.engine.data.reply_parsing import tool_calls, written_label
 from trickletune.engine.errors import UserError
-from trickletune.engine.inference.scoring.parsing import tool_calls, written_label
 from trickletune.engine.inference.scoring.task import task_of
 from trickletune.engine.projects.corrections import keep_example, keep_preference
 from trickletune.engine.runs.folder import Run

@@ -13,6 +13,7 @@ from itertools import islice
 from trickletune.engine.cache import cache_folder
 from trickletune.engine.data.examples import Example
 from trickletune.engine.data.formats.records import excerpt
+from trickletune.engine.data.reply_parsing import without_reasoning
 from trickletune.engine.data.report import Report
 from trickletune.engine.data.store import TokenStore
 from trickletune.engine.errors import UserError
@@ -26,8 +27,7 @@ from trickletune.engine.inference.chat import RunChat
 from trickletune.engine.inference.progress import OnShare, Working, stage
 from trickletune.engine.inference.request import ApplyRequest
 from trickletune.engine.inference.scoring.grading import reply_limit
-from trickletune.engine.inference.scoring.parsing import without_reasoning
-from trickletune.engine.inference.scoring.task import Task, task_of
+from trickletune.engine.inference.scoring.task import Task, own_reply_limit, task_of
 from trickletune.engine.planning.catalogue import load_shape
 from trickletune.engine.runs.result import Result
 from trickletune.engine.runs.scorecard import weights_key
@@ -140,4 +140,6 @@ def _reply_limit(result: Result, task: Task) -> int:
     """Return a limit that suits the replies that the run was taught."""
     store = TokenStore(result.run.data_folder)
     samples = store.read(range(0, len(store), 1 + len(store) // _SAMPLES_MEASURED))
-    return max(_FEWEST_REPLY_TOKENS, reply_limit((sample.supervised for sample in samples), task))
+    return own_reply_limit(result.run) or max(
+        _FEWEST_REPLY_TOKENS, reply_limit((sample.supervised for sample in samples), task)
+    )

@@ -11,6 +11,7 @@ import numpy as np
 from trickletune.engine.data.earlier import run_that_made
 from trickletune.engine.data.order import Indices
 from trickletune.engine.data.packing import Sample
+from trickletune.engine.data.reply_parsing import tool_calls, without_reasoning
 from trickletune.engine.data.report import Report
 from trickletune.engine.data.split import family_ranks
 from trickletune.engine.data.store import TokenStore
@@ -19,7 +20,6 @@ from trickletune.engine.errors import UserError
 from trickletune.engine.inference.layout import laid_out_like_training
 from trickletune.engine.inference.prompts import Prompter
 from trickletune.engine.inference.scoring.grading import Case
-from trickletune.engine.inference.scoring.parsing import tool_calls, without_reasoning
 from trickletune.engine.inference.scoring.reading_back import PromptReader
 from trickletune.engine.inference.scoring.task import Task
 from trickletune.engine.runs.examples import examples_problem
@@ -51,7 +51,7 @@ def sides(run: Run, store: TokenStore) -> tuple[Indices, Indices]:
 def own_test(run: Run, prompter: Prompter, task: Task) -> Test:
     """Return the run's held-out examples or, if it has none, some of those that it was taught."""
     store = TokenStore(run.data_folder)
-    teaches_the_task = ~store.replayed & ~np.isin(store.sources, list(task.other_sources))
+    teaches_the_task = store.is_good & ~store.replayed & ~np.isin(store.sources, list(task.other_sources))
     learned, held_out = (indices[teaches_the_task[indices]] for indices in sides(run, store))
     chosen, most = (held_out, MOST_CASES) if len(held_out) else (learned, _MOST_TAUGHT)
     drawn = np.sort(chosen[family_ranks(store.groups[chosen], seed=0).argsort(kind="stable")[:most]])
@@ -146,6 +146,10 @@ class _CaseMaker:
         self._format, self._reader, self._task = prompter.format, PromptReader(prompter), task
 
     def __call__(self, sample: Sample) -> list[Case]:
+        if not sample.supervised:  # a prompt of a run on rewards, for which no reply is expected
+            question, messages = self._reader.read(prompt := sample.ids.tolist())
+            case = Case(prompt=prompt, question=question, expected="", reply_tokens=0, messages=messages)
+            return [case] if self._task.kind == "text" else []
         cases = [self._case(sample, *span) for span in _reply_spans(sample)[0 if self._task.kind == "tools" else -1 :]]
         cases = [case for case in cases if case.expected]
         if self._task.kind == "text":

@@ -6,7 +6,7 @@ from trickletune.engine.errors import UserError
 from trickletune.engine.inference.answerer import Answerer
 from trickletune.engine.inference.answers import Answer
 from trickletune.engine.inference.scoring.grading import grade, reply_limit
-from trickletune.engine.inference.scoring.task import task_of
+from trickletune.engine.inference.scoring.task import own_reply_limit, task_of
 from trickletune.engine.inference.scoring.tasks import read_test
 from trickletune.engine.runs.result import Result
 from trickletune.engine.runs.scorecard import TaskKind, scorecards
@@ -51,11 +51,16 @@ class ScoreElsewhere:
 def score_answerer(result: Result, answerer: Answerer, on_progress: Progress) -> ScoreElsewhere:
     """Put the run's test to an answerer, as its user would: without the system prompt that the export should supply."""
     run = result.run
-    task, cases = task_of(run), [case for case in run_task(read_test, run.folder) if case.messages][:_MOST_CASES]
+    task, cases = (
+        task_of(run),
+        [case for case in run_task(read_test, run.folder) if case.messages and case.expected][:_MOST_CASES],
+    )
     if not cases:
-        raise UserError("The run has no test examples that another program can be asked as a conversation.")
+        raise UserError(
+            "The run has no test examples that another program can be asked as a conversation, with a known answer."
+        )
     answers: list[Answer] = []
-    limit = reply_limit((case.reply_tokens for case in cases), task)
+    limit = own_reply_limit(run) or reply_limit((case.reply_tokens for case in cases), task)
     for case in cases:
         on_progress(len(answers), len(cases))
         answers.append(Answer(answerer.answer([case.messages or []], limit)[0]))

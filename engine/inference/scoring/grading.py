@@ -10,8 +10,7 @@ from statistics import fmean
 from typing import Any
 
 from trickletune.engine.data.examples import Message
-from trickletune.engine.inference.answers import Answer
-from trickletune.engine.inference.scoring.parsing import (
+from trickletune.engine.data.reply_parsing import (
     ToolCall,
     canonical,
     final_number,
@@ -20,6 +19,7 @@ from trickletune.engine.inference.scoring.parsing import (
     without_reasoning,
     written_label,
 )
+from trickletune.engine.inference.answers import Answer
 from trickletune.engine.inference.scoring.task import Task
 from trickletune.engine.runs.scorecard import FIELD
 
@@ -81,7 +81,8 @@ def grade(task: Task, cases: Sequence[Case], answers: Sequence[Answer]) -> Grade
     expected, given = [case.expected for case in cases], [each.answer for each in grades]
     metrics = {}
     if task.kind == "text":
-        metrics["chrf"] = _chrf().corpus_score(given, [expected]).score
+        if any(expected):
+            metrics["chrf"] = _chrf().corpus_score(given, [expected]).score
         metrics["words"] = fmean(len(text.split()) for text in given)
         metrics["expected_words"] = fmean(len(text.split()) for text in expected)
     else:

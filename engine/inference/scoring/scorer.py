@@ -7,6 +7,7 @@ from dataclasses import replace
 from itertools import islice
 from statistics import fmean
 
+from trickletune.engine.data.reply_parsing import without_reasoning
 from trickletune.engine.data.store import TokenStore
 from trickletune.engine.errors import UserError
 from trickletune.engine.inference.answers import Answer, Journal, Question
@@ -25,12 +26,12 @@ from trickletune.engine.inference.scoring.cases import (
 )
 from trickletune.engine.inference.scoring.copying import are_copied
 from trickletune.engine.inference.scoring.grading import Case, Graded, confusion, expected_label, grade, reply_limit
-from trickletune.engine.inference.scoring.parsing import without_reasoning
-from trickletune.engine.inference.scoring.task import Task, task_of
+from trickletune.engine.inference.scoring.task import Task, own_reply_limit, task_of
 from trickletune.engine.inference.scoring.training_log import training_of
 from trickletune.engine.inference.scoring.verdict import Evidence, judge
 from trickletune.engine.planning.catalogue import load_shape
 from trickletune.engine.runs.examples import examples_checksum
+from trickletune.engine.runs.folder import Run
 from trickletune.engine.runs.result import Result
 from trickletune.engine.runs.scorecard import Retention, Scorecard, ScoredExample, scores_folder, weights_key
 from trickletune.engine.tasks import Publish
@@ -61,7 +62,7 @@ class Scorer:
             test = file_test(run, prompter, task, request.data, load_shape(str(self._chat.folder)).context)
         else:
             test = own_test(run, prompter, task)
-        limit = request.max_new_tokens or _limit(test, task)
+        limit = request.max_new_tokens or _limit(run, test, task)
         quiz = [forgetting.general_prompt(prompter, item.question) for item in forgetting.quiz()]
         quiz_limit = forgetting.QUIZ_REPLY_TOKENS + _REASONING_TOKENS * prompter.thinking
         asked = [_question(case, base, limit) for base in (True, False) for case in test.cases]
@@ -124,10 +125,10 @@ class Scorer:
         chat, task = RunChat(earlier.run, earlier.tuned_weights, **self._request.changes), task_of(earlier.run)
         test = own_test(earlier.run, chat.prompter, task)
         cases = test.cases if test.kind == "taught" else marked_if_learned([self._run], test.cases)
-        cases = [case for case in cases if not case.was_learned][:_MOST_EARLIER_CASES]
+        cases = [case for case in cases if case.expected and not case.was_learned][:_MOST_EARLIER_CASES]
         if not cases:
             return None
-        asked = [_question(case, False, _limit(test, task)) for case in cases]
+        asked = [_question(case, False, _limit(earlier.run, test, task)) for case in cases]
         # Labels are judged as they are written. A model that no longer gives any may still rank them correctly.
         before = answer_all(chat, asked, run_journal(earlier), stage(self._publish, "The earlier run takes its test"))
         after = answer_all(self._chat, asked, self._journal, stage(self._publish, "This run takes the earlier test"))
@@ -152,6 +153,9 @@ class Scorer:
             )
             rows.append(row)
         labels, counts = confusion([r.expected for r in rows], [r.tuned for r in rows]) if task.labels else ([], [])
+        own: tuple[dict[str, float], dict[str, float]] = {}, {}
+        if (found := evidence.training.feedback) and found.figures and evidence.test != "file":
+            own = {found.metric: found.figures[0]}, {found.metric: found.figures[1]}
         return Scorecard(
             step=self._result.step,
             weights=weights_key(self._result),
@@ -159,8 +163,8 @@ class Scorer:
             task=task.kind,
             test=evidence.test,
             test_file=self._request.data.name if self._request.data else "",
-            base=evidence.base.metrics,
-            tuned=evidence.tuned.metrics,
+            base=own[0] | evidence.base.metrics,
+            tuned=own[1] | evidence.tuned.metrics,
             interval=evidence.interval,
             verdict=judge(evidence),
             general=evidence.general,
@@ -172,8 +176,8 @@ class Scorer:
         )
 
 
-def _limit(test: Test, task: Task) -> int:
-    return reply_limit((case.reply_tokens for case in test.cases), task)
+def _limit(run: Run, test: Test, task: Task) -> int:
+    return own_reply_limit(run) or reply_limit((case.reply_tokens for case in test.cases), task)
 
 
 def _question(case: Case, base: bool, limit: int) -> Question:

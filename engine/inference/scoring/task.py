@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 from trickletune.engine.app_files import read_cache_file
 from trickletune.engine.data.labels import MOST_LABELS, are_labels, could_be_a_label
+from trickletune.engine.data.reply_parsing import ends_in_a_number, final_number, json_in, written_label
 from trickletune.engine.data.store import DETAILS_FILE, TokenStore
 from trickletune.engine.data.summary import Summary
 from trickletune.engine.errors import UserError
 from trickletune.engine.files import write_json
-from trickletune.engine.inference.scoring.parsing import ends_in_a_number, final_number, json_in, written_label
 from trickletune.engine.inference.scoring.tasks import decode_replies
 from trickletune.engine.runs.folder import Run
 from trickletune.engine.runs.scorecard import TASKS, TaskKind, scores_folder
@@ -75,6 +75,11 @@ def task_of(run: Run, kind: str | None = None) -> Task:
     return Task(chosen, tuple(label for label, _ in labels.most_common()), others)
 
 
+def own_reply_limit(run: Run) -> int | None:
+    """Return the limit under which a run on rewards learned to reply. Its expected answers say nothing of that."""
+    return run.settings.reply_tokens if run.settings.objective_traits.generates else None
+
+
 def choose_task(run: Run, kind: str) -> Task:
     """Have the run's replies be taken as this kind of task from now on."""
     task = task_of(run, kind)
@@ -106,14 +111,17 @@ def _replies_by_source(run: Run, store: TokenStore) -> dict[int, Counter[str]]:
     else:  # version 1 kept only the tokens
         answers = run_task(decode_replies, run.folder)
     replies: dict[int, Counter[str]] = {}
-    for source, is_tested, answer in zip(store.sources.tolist(), store.in_test_set, answers, strict=True):
-        if not is_tested and len(counts := replies.setdefault(source, Counter())) <= MOST_LABELS:
+    rows = zip(store.sources.tolist(), store.in_test_set, store.is_good, answers, strict=True)
+    for source, is_tested, is_good, answer in rows:
+        if not is_tested and len(counts := replies.setdefault(source, Counter())) <= MOST_LABELS and is_good:
             counts[(answer or "").strip()] += 1
     return replies
 
 
 def _kind_of(replies: Counter[str], named_labels: set[str]) -> TaskKind:
     """Say what most of a source's replies are. `named_labels` are those that reading the data took for labels."""
+    if not any(replies):
+        return "text"
     enough = _MOSTLY * replies.total()
     if sum(count for reply, count in replies.items() if json_in(reply) is not None) >= enough:
         return "json"

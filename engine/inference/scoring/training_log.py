@@ -1,8 +1,9 @@
 """Reads from a run's log what bears on the verdict and on the next step."""
 
-from trickletune.engine.evaluation.trend import judge
+from trickletune.engine.evaluation.trend import trend_of
 from trickletune.engine.events import Evaluated, Step
 from trickletune.engine.inference.scoring.evidence import gain_interval
+from trickletune.engine.inference.scoring.feedback_verdict import judge_feedback
 from trickletune.engine.inference.scoring.verdict import Training
 from trickletune.engine.runs.result import Result
 
@@ -14,9 +15,11 @@ def training_of(result: Result) -> Training:
     run, last = result.run, result.step or result.run.last_saved_step
     steps = [event for event in run.event_log.of(Step) if event.step <= last]
     evaluations = [event for event in run.event_log.of(Evaluated) if event.step <= last]
-    trend = judge([step.loss for step in steps], [(each.step, each.loss) for each in evaluations])
+    trend = trend_of(steps, evaluations)
     was_stopped = not run.has_reached_its_end and bool(steps) and 2 * len(steps) < steps[-1].steps
     was_brief = run.settings.preset == "quick" or trend == "too early" or was_stopped
+    if not (traits := run.settings.objective_traits).imitates:
+        return Training(trend=trend, was_brief=was_brief, feedback=judge_feedback(traits, steps, evaluations))
     losses = {each.step: each.loss for each in evaluations if each.loss is not None}
     if 0 not in losses or last not in losses:
         return Training(trend=trend, was_brief=was_brief)

@@ -7,6 +7,7 @@ from statistics import fmean
 
 from trickletune.engine.evaluation.trend import Trend
 from trickletune.engine.inference.scoring.evidence import clearly_beats, gain_interval, share_interval
+from trickletune.engine.inference.scoring.feedback_verdict import FeedbackFinding
 from trickletune.engine.inference.scoring.grading import Case, Graded, expected_label, right_answer
 from trickletune.engine.inference.scoring.task import Task
 from trickletune.engine.runs.scorecard import FIELD, Outcome, Remedy, Retention, TestKind, Verdict
@@ -57,6 +58,8 @@ class Training:
     loss_clearly_fell: bool = False
     better_step: int | None = None
     """An earlier update that was kept, and whose held-out loss is lower."""
+    feedback: FeedbackFinding | None = None
+    """How a run on preferences or rewards did by its own measure."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -113,6 +116,8 @@ class Evidence:
 
 def judge(evidence: Evidence) -> Verdict:
     """Return the verdict. A flaw such as forgetting keeps a gain from being green."""
+    if evidence.training.feedback and evidence.test != "file":
+        return _feedback_verdict(evidence, evidence.training.feedback)
     if evidence.task.kind != "text":
         outcome, finding = _judge_accuracy(evidence)
     elif evidence.test == "taught" and evidence.are_documents:
@@ -133,6 +138,31 @@ def judge(evidence: Evidence) -> Verdict:
     better_step = evidence.training.better_step if remedy == "earlier checkpoint" else None
     sentence = f"{_OPENINGS[outcome]}: {finding}."
     return Verdict(outcome=outcome, sentence=sentence, remedy=remedy, advice=advice, better_step=better_step)
+
+
+def _feedback_verdict(evidence: Evidence, found: FeedbackFinding) -> Verdict:
+    """Go by the objective's own measure, unless the replies show a flaw that it cannot see."""
+    outcome, finding, training = found.outcome, found.finding, evidence.training
+    remedy: Remedy = "test more" if outcome == "unclear" else "check data"
+    if outcome == "worked" and (flaw := _flaw(evidence)):
+        outcome, finding = "partly", f"{finding}, but {flaw}"
+        advice = "It has moved too far. Plan a new run with a lower learning rate or a higher beta, under Advanced."
+    elif outcome == "worked":
+        remedy, advice = "use it", "Read its replies below, to see that they are what you meant. Then try it yourself."
+    elif found.advice:
+        advice = found.advice
+    elif outcome != "worse" and (training.was_brief or training.trend == "learning"):
+        remedy, advice = "train longer", "It was still learning. Plan a new run, and choose a longer one."
+    elif outcome == "unclear":
+        remedy, advice = "add examples", "With so few unseen examples, that could be chance. Add more examples."
+    else:
+        what = (
+            "the reward asks for what you want"
+            if found.metric == "reward"
+            else "the better answers are alike in some way"
+        )
+        advice = f"Look at your examples on the Data tab, and check that {what}."
+    return Verdict(outcome=outcome, sentence=f"{_OPENINGS[outcome]}: {finding}.", remedy=remedy, advice=advice)
 
 
 def _judge_accuracy(evidence: Evidence) -> tuple[Outcome, str]:

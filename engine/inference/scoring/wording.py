@@ -10,6 +10,7 @@ TASK_NAMES: dict[TaskKind, str] = {
     "text": "Free text",
 }
 _SHARES = {
+    "ranked": "Ranks unseen replies as you did (guessing gives 50%)",
     "accuracy": "Right",
     "written_accuracy": "Right when it writes freely",
     "known_label": "Writes a label and nothing else",
@@ -23,6 +24,7 @@ _SHARES = {
     "copied": "Copies a training example word for word",
 }
 _FIGURES = {
+    "reward": ("Mean reward of its sampled replies", "{:.2f}"),
     "macro_f1": ("Macro F1, in which each label counts alike", "{:.2f}"),
     "chrf": ("Match with your replies (chrF, 0 to 100)", "{:.0f}"),
     "words": ("Words in a reply", "{:.0f}"),
@@ -38,7 +40,7 @@ def metric_rows(card: Scorecard, with_fields: bool = True) -> list[tuple[str, st
             name = f"The field {key.removeprefix(FIELD)!r} is right"
         elif key == "accuracy" and card.task == "label":
             name = "Right, choosing the likeliest label"
-        elif key == "words":
+        elif key == "words" and card.tuned["expected_words"]:
             name += f" (yours have {card.tuned['expected_words']:.0f})"
         if name:
             rows.append((name, pattern.format(card.base[key]), pattern.format(card.tuned[key])))
@@ -73,7 +75,7 @@ def mistakes(card: Scorecard) -> list[int]:
 def varied_sample(card: Scorecard, count: int) -> list[int]:
     """Return the indices of a few rows that are not mistakes: of different labels, or from the best to the worst."""
     rows: dict[int, ScoredExample] = {index: row for index, row in enumerate(card.rows) if not row.is_mistake}
-    distinct = list({row.expected: index for index, row in reversed(rows.items())}.values())
+    distinct = list({row.expected or row.question: index for index, row in reversed(rows.items())}.values())
     distinct.sort(key=lambda index: (-rows[index].tuned_credit, len(rows[index].question)))
     shown = min(count, len(distinct))
     return [distinct[place * (len(distinct) - 1) // max(1, shown - 1)] for place in range(shown)]

@@ -98,7 +98,7 @@ def tool_calls(reply: str) -> list[ToolCall]:
         return [ToolCall(name, _arguments(rest)) for name, rest in zip(pieces[::2], pieces[1::2], strict=True)]
     return [
         ToolCall(str(found["name"]), canonical(found[key]))
-        for found in _objects_in(reply)
+        for found in objects_in(reply)
         for key in ("arguments", "parameters")
         if "name" in found and key in found
     ]
@@ -108,10 +108,10 @@ def _arguments(text: str) -> str:
     """Read the arguments that follow a tool's name: as tags, as JSON, or else as the text stands."""
     if tagged := _TAGGED_ARGUMENT.findall(text):
         return canonical({name: value.strip() for name, value in tagged})
-    return next(map(canonical, _objects_in(text)), " ".join(text.split()))
+    return next(map(canonical, objects_in(text)), " ".join(text.split()))
 
 
-def _objects_in(text: str) -> Iterator[dict[str, Any]]:
+def objects_in(text: str) -> Iterator[dict[str, Any]]:
     """Yield the outermost JSON objects that stand anywhere in a text."""
     decoder, position = json.JSONDecoder(parse_float=_number), 0
     while (position := text.find("{", position)) >= 0:
