@@ -50,9 +50,7 @@ def train_on_sample(model: str, device: str, **settings: Any) -> None:
         log = TrainingJob(chosen).train(progress=False).event_log
         print(f"Peak memory: {max(step.peak_gib for step in log.of(Step)):.2f} GiB")
         for each in log.of(Evaluated):
-            print(
-                f"Update {each.step}: accuracy {each.accuracy:.0%} of {each.examples} held-out pairs, loss {each.loss:.3f}"
-            )
+            print(f"Update {each.step}: accuracy {each.accuracy:.0%} of {each.examples} pairs, loss {each.loss:.3f}")
 
 
 def main() -> None:

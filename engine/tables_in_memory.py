@@ -5,6 +5,8 @@ running a notebook's cell again adds no second copy.
 """
 
 import json
+import os
+import re
 import shutil
 import tempfile
 from collections.abc import Mapping
@@ -14,6 +16,8 @@ from typing import Any
 from trickletune.engine.errors import UserError
 from trickletune.engine.files import atomic_folder, file_digest
 from trickletune.engine.places import added_folder
+
+_FILE_NAME = re.compile(r".+\.(jsonl?|[ct]sv|txt|md|parquet|xlsx|pdf|docx|zip|gz)", re.IGNORECASE)
 
 
 def is_table(value: object) -> bool:
@@ -39,6 +43,8 @@ def _write(table: Any, folder: Path) -> Path:
     if isinstance(table, Mapping):
         raise UserError(f"The data is a {kind} of {', '.join(table)}. Give one of those, as in data['train'].")
     if isinstance(table, list | tuple):
+        if table and all(map(_is_a_file_name, table)):
+            raise UserError("The data is a list of file names. Give several files as sources=[{'path': ...}, ...].")
         lines = (json.dumps(_as_row(row), default=_as_json) + "\n" for row in table)
         with (folder / "rows.jsonl").open("w", encoding="utf-8", newline="\n") as file:
             file.writelines(lines)
@@ -52,6 +58,10 @@ def _write(table: Any, folder: Path) -> Path:
         cells = table.convert_dtypes().astype(object)
         return _write(cells.where(cells.notna(), None).rename(columns=str).to_dict("records"), folder)
     raise UserError(f"The data is a {kind}, which has no end or no columns. Give a list of its rows instead.")
+
+
+def _is_a_file_name(row: object) -> bool:
+    return isinstance(row, os.PathLike) or (isinstance(row, str) and bool(_FILE_NAME.fullmatch(row)))
 
 
 def _as_row(row: Any) -> Any:

@@ -31,18 +31,18 @@ def on_any(triggers: Sequence[Any], *arguments: Any, **options: Any) -> None:
             trigger(*arguments, **options)
 
 
-def clear_when_tab_opens(*messages: gr.HTML, hiding: Sequence[gr.Row] = ()) -> None:
-    """Empty some messages, and hide some rows, the moment that their tab opens. Call this as they are created.
+def clear_when_tab_opens(message: gr.HTML, hiding: Sequence[gr.Row] = ()) -> None:
+    """Empty a message, and hide some rows, the moment that their tab opens. Call this as they are created.
 
     Gradio runs an event's listeners in turn. One that is attached later would wait for the server's answers to those
     before it, and then wipe out the answer to a click that the user has made meanwhile.
     """
-    tab = messages[0].parent
+    tab = message.parent
     while not isinstance(tab, gr.Tab):
-        assert tab is not None, "The messages must lie on a tab."
+        assert tab is not None, "The message must lie on a tab."
         tab = tab.parent
-    cleared = [gr.update(value="")] * len(messages) + [gr.update(visible=False)] * len(hiding)
-    tab.select(None, outputs=[*messages, *hiding], js=f"() => {json.dumps(cleared)}")
+    cleared = [gr.update(value="")] + [gr.update(visible=False)] * len(hiding)
+    tab.select(None, outputs=[message, *hiding], js=f"() => {json.dumps(cleared)}")
 
 
 def untrack_hidden_progress(page: gr.Blocks) -> None:

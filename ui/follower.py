@@ -16,6 +16,7 @@ from typing import Literal
 from trickletune.engine.api.queueing import keep_going, queue_new_run, queue_run
 from trickletune.engine.errors import UserError, error_text, explain_os_error
 from trickletune.engine.events import Event, RunFailed
+from trickletune.engine.objectives.reward_functions import require_functions
 from trickletune.engine.projects.project import Project
 from trickletune.engine.projects.registry import known_runs
 from trickletune.engine.runs.fingerprint import relocate_model
@@ -118,6 +119,7 @@ class Follower:
 
     def resume(self, run: Run) -> Run:
         """Take a run back to its newest intact checkpoint, and start a worker for it, or leave that to the queue."""
+        require_functions(run.settings)
         with self._action():
             if self.must_queue or read_queue().entry_of(run.folder):
                 queue_run(run)
@@ -128,6 +130,7 @@ class Follower:
 
     def train_more(self, project: Project, earlier: Run, preset: str | None) -> Run:
         """Start or queue a new run from another's result. Without a preset, it is as long as that one was."""
+        require_functions(earlier.settings)
         with self._action():
             run = continuation(earlier, preset)
             with run.reserved():

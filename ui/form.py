@@ -74,7 +74,7 @@ class Form:
         def show(value: Any) -> list[Any]:
             return [("" if value is None else str(value)) if isinstance(widget, gr.Textbox) else value]
 
-        self.bind_together(name, [widget], lambda value: _parse(name, value, clean), show)
+        self.bind_together(name, [widget], lambda value: parse_setting(name, value, clean), show)
 
     def bind_together(
         self,
@@ -122,7 +122,7 @@ class Form:
         return earlier
 
 
-def _parse(name: str, value: Any, clean: Callable[[str], str]) -> Any:
+def parse_setting(name: str, value: Any, clean: Callable[[str], str] = str) -> Any:
     """Convert a widget's value to the setting's type. Blank text becomes None."""
     if not isinstance(value, str):
         return value

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from trickletune.engine import events
-from trickletune.engine.evaluation.trend import Trend, judge
+from trickletune.engine.evaluation.trend import Trend, trend_of
 from trickletune.engine.runs.folder import Run
 from trickletune.engine.runs.search import Standings
 
@@ -118,10 +118,15 @@ class RunView:
                 return bool(self.steps or self.search.plan)
         return False
 
+    @property
+    def is_rewarded(self) -> bool:
+        """Whether it learns from rewards, as far as its events have shown yet."""
+        return any(event.reply_tokens is not None for event in (*self.steps[:1], *self.evals[:1]))
+
     @cached_property
     def trend(self) -> Trend:
         """Whether the losses show learning, overfitting or divergence. It is cached, so ask only a snapshot."""
-        return judge([step.loss for step in self.steps], [(event.step, event.loss) for event in self.evals])
+        return trend_of(self.steps, self.evals)
 
     @property
     def version(self) -> str:

@@ -16,6 +16,7 @@ from trickletune.engine.hardware.computer import ram
 from trickletune.engine.hardware.ranks import own_rank
 from trickletune.engine.hardware.target import Target, find_target
 from trickletune.engine.inference.progress import Working
+from trickletune.engine.objectives.reward_functions import require_functions
 from trickletune.engine.places import own_folder
 from trickletune.engine.planning.estimate import exact_planner
 from trickletune.engine.projects.labels import label_of
@@ -139,6 +140,7 @@ def queue_run(run: Run, **changes: Any) -> None:
 
     `changes` are settings that do not alter the result, such as the memory limit.
     """
+    require_functions(run.settings)
     with run.reserved():
         if run.is_being_trained():
             raise UserError(f"{label_of(run).name} is training already.")

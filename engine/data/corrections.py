@@ -2,7 +2,7 @@
 
 A *correction* is a row of a source that has `corrections` set. Its last reply is the answer that the user wants.
 Another answer to its prompt would teach the opposite, and a test on that prompt would show nothing, so such rows are
-left out.
+left out. In a run on pairs, a correction that has no worse reply of its own becomes the better reply of such a row.
 """
 
 from collections import defaultdict
@@ -11,8 +11,10 @@ from dataclasses import replace
 
 from trickletune.engine.data.context import UsualContext
 from trickletune.engine.data.examples import Example, Message, with_system_prompt
+from trickletune.engine.data.feedback import prompt_and_reply
 from trickletune.engine.data.report import Report
 from trickletune.engine.data.rows import Row
+from trickletune.engine.data.sources import open_source
 from trickletune.engine.data.twins import Words, are_twins, plain_words
 from trickletune.engine.objective_traits import Reads
 from trickletune.engine.settings import Source
@@ -58,6 +60,7 @@ class Corrections:
 
     def __init__(self, sources: Sequence[Source], system_prompt: str | None, reads: Reads = "examples") -> None:
         self._reads: Reads = "prompts" if reads == "prompts" else "examples"
+        self._reads_pairs = reads == "pairs"
         rows = (row for _, row in Report().read([source for source in sources if source.corrections], None))
         self._written = corrections = {row.id: messages for row in rows if (messages := _messages(row))}
         """Each correction's messages by its id, without any system prompt that the run's settings add."""
@@ -77,6 +80,8 @@ class Corrections:
             self._latest[prompt_of(needed)] = row_id
             self._questions_by_reply[plain_words(needed[-1]["content"])].append(_question_words(needed))
         self._matcher = _Matcher(self._latest)
+        self._pairs = _ids_of_pairs(sources) if reads == "pairs" else set()
+        """The corrections that have a worse reply of their own."""
 
     def _survey(self, others: list[Source], system_prompt: str | None, corrections: Collection[list[Message]]) -> None:
         """Find what the other data has to say about the corrections' prompts.
@@ -119,13 +124,15 @@ class Corrections:
         if row.example.get("label") is False:  # a reply that is marked bad agrees with any correction
             return row
         matches = self._matcher.replies_in(messages)
-        corrected = {place for place, prompt in matches if prompt not in self.open_prompts}
+        corrected = {place: self._latest[prompt] for place, prompt in matches if prompt not in self.open_prompts}
         if row.outcome == "tested":
             is_given_away = bool(corrected) or self._is_twin_of_a_correction(messages)
             return replace(row, outcome="left out", problem=NO_LONGER_TESTED) if is_given_away else row
         if not corrected:
             return row
-        if corrected == set(_learned_replies(messages)):
+        if "rejected" in row.example and self._reads_pairs and not self._pairs & set(corrected.values()):
+            return replace(row, example=_preferring(row.example, self._written[corrected[max(corrected)]][-1]))
+        if corrected.keys() == set(_learned_replies(messages)):
             return replace(row, outcome="left out", problem=REPLACED)
         turns = [turn | {"weight": 0} if place in corrected else turn for place, turn in enumerate(messages)]
         return replace(row, example=row.example | {"messages": turns}, problem=PARTLY_REPLACED)
@@ -146,6 +153,18 @@ class Corrections:
         words = _question_words(messages)
         candidates = self._questions_by_reply.get(plain_words(messages[-1]["content"]), [])
         return any(_numbers(words) == _numbers(other) and are_twins(words, other) for other in candidates)
+
+
+def _ids_of_pairs(sources: Sequence[Source]) -> set[str]:
+    files = (file for source in sources if source.corrections for file in open_source(source, reads="pairs").files)
+    return {row.id for file in files for row in file.rows(None) if "rejected" in (row.example or {})}
+
+
+def _preferring(pair: Example, correction: Message) -> Example:
+    """Return a pair whose better reply is a correction. If that was its worse reply, the two change places."""
+    prompt, chosen = prompt_and_reply(pair["messages"])
+    rejected = chosen if pair["rejected"] == [correction] else pair["rejected"]
+    return pair | {"messages": [*prompt, correction], "rejected": rejected}
 
 
 def _messages(row: Row) -> list[Message]:

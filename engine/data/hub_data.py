@@ -194,7 +194,10 @@ def _datasets(dataset: str) -> Iterator[Any]:
             f"https://huggingface.co/datasets/{dataset}, then download its files there and add those."
         ) from error
     except errors.RepositoryNotFoundError as error:
-        raise UserError(f"There is no public data set called {dataset}. Check the spelling, or search.") from error
+        raise UserError(
+            f"There is no public data set called {dataset}. Check the spelling, or search. If it is a file or a "
+            "folder, give its whole path."
+        ) from error
     except (httpx2.HTTPError, errors.OfflineModeIsEnabled) as error:
         raise UserError(f"{dataset} could not be fetched: {_OFFLINE}") from error
 

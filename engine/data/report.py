@@ -159,7 +159,9 @@ class Report:
         """What the data offers beyond replies to imitate, if that is all that was taken from it."""
         if self.reads != "examples":
             return None
-        return "pairs" if self.pairs else "verdicts" if self.left_out_because(MARKED_BAD) else None
+        if self.pairs and 2 * self.pairs >= self.rows:
+            return "pairs"
+        return "verdicts" if self.left_out_because(MARKED_BAD) else None
 
     def _read_source(
         self, index: int, source: OpenSource, rows_of: Callable[[DataFile], Iterator[Row]]

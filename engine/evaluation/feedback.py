@@ -36,7 +36,16 @@ def held_out_text(traits: ObjectiveTraits, evaluations: Sequence[Evaluated]) -> 
     text = f"on {evaluations[-1].examples or 0:,} {noun} that it never saw, it {figure_text(traits, latest)}"
     if before is None or len(evaluations) == 1:
         return text
-    return f"{text}, against {before:.2f} before" if traits.generates else f"{text}, where guessing gives 50%"
+    if traits.needs_reference_log_probs:  # at first every reply ties with its reference
+        return f"{text}, where guessing gives 50%"
+    return f"{text}, against {before:{'.2f' if traits.generates else '.0%'}} before"
+
+
+def brief_text(first: Evaluated, latest: Evaluated) -> str:
+    """Sum up two evaluations that have a figure in a few words, for a list of runs."""
+    if latest.reward is None:
+        return f"ranks {latest.accuracy:.0%} right"
+    return f"reward {first.reward:.2f} to {latest.reward:.2f}"
 
 
 def equal_groups_text(steps: Sequence[Step]) -> str:

@@ -51,13 +51,11 @@ class _Preset(NamedTuple):
     max_epochs: int
     fact_showings: int
     """How often to show each brief fact. Unlike a manner, a fact gains nothing from the other rows."""
-    most_feedback_epochs: int
-    """Takes the place of `max_epochs` for pairs and verdicts."""
-    rewarded_updates: int
-    """The length of a run on rewards."""
+    feedback_updates: int
+    """Takes the place of `updates` for pairs and verdicts, which are soon known by heart, and for rewards."""
 
 
-_PRESETS = {"balanced": _Preset(100, 4, 1, 8, 20, 3, 40), "thorough": _Preset(300, 12, 3, 24, 40, 6, 200)}
+_PRESETS = {"balanced": _Preset(100, 4, 1, 8, 20, 40), "thorough": _Preset(300, 12, 3, 24, 40, 150)}
 _REPLIES_PER_UPDATE = 32
 _MOSTLY_FACTS = 0.9
 _LEAST_FACT_SHARE = 0.05  # fewer than this among other rows are more likely to be wrong guesses
@@ -91,7 +89,7 @@ def with_defaults(settings: Settings, shape: ModelShape, counts: ExampleCounts |
     elif (
         follows_preset and objective.generates
     ):  # it writes new replies each time, so the prompts' number matters little
-        steps = max(_PRESETS[settings.preset].rewarded_updates, stages * _PRESETS[settings.preset].updates_per_stage)
+        steps = max(_PRESETS[settings.preset].feedback_updates, stages * _PRESETS[settings.preset].updates_per_stage)
     fact_repeats = settings.fact_repeats
     if counts is not None:
         if holdout is None:
@@ -101,8 +99,8 @@ def with_defaults(settings: Settings, shape: ModelShape, counts: ExampleCounts |
         training = epoch - counts.replayed
         if follows_preset and steps is None:
             preset, own_batch = _PRESETS[settings.preset], batch or _default_batch(training)
-            if not objective.imitates:  # with more, it learns the examples apart by heart
-                preset = preset._replace(max_epochs=preset.most_feedback_epochs)
+            if not objective.imitates:
+                preset = preset._replace(updates=preset.feedback_updates)
             epochs = _default_epochs(preset, math.ceil(round(training * counts.oversampling) / own_batch), stages)
             if fact_repeats is None and (showings := _fact_showings(preset, counts)):
                 if counts.repeatable >= _MOSTLY_FACTS * epoch and stages == 1:

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+import numpy as np
+from numpy.typing import NDArray
 from trickletune.engine.data.labels import could_be_a_label
 from trickletune.engine.data.reply_parsing import final_number
 from trickletune.engine.data.store import TokenStore
@@ -80,3 +82,8 @@ def with_rollouts(prompts: Workload, settings: Settings, most_prompts: int) -> W
             supervised_share=1 - typical.length / length,
         ),
     )
+
+
+def update_tokens(lengths: NDArray[np.int64], reply_tokens: float | None, group_size: int) -> int:
+    """Return an update's tokens: its examples', and those of any replies that it wrote, given their mean length."""
+    return int(lengths.sum()) + round((reply_tokens or 0) * group_size * len(lengths))

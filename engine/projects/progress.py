@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Literal
 
 from trickletune.engine import events
+from trickletune.engine.evaluation.feedback import figure_of
 from trickletune.engine.runs.event_log import EventReader
 
 State = Literal["queued", "training", "finished", "stopped", "paused", "failed", "interrupted"]
@@ -35,6 +36,8 @@ class RunProgress:
     """The time spent on updates."""
     held_out_losses: tuple[tuple[int, float | None], ...] = ()
     """Each evaluation's update and loss, up to the update that is the run's result."""
+    judged: tuple[events.Evaluated, ...] = ()
+    """Those of the same evaluations that have an accuracy or a reward."""
     recall: events.Recalled | None = None
     last_active: float = 0
 
@@ -54,13 +57,17 @@ class RunProgress:
                 seconds = self.seconds + event.seconds
                 return replace(progress, updates=self.updates + 1, planned_updates=event.steps, seconds=seconds)
             case events.Evaluated():
-                return replace(progress, held_out_losses=(*self.held_out_losses, (event.step, event.loss)))
+                judged = self.judged if figure_of(event) is None else (*self.judged, event)
+                return replace(
+                    progress, held_out_losses=(*self.held_out_losses, (event.step, event.loss)), judged=judged
+                )
             case events.Recalled():
                 return replace(progress, recall=event)
             case events.Ending() if self.ending is None:
                 result_step = event.earlier_result or self.updates
                 losses = tuple((step, loss) for step, loss in self.held_out_losses if step <= result_step)
-                return replace(progress, ending=_STATES[type(event)], held_out_losses=losses)
+                judged = tuple(each for each in self.judged if each.step <= result_step)
+                return replace(progress, ending=_STATES[type(event)], held_out_losses=losses, judged=judged)
         return progress
 
 

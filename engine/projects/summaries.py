@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from trickletune.engine.errors import UserError
+from trickletune.engine.evaluation.feedback import brief_text, figure_of
 from trickletune.engine.projects.labels import label_of
 from trickletune.engine.projects.progress import RunProgress, State, progress_of
 from trickletune.engine.runs.examples import held_out_identity
@@ -49,6 +50,8 @@ class RunSummary:
             return card.in_brief
         if logged.recall:
             return f"recalls {logged.recall.recalled} of {logged.recall.asked}"
+        if len(logged.judged) > 1:
+            return brief_text(logged.judged[0], logged.judged[-1])
         if logged.loss_before is None or logged.loss_after is None:
             return ""
         return f"held-out loss {logged.loss_before:.2f} to {logged.loss_after:.2f}"
@@ -106,6 +109,13 @@ def compare_runs(first: Run, second: Run) -> Comparison:
     return Comparison(_verdict(one, other), (one.name, other.name), rows)
 
 
+def _measure(settings: Settings) -> tuple[object, ...]:
+    """Return what two runs on feedback must share for their held-out figures to mean the same."""
+    if settings.objective_traits.needs_reference_log_probs:
+        return settings.objective, settings.model, settings.from_adapter
+    return settings.objective, settings.reward, settings.reward_keys, settings.reward_pattern, settings.reward_words
+
+
 def _verdict(one: RunSummary, other: RunSummary) -> str:
     """Say which run did better, provided that both took the same test."""
     if not _took_the_same_test(one.run, other.run):
@@ -113,7 +123,17 @@ def _verdict(one: RunSummary, other: RunSummary) -> str:
         if one.data == other.data and one.run.settings.holdout != other.run.settings.holdout:
             verdict += " For the same test, give both the same share to hold out."
         return verdict
-    if accuracies := _accuracies(one, other):
+    if one.logged.judged or other.logged.judged:
+        if len({_measure(each.run.settings) for each in (one, other)}) > 1:
+            return "Their objectives, rewards or starting points differ, so their figures do not say which is better."
+        if min(len(each.logged.judged) for each in (one, other)) < 2:
+            return "One of them has not been tested since it began, so they cannot be compared yet."
+        scores = [-round(100 * (figure_of(each.logged.judged[-1]) or 0)) for each in (one, other)]
+        is_rewarded = one.run.settings.objective_traits.generates
+        figures = [
+            f"its reward is {-score / 100:.2f}" if is_rewarded else f"it ranks {-score}% right" for score in scores
+        ]
+    elif accuracies := _accuracies(one, other):
         scores = [-round(100 * accuracy) for accuracy in accuracies]
         figures = [f"its accuracy is {-score}%" for score in scores]
     elif one.logged.recall and other.logged.recall:

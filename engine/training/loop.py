@@ -33,6 +33,7 @@ from trickletune.engine.events import (
 from trickletune.engine.objectives.objective import Figures
 from trickletune.engine.objectives.registry import objective_for
 from trickletune.engine.observer import Observer, phase
+from trickletune.engine.planning.rollouts import update_tokens
 from trickletune.engine.planning.stages import training_stages, updates_per_stage
 from trickletune.engine.spec import RunSpec
 from trickletune.engine.streaming.autotuner import Autotuner
@@ -256,9 +257,9 @@ class Trainer:
         overslept = time_limit.slept_past_the_end()
         if not overslept:
             self.total = time_limit.fitted_total(self._longest, step, self._evaluation_s)
-        figures, tokens = self._objective.figures(metrics), int(self._lengths[indices].sum())
+        figures = self._objective.figures(metrics)
+        tokens = update_tokens(self._lengths[indices], figures.get("reply_tokens"), self._settings.group_size)
         if self._settings.objective_traits.generates:
-            tokens += round(figures["reply_tokens"] * self._settings.group_size * len(indices))
             self._follow_rewards(step, figures)
         state.time_limited_total = self.total
         self._observer.emit(

@@ -16,6 +16,7 @@ from trickletune.engine.observer import phase
 from trickletune.engine.places import home
 from trickletune.engine.planning.estimate import exact_planner
 from trickletune.engine.planning.planner import Planner
+from trickletune.engine.planning.rollouts import update_tokens
 from trickletune.engine.settings import Settings
 from trickletune.engine.spec import RunSpec
 from trickletune.engine.tasks import Publish
@@ -62,10 +63,11 @@ def measure(publish: Publish[Measurement], settings: Settings) -> Measurement:
 
 def _updates_to_try(planner: Planner, store: TokenStore, spec: RunSpec) -> list[Indices]:
     """Return the samples of two ordinary updates, and then of the largest that the plan allows for."""
+    lengths = store.example_lengths(spec.settings.objective_traits.reads)
     if drawn := planner.draws and planner.draws.updates(spec.settings):
-        return [*islice(cycle(drawn), _TIMED_UPDATES), max(drawn, key=lambda each: store.lengths[each].sum()).copy()]
+        return [*islice(cycle(drawn), _TIMED_UPDATES), max(drawn, key=lambda each: lengths[each].sum()).copy()]
     usual = Order(np.arange(len(store)), store.sources, spec.settings.shares, spec.settings.seed).updates(spec.batch)
-    return [*islice(usual, _TIMED_UPDATES), np.argsort(store.lengths)[-spec.batch :]]
+    return [*islice(usual, _TIMED_UPDATES), np.argsort(lengths)[-spec.batch :]]
 
 
 def _measure(settings: Settings, report: _Report) -> None:
@@ -105,6 +107,7 @@ def _measure(settings: Settings, report: _Report) -> None:
             replica.use_int8(choice.exact_layers)
         optimizer = Optimizer(model.parameters, spec.settings, plan.layout)
         steps: list[dict[str, float]] = []
+        lengths = store.example_lengths(settings.objective_traits.reads)
         for number, indices in enumerate([*timed, largest]):
             if indices is not largest and sum(step["seconds"] for step in steps) > _ENOUGH_S:
                 continue
@@ -113,12 +116,19 @@ def _measure(settings: Settings, report: _Report) -> None:
             samples, started = store.read(indices), time.perf_counter()
             enter("forward")
             autotuner.guard_heap()
-            replica.accumulate(samples, "measuring", scale.value)
+            figures = replica.objective.figures(replica.accumulate(samples, "measuring", scale.value))
             enter("optimizer")
             optimizer.step(0.0, scale.value)
-            steps.append({"tokens": sum(map(len, samples)), "seconds": time.perf_counter() - started})
+            count = update_tokens(lengths[indices], figures.get("reply_tokens"), spec.settings.group_size)
+            steps.append({"tokens": count, "seconds": time.perf_counter() - started})
         enter("done")
     slowest = settings.training_method.trains_in_stages  # at its first stage, where the backward pass is longest
     tokens, seconds = (sum(step[key] for step in steps[:-1]) for key in ("tokens", "seconds"))
-    calibrate(planner.target, plan, library_bytes, tokens, 0 if slowest else seconds)
+    calibrate(
+        planner.target,
+        plan,
+        library_bytes,
+        tokens,
+        seconds if settings.objective_traits.imitates and not slowest else 0,
+    )
     report.update(tokens_per_s=tokens / seconds)

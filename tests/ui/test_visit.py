@@ -86,5 +86,6 @@ def test_a_run_in_the_users_own_folder_is_followed_but_not_offered_for_deletion(
 
 def test_every_setting_has_a_place_on_the_page_so_that_none_is_lost():
     on_tabs = {"keep_usable", "model", "method", "computer", "memory_gib", "preset", "stop_by", "search_minutes"}
+    on_tabs |= {"objective", "reward", "reward_keys", "reward_pattern", "reward_words"}
     within_sources = {"data", "prompt_column", "response_column"}
     assert RULES.keys() - LABELS.keys() == on_tabs | within_sources | {"out"}

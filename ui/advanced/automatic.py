@@ -31,6 +31,8 @@ def automatic_values(settings: Settings, plan: Plan, blocks: int) -> dict[str, s
         "eval_every": "up to 20 tests",
         "alpha": used.alpha,
         "lr": used.lr,
+        "beta": "not used" if used.beta is None else used.beta,
+        "reply_tokens": used.reply_tokens or "not used",
         "optimizer": layout.optimizer,
         "optimizer_on": layout.optimizer_on,
         "device": plan.device,

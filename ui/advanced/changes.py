@@ -41,6 +41,11 @@ GROUPS = {
         "optimizer": "Optimizer",
         "seed": "Seed",
     },
+    "Preferences and rewards": {
+        "beta": "Beta",
+        "group_size": "Replies to compare",
+        "reply_tokens": "Longest reply to try",
+    },
     "Tests and checkpoints": {
         "eval_every": "Test interval",
         "save_minutes": "Save time",

@@ -7,6 +7,7 @@ import gradio as gr
 from trickletune.engine.data.adapting import tools_as_text
 from trickletune.engine.data.examples import Example
 from trickletune.engine.data.preview import Entry, browse
+from trickletune.engine.objective_traits import OBJECTIVES, Reads
 from trickletune.engine.settings import Source
 from trickletune.ui import markup
 from trickletune.ui.clickable import clickable
@@ -47,7 +48,7 @@ class ExampleTable:
         self.outdated = gr.State(0)
         """A handler gives this a new value to have the table drawn again."""
 
-    def connect(self, system_prompt: Any) -> None:
+    def connect(self, system_prompt: Any, objective: Any) -> None:
         def note_opening(is_open: bool) -> Any:
             return lambda place: setattr(place, "is_open", is_open)
 
@@ -55,10 +56,13 @@ class ExampleTable:
             place.page = max(0, int(clicked.key))
 
         def draw(
-            place: Place, state: EditState, visit: Visit, held: str, revision: int, query: str, prompt: str
+            place: Place, state: EditState, visit: Visit, held: str, revision: int, query: str, prompt: str, way: str
         ) -> tuple[str, str]:
             sources, index = state.current(visit, held, revision)
-            return draw_page(place, sources, index, query.strip(), prompt.strip() or None) if sources else ("", "")
+            reads = OBJECTIVES[way].reads
+            return (
+                draw_page(place, sources, index, query.strip(), prompt.strip() or None, reads) if sources else ("", "")
+            )
 
         quiet: dict[str, Any] = {"show_progress": "hidden", "trigger_mode": "always_last"}
         opened = self.section.expand(note_opening(True), self.place, **quiet)
@@ -67,7 +71,7 @@ class ExampleTable:
         for trigger in (opened.then, turned.then, self._query.change, self.outdated.change):
             trigger(
                 draw,
-                [self.place, *self._sources.inputs, self._query, system_prompt],
+                [self.place, *self._sources.inputs, self._query, system_prompt, objective],
                 [self._pages, self._table],
                 trigger_mode="always_last",
                 concurrency_id="browse",
@@ -77,15 +81,17 @@ class ExampleTable:
         self._sources.edit_on(self._table.click, corrections.after_click, sent=["action", "key"])
 
 
-def draw_page(place: Place, sources: list[Source], index: int, query: str, prompt: str | None) -> tuple[str, str]:
+def draw_page(
+    place: Place, sources: list[Source], index: int, query: str, prompt: str | None, reads: Reads = "examples"
+) -> tuple[str, str]:
     """Return the line that turns the pages, and the table of the current one."""
     source = sources[index]
     if place.listing != (listing := (index, source.name, query)):
         place.listing, place.page = listing, 0
     try:
-        found = browse(source, prompt, query, place.page)
+        found = browse(source, prompt, query, place.page, reads)
         if place.page and not found.entries:  # an edit has shortened the list
-            place.page, found = 0, browse(source, prompt, query)
+            place.page, found = 0, browse(source, prompt, query, reads=reads)
     except Exception as error:
         return "", markup.failure(error)
     if not found.entries:
@@ -108,11 +114,14 @@ def _row(index: int, source: Source, entry: Entry) -> markup.Listed:
         mark, actions, learned = "skipped", {}, f"Nothing: {entry.problem}."
     elif source.corrections:
         mark, actions = "", {corrections.REMOVE: "Remove"}
-        learned += f" (preferred to: {entry.rejected})" if entry.rejected else ""
     else:
         mark, actions = "tested on" if entry.is_held_out else "", {"leave-out": "Leave this out"}
-    key = edits.key_for(index, source, entry.id)
-    return markup.Listed(key, name, [_shortened(given), _shortened(learned)], actions, mark=mark)
+    learned = _shortened(learned)
+    if entry.example and entry.rejected and (source.corrections or "rejected" in entry.example):
+        learned += f" (preferred to: {_shortened(entry.rejected)})"
+    elif entry.example and entry.example.get("label") is False and not entry.problem:
+        learned = f"To avoid: {learned}"
+    return markup.Listed(edits.key_for(index, source, entry.id), name, [_shortened(given), learned], actions, mark=mark)
 
 
 def _sides(example: Example) -> tuple[str, str]:

@@ -15,12 +15,13 @@ from trickletune.engine.planning.estimate import count_tokens, guess_tokens, req
 from trickletune.engine.planning.length_limit import cut_text
 from trickletune.engine.planning.named_base import with_named_base
 from trickletune.engine.planning.planner import Planner
+from trickletune.engine.planning.rollouts import reward_obstacle
 from trickletune.engine.settings import Settings
 from trickletune.engine.tasks import Progress, TaskKilled
 from trickletune.engine.weights.finding import fetch_tokenizer
 from trickletune.ui import markup
 from trickletune.ui.charts import Figure, labels_figure, lengths_figure
-from trickletune.ui.data import corrections, offers
+from trickletune.ui.data import corrections, objective, offers
 from trickletune.ui.data.bubbles import template_prompt_html
 from trickletune.ui.events import with_progress
 
@@ -84,6 +85,8 @@ def _count(settings: Settings, on_progress: Progress) -> Count:
     """Tokenise the data and describe it. Without a tokenizer, the lengths are guessed from the text."""
     if not settings.all_sources:
         advice = "Say what you want to teach, and drop your file below."
+        if settings.objective_traits.reads == "pairs":
+            advice = "Drop a table with a question, a better and a worse column, or mark preferences on the Try tab."
         return Count(markup.verdict("info", "Add the examples that it should learn from.", [advice]))
     try:
         try:
@@ -101,7 +104,7 @@ def _count(settings: Settings, on_progress: Progress) -> Count:
         remedy = "Your files are unchanged. Close other programs, and open this tab again."
         return Count(markup.verdict("bad", "Counting ended unexpectedly, perhaps for lack of memory.", [remedy]))
     except UserError as error:
-        return Count(_refusal(settings, error))
+        return Count(_refusal(settings, error) + objective.way_back(settings))
     except Exception as error:
         return Count(markup.failure(error))
 
@@ -134,7 +137,7 @@ def _describe(settings: Settings, planner: Planner, store: TokenStore | None, su
         outcomes |= {outcome: words for outcome, words in _RARE_OUTCOMES.items() if report.count(outcome)}
         counts = ", ".join(f"{report.count(outcome):,} {words}" for outcome, words in outcomes.items())
         warnings = list(filter(None, [report.warning, cut_text(planner.whole_lengths, summary.limit)]))
-        warnings += report.cautions[:_CAUTIONS_IN_VERDICT]
+        warnings += filter(None, [*report.cautions[:_CAUTIONS_IN_VERDICT], reward_obstacle(settings, store)])
         if len(names := [source.name for source in sources if not source.held_out]) > 1:
             every = "both" if len(names) == 2 else f"all {len(names)}"
             sides.insert(0, f"It learns from {every} of these: {', '.join(names)}.")
@@ -142,7 +145,7 @@ def _describe(settings: Settings, planner: Planner, store: TokenStore | None, su
         if store and (corrected := int(store.is_correction.sum())):
             repeats = planner.fitter().settings.correction_repeats or 1
             verdict += corrections.offer(corrections_text(report, corrected, repeats))
-    verdict += offers.unused_offers(sources, report.unused)
+    verdict += objective.proposal(report) + offers.unused_offers(sources, report.unused)
     verdict += offers.asked_for(sources) + offers.masking_offer(report)
     lines = [*report.cautions[_CAUTIONS_IN_VERDICT:], *map(str, report.findings), *report.notes]
     if summary.full_lengths:

@@ -12,9 +12,11 @@ from trickletune.engine.data.mapping import placeholders
 from trickletune.engine.data.names import normalised_name
 from trickletune.engine.data.preview import preview
 from trickletune.engine.errors import UserError
+from trickletune.engine.objective_traits import OBJECTIVES, SFT
 from trickletune.engine.projects.goals import GOALS, is_sample
 from trickletune.engine.settings import Source
 from trickletune.ui.data import shares
+from trickletune.ui.data.objective import CHOOSE
 
 HEADERS = {"Work it out": None, "Column names": True, "An example": False}
 _NO_COLUMNS = dict.fromkeys(("prompt_column", "context_column", "response_column", "text_column"))
@@ -53,8 +55,10 @@ def with_goal(sources: list[Source], index: int, goal: str) -> Edited:
     return with_sample(sources, index, goal) if sources and all(map(is_sample, sources)) else Edited(sources, index)
 
 
-def with_sample(sources: list[Source], index: int, goal: str) -> Edited:
-    return Edited([GOALS[goal].sample], 0)
+def with_sample(sources: list[Source], index: int, goal: str, objective: str = SFT.name) -> Edited:
+    """Use the goal's sample or, for an objective that compares replies, the one sample that has pairs."""
+    needs_pairs = OBJECTIVES[objective].reads in ("pairs", "verdicts")
+    return Edited([GOALS["preferences" if needs_pairs else goal].sample], 0)
 
 
 def with_share(sources: list[Source], index: int, typed: str) -> Edited:
@@ -80,6 +84,10 @@ def with_pair(sources: list[Source], index: int, prompt: str, contexts: list[str
     """Read the selected source as questions and answers, from these columns."""
     columns = {"prompt_column": prompt or None, "context_column": contexts, "response_column": response or None}
     return _changed(sources, index, **(_NO_COLUMNS | columns))
+
+
+def with_rejected_column(sources: list[Source], index: int, name: str) -> Edited:
+    return _changed(sources, index, rejected_column=name or None)
 
 
 def with_text_column(sources: list[Source], index: int, name: str) -> Edited:
@@ -122,6 +130,8 @@ def with_encoding(sources: list[Source], index: int, encoding: str) -> Edited:
 
 def without_lost_columns(source: Source) -> Source:
     """Forget the user's columns, or their template, if the source no longer has every column that they name."""
+    if source.rejected_column and source.rejected_column not in preview(source).columns:
+        source = replace(source, rejected_column=None)
     if not source.columns and not source.prompt_template:
         return source
     found = set(map(normalised_name, preview(replace(source, prompt_template=None, **_NO_COLUMNS)).columns))
@@ -137,6 +147,8 @@ def key_for(index: int, source: Source, value: str) -> str:
 
 def after_click(sources: list[Source], index: int, action: str, key: str) -> Edited:
     """Make the edit that a button beside the verdict, or in the table of examples, stands for."""
+    if action == CHOOSE:  # which changes no source
+        return Edited(sources, index)
     if action in ("mask", "unmask"):
         return Edited([replace(source, mask_private=action == "mask" or None) for source in sources], index)
     number, name, value = json.loads(key)

@@ -5,6 +5,7 @@ from typing import Any
 
 import gradio as gr
 from trickletune.engine.data.preview import Preview
+from trickletune.engine.objective_traits import Reads
 from trickletune.engine.projects.goals import is_sample
 from trickletune.engine.settings import Source
 from trickletune.ui import markup
@@ -40,6 +41,7 @@ class SourcePanel:
             self._prompt = gr.Dropdown([_NO_COLUMN], label="Question", **_LIST)
             self._contexts = gr.Dropdown([], value=[], label="Extra context", multiselect=True, **_LIST)
             self._response = gr.Dropdown([_NO_COLUMN], label="Answer", **_LIST)
+            self._rejected = gr.Dropdown([_NO_COLUMN], label="Worse answer", visible=False, **_LIST)
             self._text = gr.Dropdown([_NO_COLUMN], label="Or text / chat", **_LIST)
         self._template = gr.Textbox(
             "", label="Or compose the question", info=_TEMPLATE_HELP, max_lines=6, visible=False, elem_id="template"
@@ -56,7 +58,7 @@ class SourcePanel:
         sources.mirror(self._share, _of_the_shown(lambda source: shares.percentage(source.share)))
         sources.mirror(self._template, _of_the_shown(lambda source: source.prompt_template))
         sources.mirror(self._encoding, _of_the_shown(lambda source: source.encoding))
-        self._columns = [self._prompt, self._contexts, self._response, self._text]
+        self._columns = [self._prompt, self._contexts, self._response, self._rejected, self._text]
         self.widgets = [
             *(self._shown, self._share, self._keep_alone, self._held_out, self._sheets, self.file, self._speaker),
             *(*self._columns, self._template, self._reasoning, self.preview, self._header),
@@ -72,6 +74,7 @@ class SourcePanel:
         edit_on(self._keep_alone.click, replacing.kept_alone, trigger_mode="once")
         for trigger in (self._prompt.select, self._contexts.input, self._response.select):
             edit_on(trigger, edits.with_pair, pair)
+        edit_on(self._rejected.select, edits.with_rejected_column, [self._rejected])
         edit_on(self._text.select, edits.with_text_column, [self._text])
         edit_on(self._speaker.select, edits.with_speaker, [self._speaker])
         edit_on(self._header.select, edits.with_header, [self._header])
@@ -83,14 +86,14 @@ class SourcePanel:
             edit_on(box.blur, edit, [box])
             box.submit(None, js="() => document.activeElement.blur()")  # so that what was typed is applied just once
 
-    def draw(self, sources: list[Source], index: int, seen: Preview) -> Page:
+    def draw(self, sources: list[Source], index: int, seen: Preview, reads: Reads) -> Page:
         """Return the controls of one source, filled in, and its first examples."""
         source, are_several = sources[index], len(sources) > 1
         can_be_tested_on = are_several and not source.corrections
-        examples = "".join(example_html(row.example, row.number) for row in seen.rows if row.example)
+        examples = "".join(example_html(row.example, row.number, reads) for row in seen.rows if row.example)
         problem = "Choose above whose messages it should learn." if offers.needs_speaker(source, seen) else seen.problem
         speaker = source.speaker if source.speaker in seen.speakers else None
-        return self._draw_columns(source, seen) | {
+        return self._draw_columns(source, seen, reads) | {
             self._shown: _list_of(sources, index),
             self._share: gr.Textbox(visible=shares.takes_a_share(source, sources)),
             self._keep_alone: gr.Button(visible=are_several),
@@ -115,7 +118,7 @@ class SourcePanel:
         """Return what is left to show of a source whose preview has failed, so that it can still be removed."""
         return {self._shown: _list_of(sources, index), self.preview: markup.failure(error)}
 
-    def _draw_columns(self, source: Source, seen: Preview) -> Page:
+    def _draw_columns(self, source: Source, seen: Preview, reads: Reads) -> Page:
         """Return the lists of columns, and the template's box if there are columns to spare for it."""
         names = [] if source.corrections else seen.columns
         chosen = {self._prompt: seen.prompt_column, self._response: seen.response_column, self._text: seen.text_column}
@@ -125,9 +128,13 @@ class SourcePanel:
             widget: gr.Dropdown(choices, value=name if name in names else "", visible=has_choice)
             for widget, name in chosen.items()
         }
-        can_compose = has_choice and len(names) > 2 and not seen.text_column
-        example = " ".join(f"{{{name}}}" for name in names[:4] if name != seen.response_column)
+        compares = reads == "pairs" or (reads == "verdicts" and bool(seen.rejected_column))
+        others = [name for name in names if not (compares and name == seen.rejected_column)]
+        can_compose = has_choice and len(others) > 2 and not seen.text_column
+        example = " ".join(f"{{{name}}}" for name in others[:4] if name != seen.response_column)
+        rejected = seen.rejected_column if seen.rejected_column in names else ""
         return page | {
+            self._rejected: gr.Dropdown(choices, value=rejected, visible=has_choice and compares),
             self._contexts: gr.Dropdown(
                 names, value=[name for name in seen.context_columns if name in names], visible=can_compose
             ),

@@ -8,6 +8,7 @@ from typing import Any
 import gradio as gr
 from trickletune.engine.data.preview import preview
 from trickletune.engine.errors import UserError
+from trickletune.engine.objective_traits import OBJECTIVES
 from trickletune.engine.projects.goals import FIRST_GOAL, GOALS
 from trickletune.ui import markup
 from trickletune.ui.charts import chart
@@ -17,6 +18,7 @@ from trickletune.ui.data.adding import DataInputs
 from trickletune.ui.data.browsing import ExampleTable
 from trickletune.ui.data.counting import Count, Counter
 from trickletune.ui.data.editing import SourceList
+from trickletune.ui.data.objective import ObjectiveChoice
 from trickletune.ui.data.panel import SourcePanel
 from trickletune.ui.events import Page
 from trickletune.ui.form import Values
@@ -55,6 +57,7 @@ class DataTab:
                 self._length_chart = chart("length-chart")
             with gr.Column(scale=6, visible=False) as self._source_column:
                 self._panel = SourcePanel(self._sources)
+                self._objective = ObjectiveChoice(frame.form)
         self._examples = ExampleTable(self._sources)
 
     def connect(self, tab: gr.Tab, refilled: list[Any]) -> None:
@@ -63,15 +66,17 @@ class DataTab:
         sources.connect([tab.select, *refilled])
         self._inputs.connect()
         self._panel.connect()
-        self._examples.connect(form["system_prompt"])
+        self._examples.connect(form["system_prompt"], form["objective"])
         sources.edit_on(goal.input, edits.with_goal, [goal])
-        goal.input(_choose_goal, [self._visit, goal, form["rank"]], form["rank"], show_progress="hidden")
+        following = [form["rank"], form["objective"]]
+        goal.input(_choose_goal, [self._visit, goal, *following], following, show_progress="hidden")
         goal.change(lambda name: gr.Radio(info=GOALS[name].expectation), goal, goal, show_progress="hidden")
-        sources.edit_on(self._use_sample.click, edits.with_sample, [goal])
+        sources.edit_on(self._use_sample.click, edits.with_sample, [goal, form["objective"]])
         sources.edit_on(self._verdict.click, corrections.after_click, sent=["action", "key"])
         self._verdict.click(None, js=corrections.SCROLL_TO_THEM_JS)
         widgets: list[Any] = [form[name] for name in _SETTINGS_THAT_COUNT]
         advanced = [widget.blur if isinstance(widget, gr.Textbox) else widget.input for widget in widgets]
+        advanced += self._objective.connect(self._verdict)
         for changed in (*refilled, self._use_limit.click(str, self._limit, form["seq_len"]).then):
             changed(lambda: time.time_ns(), outputs=self._outdated, show_progress="hidden")
         self._refresh_on(sources.edited.change, self._outdated.change, tab.select, self._panel.file.select, *advanced)
@@ -80,10 +85,11 @@ class DataTab:
         """Preview the selected source whenever one of the triggers fires, and then count every source."""
         panel, examples = self._panel, self._examples
         sections = [self._source_column, examples.section, examples.outdated, self._next, self._use_sample]
+        settings = {self._form["system_prompt"], self._form["objective"]}
         shown = gr.on(
             triggers,
             self._show,
-            {*self._sources.inputs, self._counter, examples.place, panel.file, self._form["system_prompt"]},
+            {*self._sources.inputs, self._counter, examples.place, panel.file, *settings},
             [*sections, *panel.widgets, self._verdict],
             trigger_mode="always_last",
             show_progress="minimal",
@@ -118,16 +124,18 @@ class DataTab:
             page[examples.section] = gr.Accordion(visible=True, open=True)
         if values[examples.place].is_open:
             page[examples.outdated] = time.time_ns()
+        system_prompt, reads = (
+            values[self._form["system_prompt"]].strip(),
+            OBJECTIVES[values[self._form["objective"]]].reads,
+        )
         try:
-            seen = preview(
-                sources[index], values[self._form["system_prompt"]].strip() or None, values[self._panel.file]
-            )
+            seen = preview(sources[index], system_prompt or None, values[self._panel.file], reads)
         except Exception as error:
             return page | self._panel.draw_failure(sources, index, error)
         if offers.needs_speaker(sources[index], seen):
             counter.question = offers.speaker_question(index, sources[index], seen.speakers)
             page |= {self._verdict: counter.question, self._next: gr.Button(visible=False)}
-        drawn = self._panel.draw(sources, index, seen)
+        drawn = self._panel.draw(sources, index, seen, reads)
         if state.latest[0] != edits_before:  # the controls would undo that edit, whose own preview follows
             return page | {self._panel.preview: drawn[self._panel.preview]}
         return page | drawn
@@ -150,12 +158,14 @@ class DataTab:
             values[self._inputs.typed.versions].tidy()
 
 
-def _choose_goal(visit: Visit, goal: str, rank: str) -> Any:
-    """Store the project's goal, and return that goal's LoRA rank, unless the user has chosen a rank of their own."""
+def _choose_goal(visit: Visit, goal: str, rank: str, objective: str) -> Any:
+    """Store the project's goal, and return its LoRA rank and its objective, unless the user has chosen their own."""
     with suppress(UserError, OSError):  # the project has been deleted, which the line at the top says
         project = visit.require_project()
-        follows_goal = rank.strip() in ("", str(GOALS[project.goal].rank))
+        old, new = GOALS[project.goal], GOALS[goal]
         project.choose(goal=goal)
-        if follows_goal:
-            return str(GOALS[goal].rank)
+        return (
+            str(new.rank) if rank.strip() in ("", str(old.rank)) else gr.skip(),
+            new.objective if objective == old.objective != new.objective else gr.skip(),
+        )
     return gr.skip()

@@ -27,6 +27,8 @@ class FasterArithmetic:
         """Return the box for this plan, with what it would gain and cost, or with why it cannot be ticked."""
         if plan.settings.training_method.trains_base_weights:
             return gr.Checkbox(False, interactive=False, info="It needs the method LoRA or QLoRA.")
+        if plan.settings.objective_traits.generates:
+            return gr.Checkbox(False, interactive=False, info="Learning from rewards does not have it.")
         if not planner.target.traits.has_integer_products:
             return gr.Checkbox(False, interactive=False, info=f"{planner.target.name} does not have it.")
         cost = f"It needs {size_text(int8_copy_bytes(planner.shape))} of disk space for a copy of the model."

@@ -13,6 +13,12 @@ from trickletune.ui.charts import LIMIT_LINE, ORANGE, TEAL, Figure, figure
 from trickletune.ui.run_view import RunView
 
 MOST_POINTS = 1000
+_TITLES = {
+    "loss": "Loss (lower is better)",
+    "reward": "Reward (higher is better)",
+    "accuracy": "Ranked as you did",
+    "reply_tokens": "Tokens in a reply",
+}
 _COMPARED_STYLES = ((TEAL, "solid", "diamond"), (ORANGE, "dash", "circle"))
 
 Series = NDArray[np.float64]
@@ -56,10 +62,10 @@ def _by_update(view: RunView, traces: list[Any], title: str, height: int = 190, 
     return figure(traces, view.run.folder.name, height=height, xaxis=xaxis, yaxis=yaxis, **layout)
 
 
-def _held_out_line(view: RunView, name: str, colour: str, symbol: str = "diamond") -> Any:
+def _held_out_line(view: RunView, name: str, colour: str, symbol: str = "diamond", measure: str = "loss") -> Any:
     return go.Scatter(
         x=[event.step for event in view.evals],
-        y=[event.loss for event in view.evals],
+        y=[getattr(event, measure) for event in view.evals],
         name=name,
         mode="lines+markers",
         line={"color": colour, "dash": "dot"},
@@ -68,28 +74,40 @@ def _held_out_line(view: RunView, name: str, colour: str, symbol: str = "diamond
 
 
 def loss_chart(view: RunView) -> Figure | None:
-    """Draw the training and held-out losses."""
-    if not view.steps and not view.evals:
-        return None
-    losses = _series(step.loss for step in view.steps)
+    """Draw the training and held-out losses or, since GRPO's loss says nothing, its rewards."""
+    return _measure_chart(view, "reward" if view.is_rewarded else "loss", 270) if view.steps or view.evals else None
+
+
+def feedback_chart(view: RunView) -> Figure | None:
+    """Draw the replies' length in a run on rewards, and the accuracy in one on preferences."""
+    if view.is_rewarded:
+        return _measure_chart(view, "reply_tokens", 210, yaxis={"rangemode": "tozero"})
+    if any(event.accuracy is not None for event in (*view.steps[:1], *view.evals[:1])):
+        return _measure_chart(view, "accuracy", 210, yaxis={"range": [-0.05, 1.05], "tickformat": ".0%"})
+    return None
+
+
+def _measure_chart(view: RunView, measure: str, height: int, **layout: Any) -> Figure:
+    """Draw one field of the updates and of the evaluations."""
+    values = _series(getattr(step, measure) for step in view.steps)
     traces = [
-        _line(view.steps, losses, "Each update", line={"color": TEAL, "width": 1}, opacity=0.45),
-        _held_out_line(view, "Held-out examples", ORANGE),
-        _line(view.steps, _smoothed(losses), "Smoothed", mode="lines", line={"color": TEAL, "width": 3}),
+        _line(view.steps, values, "Each update", line={"color": TEAL, "width": 1}, opacity=0.45),
+        _held_out_line(view, "Held-out examples", ORANGE, measure=measure),
+        _line(view.steps, _smoothed(values), "Smoothed", mode="lines", line={"color": TEAL, "width": 3}),
     ]
-    return _by_update(view, traces, "Loss (lower is better)", 270, showlegend=True)
+    return _by_update(view, traces, _TITLES[measure], height, showlegend=True, **layout)
 
 
 def comparison_chart(views: Mapping[str, RunView]) -> Figure | None:
-    """Draw two runs' smoothed and held-out losses, by their names."""
-    traces = []
+    """Draw two runs' smoothed and held-out losses, or their rewards if both have any, by their names."""
+    traces, measure = [], "reward" if all(view.is_rewarded for view in views.values()) else "loss"
     for (name, view), (colour, dash, symbol) in zip(views.items(), _COMPARED_STYLES, strict=False):
         as_text = escape(name, quote=False)  # Plotly reads a few HTML tags in a name, and links are among them
-        smoothed = _smoothed(_series(step.loss for step in view.steps))
+        smoothed = _smoothed(_series(getattr(step, measure) for step in view.steps))
         traces.append(_line(view.steps, smoothed, as_text, mode="lines", line={"color": colour, "dash": dash}))
-        traces.append(_held_out_line(view, f"{as_text}, held out", colour, symbol))
+        traces.append(_held_out_line(view, f"{as_text}, held out", colour, symbol, measure))
     longest = max(views.values(), key=lambda view: len(view.steps))
-    return _by_update(longest, traces, "Loss (lower is better)", 270, showlegend=True) if longest.steps else None
+    return _by_update(longest, traces, _TITLES[measure], 270, showlegend=True) if longest.steps else None
 
 
 def detail_charts(view: RunView) -> list[Figure | None]:

@@ -16,6 +16,7 @@ from trickletune.engine.runs.resuming import continuation_plan
 from trickletune.engine.runs.scorecard import Scorecard
 from trickletune.ui import markup
 from trickletune.ui.charts import chart
+from trickletune.ui.data.bubbles import compared_html
 from trickletune.ui.events import Page
 from trickletune.ui.folders import open_folder
 from trickletune.ui.frame import Frame
@@ -24,7 +25,7 @@ from trickletune.ui.news import ASK_TO_NOTIFY_JS
 from trickletune.ui.run_view import RunView
 from trickletune.ui.scoring.panel import ScorecardPanel
 from trickletune.ui.scoring.scorings import Scorings
-from trickletune.ui.train.curves import detail_charts, loss_chart
+from trickletune.ui.train.curves import detail_charts, feedback_chart, loss_chart
 from trickletune.ui.train.moved_model import MovedModel
 from trickletune.ui.train.presets import PRESETS, has_own_length, timed_choices
 from trickletune.ui.train.search import SearchChart
@@ -61,9 +62,12 @@ class ShownRun:
                 self._download = gr.Button("Download the adapter", size="sm")
                 self.reuse = gr.Button("Reuse its data and settings", size="sm")
                 self.build_on = gr.Button("Start from its result", size="sm")
+                self.refine = gr.Button("Refine with preferences", size="sm")
                 self.converse = gr.Button("Teach it conversations next", size="sm")
             self._scorecard.add_examples()
             self._chart = chart("loss-chart")
+            self._feedback_chart = chart("feedback-chart")
+            self._replies = gr.HTML(elem_id="compared-replies")
             self._search = SearchChart()
             self._strip = gr.HTML(elem_id="strip")
             self._notes = gr.HTML(elem_id="notes")
@@ -77,7 +81,7 @@ class ShownRun:
             *(self._status, self._pause, self._stop, self._resume, self._try, self.new_run, *self._moved.widgets),
             *(self._chart, self._more_row, self._length, self._afterwards, self._download, self.build_on),
             *(self._more, self.converse, self._strip, *self._details, self._notes, *self._scorecard.widgets),
-            *self._search.widgets,
+            *(self.refine, self._feedback_chart, self._replies, *self._search.widgets),
         ]
         """The outputs of `draw`."""
 
@@ -125,6 +129,8 @@ class ShownRun:
         if whole:
             notes = [*view.notes[-_NOTES_SHOWN:], result_place(view)]
             page |= {self._chart: loss_chart(view), self._notes: "".join(map(markup.hint, notes))}
+            compared = view.run.compared_replies() if view.is_rewarded else None
+            page |= {self._feedback_chart: feedback_chart(view), self._replies: compared_html(compared)}
             page |= dict(zip(self._details, detail_charts(view), strict=True))
             page |= self._buttons(view) | self._moved.draw(view) | self._search.draw(view)
         return page
@@ -162,6 +168,7 @@ class ShownRun:
             self._afterwards: gr.Row(visible=has_ended),
             self._download: gr.Button(visible=has_adapter),
             self.build_on: gr.Button(visible=has_adapter or has_model),
+            self.refine: gr.Button(visible=has_adapter or has_model),
             self.converse: gr.Button(visible=view.is_finished and has_model),
         }
 

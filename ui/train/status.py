@@ -3,14 +3,17 @@
 import math
 import time
 from contextlib import suppress
+from dataclasses import replace
 from itertools import pairwise
 
 from trickletune.engine.errors import UserError
+from trickletune.engine.evaluation.feedback import equal_groups_text, figure_text, held_out_text, recent_figure
 from trickletune.engine.evaluation.trend import Trend
 from trickletune.engine.events import Ending, RunFailed, RunPaused, RunStopped
 from trickletune.engine.planning.stages import blocks_text
 from trickletune.engine.runs.result import Result
 from trickletune.engine.runs.scorecard import Scorecard
+from trickletune.engine.training.reward_signal import WARN_AFTER, no_signal_text
 from trickletune.engine.units import duration_text, size_text
 from trickletune.ui import markup
 from trickletune.ui.run_view import RunView
@@ -66,8 +69,33 @@ def _training(view: RunView) -> str:
     finish = time.strftime("%H:%M" if left < 12 * 3600 else "%H:%M on %A", time.localtime(time.time() + left))
     headline = f"Training: update {done:,} of {total:,}. About {duration_text(left)} left, done at {finish}."
     doing = f"{view.message}." if view.phase == "evaluate" else ""
-    detail = " ".join(filter(None, [_TRENDS[view.trend], doing, "You can close this page, and the app too."]))
-    return markup.verdict("info", headline, [detail]) + markup.progress_bar(done, total)
+    detail = " ".join(filter(None, [_trend_text(view), doing, "You can close this page, and the app too."]))
+    return markup.verdict("info", headline, filter(None, [_feedback_so_far(view), detail])) + markup.progress_bar(
+        done, total
+    )
+
+
+def _trend_text(view: RunView) -> str:
+    if not view.is_rewarded:
+        return _TRENDS[view.trend]
+    if view.steps and all(step.equal_groups == 1 for step in view.steps):
+        return no_signal_text(recent_figure(view.steps)) if view.ending or len(view.steps) >= WARN_AFTER else ""
+    return _TRENDS[view.trend].replace("the loss is rising", "the reward is falling")
+
+
+def _feedback_so_far(view: RunView) -> str:
+    """Say how a run on preferences or rewards does: on unseen examples, or until those are tested, on its own."""
+    if (recent := recent_figure(view.steps)) is None:
+        return ""
+    with suppress(UserError, OSError):
+        traits = view.run.settings.objective_traits
+        found = (
+            held_out_text(traits, view.evals)
+            if len(view.evals) > 1
+            else f"in its latest updates, it {figure_text(traits, recent)}"
+        )
+        return f"{found[:1].upper()}{found[1:]}. {equal_groups_text(view.steps)}".strip()
+    return ""
 
 
 def block_strip(view: RunView) -> str:
@@ -118,6 +146,8 @@ def _ending(view: RunView, ending: Ending, card: Scorecard | None) -> str:
     if card is None:
         return markup.verdict(tone, headline, filter(None, [_advice(view), which]))
     of_another = "" if card.step == result.step else f"Update {card.step:,}: "
+    if card.tuned.keys() & {"ranked", "reward"} and card.step == result.step:  # its verdict has the log's figures
+        headline = f"Finished. {equal_groups_text(view.steps)}".strip() if view.is_finished else headline
     details = [card.verdict.advice, f"{headline} {which}"]
     return markup.verdict(TONES[card.verdict.outcome], of_another + card.verdict.sentence, details)
 
@@ -140,6 +170,9 @@ def _outcome(view: RunView, ending: Ending, result: Result) -> tuple[markup.Tone
     has_diverged = view.trend == "diverging" and not ending.earlier_result
     if isinstance(ending, RunStopped):
         return "info", f"Stopped after {len(view.steps):,} of {view.planned_steps:,} updates."
+    if recent_figure(view.steps) is not None:
+        evals = [event for event in view.evals if event.step <= (result.step or len(view.steps))]
+        return "info", f"Finished. {_feedback_so_far(replace(view, evals=evals))}"
     losses = [
         math.inf if event.loss is None else event.loss
         for event in view.evals
@@ -167,4 +200,4 @@ def _advice(view: RunView) -> str:
         return "That was a quick test. For the real run, click Plan a new run and choose Balanced."
     if view.recall and view.trend != "diverging":
         return "" if _recalls_enough(view) else "If it should give them word for word, click Train more."
-    return "" if view.trend == "learning" else _TRENDS[view.trend]
+    return "" if view.trend == "learning" else _trend_text(view)

@@ -5,7 +5,12 @@ from dataclasses import replace
 from typing import Any
 
 import gradio as gr
+from trickletune.engine.data.preview import preview
 from trickletune.engine.errors import UserError, error_text
+from trickletune.engine.methods import LORA
+from trickletune.engine.objective_traits import DPO
+from trickletune.engine.objectives.reward_functions import require_functions
+from trickletune.engine.projects.project import project_of
 from trickletune.engine.runs.folder import Run
 from trickletune.engine.runs.resuming import settings_to_reuse, starting_point
 from trickletune.engine.settings import Settings
@@ -58,6 +63,7 @@ class TrainTab:
         for button, settings_from, goes_to in (
             (shown.reuse, settings_to_reuse, "train"),
             (shown.build_on, _from_its_result, "train"),
+            (shown.refine, _refining_it, "data"),
             (shown.converse, _on_its_model, "data"),
         ):
             filled = button.click(self._filling(settings_from), frame.visit, frame.form.widgets, **quiet)
@@ -75,6 +81,7 @@ class TrainTab:
         def fill(visit: Visit) -> Page:
             try:
                 settings = settings_from(visit.require_run())
+                require_functions(settings)  # which the page has no way to give
             except (UserError, OSError) as error:
                 raise gr.Error(markup.text(error_text(error)), print_exception=False) from error
             visit.plan_next_run()
@@ -115,6 +122,22 @@ class TrainTab:
 def _from_its_result(run: Run) -> Settings:
     """Return a run's own settings, with what it learned as the starting point."""
     return replace(settings_to_reuse(run), **starting_point(run))
+
+
+def _refining_it(run: Run) -> Settings:
+    """Return settings for DPO from a run's result, with those of its project's sources that can hold preferences."""
+    given, sources = settings_to_reuse(run), project_of(run).settings.sources
+    kept = [source for source in sources if source.corrections or preview(source, reads="pairs").rows]
+    fresh = Settings(
+        model=given.model,
+        method=given.method if run.adapter else LORA.name,
+        objective=DPO.name,
+        sources=[replace(source, share=None) for source in kept],
+        rank=given.rank,
+        system_prompt=given.system_prompt,
+        **{name: getattr(given, name) for name in ("device", "memory_gib", "processes", "dtype", "quantize_head")},
+    )
+    return replace(fresh, **starting_point(run))
 
 
 def _on_its_model(run: Run) -> Settings:

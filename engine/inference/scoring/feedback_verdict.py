@@ -10,6 +10,7 @@ from trickletune.engine.runs.scorecard import Outcome
 from trickletune.engine.training.reward_signal import no_signal_text
 
 _CHANCE, _GOOD_ACCURACY, _NOTICEABLE_ACCURACY = 0.5, 0.7, 0.6
+_KEEP_THE_EARLIER = "These pairs taught it nothing further. Keep the result that it started from, or add new examples."
 
 
 @dataclass(frozen=True)
@@ -24,8 +25,10 @@ class FeedbackFinding:
     """The next step, if the log shows a cause."""
 
 
-def judge_feedback(traits: ObjectiveTraits, steps: list[Step], evaluations: list[Evaluated]) -> FeedbackFinding:
-    """Judge the result of the last of these updates."""
+def judge_feedback(
+    traits: ObjectiveTraits, steps: list[Step], evaluations: list[Evaluated], from_adapter: bool = False
+) -> FeedbackFinding:
+    """Judge the result of the last of these updates. `from_adapter` says that the run began with an earlier result."""
     if steps and all(step.equal_groups == 1 for step in steps):
         return FeedbackFinding("failed", "no reply ever beat another", advice=no_signal_text(recent_figure(steps)))
     before, after = (figure_of(evaluations[place]) if evaluations else None for place in (0, -1))
@@ -37,16 +40,21 @@ def judge_feedback(traits: ObjectiveTraits, steps: list[Step], evaluations: list
     finding = held_out_text(traits, evaluations)
     if traits.generates:
         return FeedbackFinding(_reward_outcome(evaluations[0], evaluations[-1]), finding, "reward", (before, after))
-    return FeedbackFinding(
-        _preference_outcome(after, evaluations[-1].examples or 1), finding, "ranked", (_CHANCE, after)
-    )
+    before = _CHANCE if traits.needs_reference_log_probs else before
+    outcome, advice = _preference_outcome(before, after, evaluations[-1].examples or 1), ""
+    if traits.needs_reference_log_probs and from_adapter:
+        finding += " (only what it gained over the result that it started from counts)"
+        advice = _KEEP_THE_EARLIER if outcome == "failed" else ""
+    elif outcome == "unclear" and before >= _GOOD_ACCURACY:
+        advice = "It ranked most pairs right before it was tuned. Read its replies below, to see what has changed."
+    return FeedbackFinding(outcome, finding, "ranked", (before, after), advice)
 
 
-def _preference_outcome(accuracy: float, examples: int) -> Outcome:
+def _preference_outcome(before: float, accuracy: float, examples: int) -> Outcome:
     low, high = share_interval(accuracy * examples, examples)
-    if low > _CHANCE:
+    if low > before:
         return "worked" if accuracy >= _GOOD_ACCURACY else "partly"
-    if high < _CHANCE:
+    if high < before:
         return "worse"
     return "unclear" if accuracy >= _NOTICEABLE_ACCURACY else "failed"
 

@@ -19,7 +19,8 @@ def training_of(result: Result) -> Training:
     was_stopped = not run.has_reached_its_end and bool(steps) and 2 * len(steps) < steps[-1].steps
     was_brief = run.settings.preset == "quick" or trend == "too early" or was_stopped
     if not (traits := run.settings.objective_traits).imitates:
-        return Training(trend=trend, was_brief=was_brief, feedback=judge_feedback(traits, steps, evaluations))
+        found = judge_feedback(traits, steps, evaluations, bool(run.settings.from_adapter))
+        return Training(trend=trend, was_brief=was_brief, feedback=found)
     losses = {each.step: each.loss for each in evaluations if each.loss is not None}
     if 0 not in losses or last not in losses:
         return Training(trend=trend, was_brief=was_brief)

@@ -144,9 +144,19 @@ def _feedback_verdict(evidence: Evidence, found: FeedbackFinding) -> Verdict:
     """Go by the objective's own measure, unless the replies show a flaw that it cannot see."""
     outcome, finding, training = found.outcome, found.finding, evidence.training
     remedy: Remedy = "test more" if outcome == "unclear" else "check data"
-    if outcome == "worked" and (flaw := _flaw(evidence)):
+    before, after = evidence.base.are_right, evidence.tuned.are_right
+    has_right_answers = evidence.task.kind != "text"
+    flaw = _flaw(evidence) or ("it often repeats itself" if _repeats_itself(evidence) else "")
+    if has_right_answers and evidence.beats(before, after):
+        flaw = f"it gets only {sum(after):,} of {len(after):,} right, {_change(sum(before), sum(after))}"
+    # A reward may be for the form alone, whereas a preference for right answers is meant to bring them about.
+    writes_no_better = has_right_answers and found.metric == "ranked" and not evidence.beats(after, before)
+    if outcome == "worked" and flaw:
         outcome, finding = "partly", f"{finding}, but {flaw}"
         advice = "It has moved too far. Plan a new run with a lower learning rate or a higher beta, under Advanced."
+    elif outcome == "worked" and writes_no_better and fmean(after) < _GOOD_ACCURACY:
+        outcome, finding = "partly", f"{finding}, but by itself it gets only {sum(after):,} of {len(after):,} right"
+        advice = "It ranks the answers better than it writes them. First train it to copy the better ones, then refine."
     elif outcome == "worked":
         remedy, advice = "use it", "Read its replies below, to see that they are what you meant. Then try it yourself."
     elif found.advice:
@@ -243,18 +253,21 @@ def _change(before: int, after: int) -> str:
 
 def _flaw(evidence: Evidence) -> str:
     """Name what spoils a gain. A model that is only meant to sort or to fill in fields need not make conversation."""
-    metrics = evidence.tuned.metrics
     if evidence.earlier and evidence.earlier.has_forgotten:
         return "it has lost some of what the earlier run taught"
     if evidence.task.kind != "text":
         return ""
     if evidence.general.has_forgotten:
         return "it has forgotten general knowledge"
-    if metrics["repeating"] > max(_MOST_REPEATING, evidence.base.metrics["repeating"]):
+    if _repeats_itself(evidence):
         return "it often repeats itself"
     if _recites(evidence):
         return "most replies are copied from its training examples"
     return ""
+
+
+def _repeats_itself(evidence: Evidence) -> bool:
+    return evidence.tuned.metrics["repeating"] > max(_MOST_REPEATING, evidence.base.metrics["repeating"])
 
 
 def _recites(evidence: Evidence) -> bool:
