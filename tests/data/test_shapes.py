@@ -43,7 +43,7 @@ def test_each_shape(tmp_path, shape):
     row, expected = SHAPES[shape]
     examples, report = read(write_jsonl(tmp_path / "t.jsonl", [row, row]))
     assert examples == [expected] * 2
-    assert any("the chosen reply is learned" in note for note in report.notes) == shape.startswith("preference")
+    assert (report.unused_feedback == "pairs") == shape.startswith("preference")
 
 
 def test_the_shape_comes_from_many_rows_and_may_vary(tmp_path):

@@ -138,6 +138,18 @@ def test_a_title_is_named_as_not_used(tmp_path):
     assert list(records_of(tmp_path / "t.csv")[1].unused) == [("part", "My FAQ")]
 
 
+@pytest.mark.parametrize("title", ["", "My list\n\n", "# Exported: today\n# By me\n"])
+def test_one_column_may_have_a_title_and_a_null_character(tmp_path, title):
+    (tmp_path / "t.csv").write_text(f"{title}Question\nWhy is it so?\nHow\0 far is it?\n")
+    records, _ = records_of(tmp_path / "t.csv")
+    assert [list(record) for record in records] == [["Question"]] * 2
+
+
+def test_a_known_name_in_a_list_of_words_is_no_header(tmp_path):
+    (tmp_path / "t.csv").write_text("apple\nquestion\npear\nplum\n")
+    assert len(records_of(tmp_path / "t.csv")[0]) == 4
+
+
 def test_an_encoding_can_be_named(tmp_path):
     (tmp_path / "t.csv").write_bytes("q,a\nGdzie?,Łódź\n".encode("cp1250"))
     assert read(tmp_path / "t.csv", encoding="cp1250")[0] == [exchange("Gdzie?", "Łódź")]

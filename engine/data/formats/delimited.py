@@ -63,6 +63,7 @@ def _separator(head: str) -> str:
         if max(kinds.values()) > 1:
             return max(kinds, key=kinds.__getitem__)
     sample = head[: head.find("\n", _SAMPLE_CHARACTERS) + 1 or None]
+    sample = sample.replace("\0", "")  # which CleverCSV refuses
     dialect = Detector().detect(sample, delimiters=_candidates(lines), method="consistency")
     if not dialect or not dialect.delimiter or _heads_one_column(lines, dialect.delimiter):
         return _NO_SEPARATOR

@@ -11,7 +11,7 @@ from trickletune.engine.data.ledger import Ledger
 from trickletune.engine.data.names import CONTENT_KEYS, SPEAKER_KEYS, kind_of_column, kinds_of_columns, normalised_name
 
 _ROWS_EXAMINED = 200
-_MAX_TITLE_ROWS = 20
+_MAX_TITLE_ROWS, _MAX_TITLE_ROWS_OF_ONE_COLUMN = 20, 3
 _LABEL = re.compile(r"[^\W\d][\w ()/#.-]{0,39}(?<!\.)")
 
 
@@ -145,6 +145,8 @@ def _find_start(head: list[Cells], header: bool | None) -> tuple[int, bool]:
             and (len(head[0].values) == 1 == usual_width or head[0].values[0] == "")
         ):
             return 0, True
+        if usual_width == 1 and (start := _header_of_one_column(head)):
+            return start, True
     first = head[first_full]
     if header is None:
         below = head[first_full + 1 :]
@@ -155,6 +157,15 @@ def _find_start(head: list[Cells], header: bool | None) -> tuple[int, bool]:
         header = numbered or (_looks_like_header(first) and (stands_out or _known_names(first) > 0))
     # Without a header to mark the table's start, a short row may be damaged data, so it is kept and reported.
     return (first_full if header or first.number > head[max(0, first_full - 1)].number + 1 else 0), header
+
+
+def _header_of_one_column(head: list[Cells]) -> int | None:
+    """Return the index of a known name under a short title. In a list of words, such a word is only one of them."""
+    for index, row in enumerate(head[: _MAX_TITLE_ROWS_OF_ONE_COLUMN + 1]):
+        below = head[index + 1 :]
+        if len(row.filled) == 1 and _known_names(row) and sum(map(_looks_like_header, below)) < len(below) / 5:
+            return index
+    return None
 
 
 def _is_title_block(above: list[Cells], row: Cells) -> bool:
