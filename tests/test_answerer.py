@@ -2,7 +2,7 @@ import pytest
 from trickletune.engine.api.job import TrainedRun
 from trickletune.engine.generation.options import Sampling
 from trickletune.engine.inference.chat import LocalAnswerer, RunChat
-from trickletune.engine.planning import generation
+from trickletune.engine.planning import fitting
 from trickletune.engine.runs.result import result_of
 
 from tests.support.commands import trickletune
@@ -43,7 +43,7 @@ def test_more_conversations_than_rows_get_their_replies_in_order(run, monkeypatc
     conversations = [asked(f"Who keeps {'the light ' * count}?") for count in (2, 5, 1, 4, 3)]
     tuned = open_answerer(run, result_of(run))
     at_once = tuned.answer(conversations, 4)
-    monkeypatch.setattr(generation, "_MOST_ROWS_ON_A_CPU", 2)
+    monkeypatch.setattr(fitting, "_MOST_ROWS_ON_A_CPU", 2)
     assert tuned.answer(conversations, 4) == at_once
     assert len(set(at_once)) >= 4
 

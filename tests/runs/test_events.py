@@ -65,7 +65,7 @@ def test_every_event_of_the_release_is_read_and_written_back_with_every_field(tm
 
 def test_every_kind_that_is_logged_can_be_read():
     classes = {kind for kind in vars(events).values() if isinstance(kind, type) and "kind" in vars(kind)}
-    assert classes - set(events.STORED_KINDS.values()) == {events.BlockEntered}
+    assert classes - set(events.STORED_KINDS.values()) == {events.BlockEntered, events.RepliesCompared}
 
 
 def test_a_killed_worker_is_reported(chat_model, questions, gate):

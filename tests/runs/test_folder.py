@@ -4,7 +4,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from trickletune.engine.api import job
+from trickletune.engine.api import following, job
 from trickletune.engine.errors import UserError
 from trickletune.engine.events import RunFailed
 from trickletune.engine.export.origin import Origin
@@ -88,14 +88,14 @@ def test_a_second_job_cannot_take_a_folder_whose_worker_has_not_started_yet(
         settings = Settings(model=chat_model, data=questions, out=tmp_path / "run", steps=1, seed=seed)
         return job.TrainingJob(settings).train()
 
-    def start_after_the_second_job(run):
-        monkeypatch.setattr(job, "start_worker", start_worker)
+    def start_after_the_second_job(run, **options):
+        monkeypatch.setattr(following, "start_worker", start_worker)
         with pytest.raises(UserError, match="already in use"):
             train(seed=2)
-        return start_worker(run)
+        return start_worker(run, **options)
 
-    start_worker = job.start_worker
-    monkeypatch.setattr(job, "start_worker", start_after_the_second_job)
+    start_worker = following.start_worker
+    monkeypatch.setattr(following, "start_worker", start_after_the_second_job)
     run = train(seed=1)
     assert (run.settings.seed, run.is_finished) == (1, True)
 

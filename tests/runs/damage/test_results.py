@@ -4,7 +4,7 @@ import json
 import shutil
 
 import pytest
-from trickletune.engine.api import job
+from trickletune.engine.api import following
 from trickletune.engine.api.job import TrainedRun, TrainingJob
 from trickletune.engine.errors import UserError
 from trickletune.engine.events import RunPaused
@@ -166,13 +166,13 @@ def test_a_model_without_checksums_is_checked_as_far_as_it_can_be(runs):
 
 
 def test_a_second_resume_is_refused_before_the_first_ones_worker_has_started(runs, monkeypatch):
-    def start_after_the_others(run):
+    def start_after_the_others(run, **options):
         for other in (lambda: TrainingJob.resume(run.folder), run.delete):
             with pytest.raises(UserError, match="being trained right now"):
                 other()
-        return start_worker(run)
+        return start_worker(run, **options)
 
-    monkeypatch.setattr(job, "start_worker", start_after_the_others)
+    monkeypatch.setattr(following, "start_worker", start_after_the_others)
     run = TrainingJob.resume(runs / "lora-paused")
     assert run.is_finished
     assert "Traceback" not in run.log_file.read_text()
