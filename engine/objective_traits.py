@@ -3,8 +3,13 @@
 No other module compares an objective's name. The losses themselves are in `objectives/`.
 """
 
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
+
+from trickletune.engine.errors import UserError
+from trickletune.engine.methods import Method
 
 Reads = Literal["examples", "pairs", "verdicts", "prompts"]
 """What a row gives: text to imitate, a chosen and a rejected reply, one reply that is good or bad, or a prompt."""
@@ -40,6 +45,21 @@ class ObjectiveTraits:
         """Whether each update first has the model write replies of its own."""
         return self.reads == "prompts"
 
+    def check(self, beta: float | None, dtype: str, method: Method) -> None:
+        """Refuse settings that contradict this objective."""
+        if beta == 0 and self.beta:
+            raise UserError(f"With a beta of 0, {self.name} learns no preference. Leave beta empty, or try 0.1.")
+        if self.generates and dtype == "int8":
+            raise UserError(
+                f"Faster arithmetic (int8) does not write replies, and {self.name} must learn in the arithmetic "
+                "that wrote them. Turn it off (dtype auto)."
+            )
+        if self.generates and beta and method.trains_base_weights:
+            raise UserError(
+                f"With a beta, {self.name} keeps a copy of what it trains, and for the method {method.name} that "
+                "is a second model. Leave beta empty, or choose the method lora."
+            )
+
 
 SFT = ObjectiveTraits(name="sft", reads="examples")
 DPO = ObjectiveTraits(name="dpo", reads="pairs", beta=0.1, lr_factor=0.25, needs_reference_log_probs=True)
@@ -48,3 +68,24 @@ KTO = ObjectiveTraits(name="kto", reads="verdicts", beta=0.1, lr_factor=0.25, ne
 GRPO = ObjectiveTraits(name="grpo", reads="prompts", beta=0.0, lr_factor=0.4)
 
 OBJECTIVES = {traits.name: traits for traits in (SFT, DPO, ORPO, KTO, GRPO)}
+
+
+def joined_reward_names(rewards: Sequence[object]) -> str | None:
+    """Return a list of rewards as the `reward` setting holds it."""
+    if any(map(callable, rewards)):
+        raise UserError("Settings hold no code. Give reward functions as TrainingJob(settings, reward_funcs=[...]).")
+    return ",".join(map(str, rewards)) or None
+
+
+def check_rewards(names: Sequence[str], pattern: str | None) -> None:
+    """Refuse a reward that does not exist, and a pattern that is no regular expression."""
+    for name in names:
+        if name not in REWARD_NAMES and not name.startswith(PYTHON_REWARD):
+            raise UserError(f"There is no reward {name!r}. Choose from {', '.join(REWARD_NAMES)}.")
+    try:
+        re.compile(pattern or "")
+    except (re.error, OverflowError, RecursionError) as error:
+        raise UserError(
+            f"The setting reward-pattern is not a regular expression ({error}). To look for a bracket or another "
+            "sign itself, put a backslash before it."
+        ) from None

@@ -21,7 +21,13 @@ from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter, Validation
 from trickletune.engine.errors import UserError, shown_path
 from trickletune.engine.files import read_json_object
 from trickletune.engine.methods import METHODS, Method
-from trickletune.engine.objective_traits import OBJECTIVES, PYTHON_REWARD, REWARD_NAMES, ObjectiveTraits
+from trickletune.engine.objective_traits import (
+    OBJECTIVES,
+    REWARD_NAMES,
+    ObjectiveTraits,
+    check_rewards,
+    joined_reward_names,
+)
 from trickletune.engine.paths import stored_path
 from trickletune.engine.tables_in_memory import is_table, stored_table
 
@@ -144,6 +150,7 @@ _OBJECTIVE_HELP = (
     "sft imitates the replies; dpo and orpo learn from a better and a worse one, kto from thumbs, grpo from rewards."
 )
 _REWARD_HELP = f"With grpo, what earns a reward, separated by commas: {', '.join(REWARD_NAMES)}."
+_TARGETS_HELP = "Which linear layers get an adapter: all, attention, or names such as q_proj,v_proj."
 _DTYPE_HELP = "The number format for arithmetic. int8 is faster and nearly exact; fastest takes it where it gains."
 _CHAT_FORMAT_HELP = "The model's own template, a format made of a base model's chat markers, or plain text."
 _COMPUTER_HELP = (
@@ -228,12 +235,6 @@ def comma_separated(text: str | None) -> list[str]:
     return list(dict.fromkeys(filter(None, map(str.strip, (text or "").split(",")))))
 
 
-def _reward_names(rewards: Sequence[Any]) -> str | None:
-    if any(map(callable, rewards)):
-        raise UserError("Settings hold no code. Give reward functions as TrainingJob(settings, reward_funcs=[...]).")
-    return ",".join(map(str, rewards)) or None
-
-
 def _as_source(value: Any) -> Source:
     """Make a `Source` from a path or from a mapping of its fields."""
     if isinstance(value, Mapping) and not is_table(value):
@@ -297,7 +298,7 @@ class Settings:
     rank: int = setting(16, int, "The adapter's size. Larger learns more and needs more memory.", low=1, high=1024)
     alpha: float | None = setting(None, float, "The adapter's strength; twice the rank unless set.", low=0.001)
     dropout: float = setting(0.0, float, "The share of the adapter's inputs hidden at random.", high=0.9)
-    targets: str = setting("all", str, "Which of the model's linear layers get an adapter.", "attention", "all")
+    targets: str = setting("all", str, _TARGETS_HELP)
     rslora: bool = setting(False, bool, "Scale the adapter by the rank's square root (rsLoRA).")
     from_adapter: str | None = setting(None, str, "Continue from this PEFT LoRA folder, with its rank and targets.")
     replay: bool = setting(True, bool, "When continuing a run, mix in its examples, so that they are not forgotten.")
@@ -328,9 +329,17 @@ class Settings:
         if self.window is not None:  # a number of blocks may come as a number
             object.__setattr__(self, "window", str(self.window))
         if isinstance(self.reward, list | tuple):
-            object.__setattr__(self, "reward", _reward_names(self.reward))
+            object.__setattr__(self, "reward", joined_reward_names(self.reward))
+        if isinstance(self.targets, list | tuple | set):
+            object.__setattr__(self, "targets", ",".join(sorted(map(str, self.targets))))
         validate(self)
-        self._check_objective()
+        object.__setattr__(self, "targets", ",".join(comma_separated(self.targets)))
+        if not re.fullmatch(r"\w+(,\w+)*", self.targets):
+            raise UserError(
+                f"The setting targets must be all, attention, or names such as q_proj,v_proj, not {self.targets!r}."
+            )
+        check_rewards(self.rewards, self.reward_pattern)
+        self.objective_traits.check(self.beta, self.dtype, self.training_method)
         if not re.fullmatch(r"auto|static|[0-9]{1,6}", self.window):
             raise UserError(f"The setting window must be auto, static or a number of blocks, not {self.window!r}.")
         object.__setattr__(self, "computer", (self.computer or "").strip() or None)
@@ -362,32 +371,6 @@ class Settings:
         kind, colon, index = self.device.partition(":")
         if kind not in ("auto", "cpu", "cuda", "mps") or (colon and not (kind == "cuda" and index.isdecimal())):
             raise UserError(f"The setting device must be auto, cpu, cuda, cuda:N or mps, not {self.device!r}.")
-
-    def _check_objective(self) -> None:
-        """Refuse a reward that does not exist, and settings that contradict the objective."""
-        for name in self.rewards:
-            if name not in REWARD_NAMES and not name.startswith(PYTHON_REWARD):
-                raise UserError(f"There is no reward {name!r}. Choose from {', '.join(REWARD_NAMES)}.")
-        try:
-            re.compile(self.reward_pattern or "")
-        except (re.error, OverflowError, RecursionError) as error:
-            raise UserError(
-                f"The setting reward-pattern is not a regular expression ({error}). To look for a bracket or another "
-                "sign itself, put a backslash before it."
-            ) from None
-        traits = self.objective_traits
-        if self.beta == 0 and traits.beta:
-            raise UserError(f"With a beta of 0, {self.objective} learns no preference. Leave beta empty, or try 0.1.")
-        if traits.generates and self.dtype == "int8":
-            raise UserError(
-                f"Faster arithmetic (int8) does not write replies, and {self.objective} must learn in the arithmetic "
-                "that wrote them. Turn it off (dtype auto)."
-            )
-        if traits.generates and self.beta and self.training_method.trains_base_weights:
-            raise UserError(
-                f"With a beta, {self.objective} keeps a copy of what it trains, and for the method {self.method} that "
-                "is a second model. Leave beta empty, or choose the method lora."
-            )
 
     @property
     def objective_traits(self) -> ObjectiveTraits:

@@ -17,7 +17,7 @@ from trickletune.engine.errors import UserError
 from trickletune.engine.files import atomic_folder, file_digest
 from trickletune.engine.places import added_folder
 
-_FILE_NAME = re.compile(r".+\.(jsonl?|[ct]sv|txt|md|parquet|xlsx|pdf|docx|zip|gz)", re.IGNORECASE)
+_FILE_NAME = re.compile(r"[^\n]*[^\s.]\.[A-Za-z]{2,8}")  # whereas a sentence has a space after its dot, or nothing
 
 
 def is_table(value: object) -> bool:
@@ -44,7 +44,10 @@ def _write(table: Any, folder: Path) -> Path:
         raise UserError(f"The data is a {kind} of {', '.join(table)}. Give one of those, as in data['train'].")
     if isinstance(table, list | tuple):
         if table and all(map(_is_a_file_name, table)):
-            raise UserError("The data is a list of file names. Give several files as sources=[{'path': ...}, ...].")
+            raise UserError(
+                "The data looks like a list of file names. Give several files as sources=[{'path': ...}, ...], or "
+                "texts as [{'text': ...}, ...]."
+            )
         lines = (json.dumps(_as_row(row), default=_as_json) + "\n" for row in table)
         with (folder / "rows.jsonl").open("w", encoding="utf-8", newline="\n") as file:
             file.writelines(lines)

@@ -20,15 +20,18 @@ if TYPE_CHECKING:
     from trickletune.engine.check.checking import check_computer
     from trickletune.engine.errors import UserError
     from trickletune.engine.hardware.ollama_server import unload_ollama
+    from trickletune.engine.notebook.fast_language_model import FastLanguageModel, is_bfloat16_supported
     from trickletune.engine.settings import Settings
 
 __all__ = [
+    "FastLanguageModel",
     "Project",
     "Queue",
     "Settings",
     "TrainingJob",
     "UserError",
     "check_computer",
+    "is_bfloat16_supported",
     "launch",
     "local_models",
     "open_run",
@@ -42,6 +45,14 @@ if not (Path(__file__).parent / "engine" / "__init__.py").exists():
 
 def __getattr__(name: str) -> object:
     """Import a public name when it is first used, so that a worker or the installer loads only what it needs."""
+    if name == "FastLanguageModel":
+        from trickletune.engine.notebook.fast_language_model import FastLanguageModel
+
+        return FastLanguageModel
+    if name == "is_bfloat16_supported":
+        from trickletune.engine.notebook.fast_language_model import is_bfloat16_supported
+
+        return is_bfloat16_supported
     if name == "Project":
         from trickletune.engine.api.project import Project
 

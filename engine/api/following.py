@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import islice
 
 from trickletune.engine.console import RunPrinter
 from trickletune.engine.errors import UserError
@@ -43,11 +42,12 @@ def train_in_worker(
 ) -> None:
     """Start a worker and wait for its end. After an interrupt, or an error in the callback, it stops and saves."""
     printer, server = RunPrinter(run), RewardServer(reward_funcs, _StateReader(run))
-    seen = len(run.event_log.read())
+    reader = EventReader(run.events_file)
+    reader.read_lines()  # what came before this worker is not reported again
     with server.serving() as environment:
         worker = start_worker(run, environment=environment)
         try:
-            for ending in islice(follow(run, worker), seen, None):
+            for ending in follow(run, worker, reader):
                 if progress:
                     with suppress(OSError):  # a closed terminal
                         printer(ending)

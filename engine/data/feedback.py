@@ -55,6 +55,8 @@ def as_prompt(example: Example) -> Example:
     """Return an example that ends with its last question, or with the one reply that is expected for that."""
     turns = _turns(example)
     start = len(turns) - (turns[-1]["role"] == "assistant")
+    if start and turns[start - 1]["role"] == "assistant":
+        raise Unusable("its prompt ends with the start of a reply, and only whole replies are rewarded")
     if not start or turns[start - 1]["role"] not in ("user", "tool"):
         raise Unusable("it has no question to reply to")
     return example | {"messages": _judged_from(turns, start)}

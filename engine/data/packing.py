@@ -34,6 +34,8 @@ class Sample:
     """False if its reply is marked as a bad one."""
     reference: float | None = None
     """Its reply's log-probability before the run's first update, for an objective that compares with that."""
+    is_open_ended: bool = False
+    """True if the hidden state of its last token is wanted too, although no known token follows it."""
 
     def __len__(self) -> int:
         return len(self.ids)

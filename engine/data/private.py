@@ -10,6 +10,7 @@ any digits are a number somewhere. It is known by its spelling instead, or by a 
 import re
 from collections import Counter
 from collections.abc import Mapping
+from typing import Any
 
 PHONE = "phone number"
 EMAIL = "e-mail address"
@@ -85,6 +86,7 @@ _CODE_BEFORE = re.compile(
     re.IGNORECASE,
 )
 _CHARACTERS_BEFORE = 40
+JSON_SPACE = re.compile(r"(\\[nrt])")
 
 
 def find_private(text: str) -> Counter[str]:
@@ -156,3 +158,15 @@ def _international_length(spelling: str) -> int:
         if is_possible and sum(map(str.isdigit, spelling[:end])) >= 9:
             return end if not is_doubtful or phonenumbers.is_valid_number(number) else 0
     return 0
+
+
+def masked(value: Any) -> Any:
+    """Mask every text in a value. JSON's escaped line breaks part words as real ones do, and stay whole."""
+    if isinstance(value, dict):
+        return {key: masked(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(masked, value))
+    if not isinstance(value, str):
+        return value
+    pieces = JSON_SPACE.split(value)
+    return mask_private("".join(map(mask_private, pieces)) if len(pieces) > 1 else value)

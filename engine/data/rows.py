@@ -1,29 +1,28 @@
 """Decides what becomes of each record: it is learned, only tested on, left out, or skipped for a reason."""
 
 import json
-import re
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
 from trickletune.engine.data import feedback
-from trickletune.engine.data.cells import Unusable, parsed
+from trickletune.engine.data.cells import Unusable
 from trickletune.engine.data.columns import known_mappings
-from trickletune.engine.data.examples import Example, to_example, with_system_prompt
+from trickletune.engine.data.examples import Example, with_system_prompt
 from trickletune.engine.data.fields import Fields
 from trickletune.engine.data.formats.records import Record
 from trickletune.engine.data.hashing import hash64
 from trickletune.engine.data.ledger import Ledger
 from trickletune.engine.data.mapping import ColumnMapping
-from trickletune.engine.data.names import CHOSEN, CONTEXTS, LABELS, REJECTED, RESPONSES, TEST_SPLITS
-from trickletune.engine.data.private import find_private, mask_private
+from trickletune.engine.data.names import CONTEXTS, LABELS, REJECTED, TEST_SPLITS
+from trickletune.engine.data.private import JSON_SPACE, find_private, masked
+from trickletune.engine.data.row_reader import RowReader
 from trickletune.engine.objective_traits import Reads
 from trickletune.engine.settings import Source
 
 MARKED_BAD = "it is marked as a bad reply"
 LEFT_OUT_BY_USER = "you chose to"
-_JSON_SPACE = re.compile(r"(\\[nrt])")
 _IN_THE_TEST_SET = "it is in the test set, and is never learned"
 
 
@@ -102,21 +101,22 @@ class RowMaker:
         is_tested = self._is_in_a_test_split(fields) or self.is_test_set
         rejected = fields.first([mapping.rejected] if mapping.rejected else REJECTED)
         rejected = None if rejected in mapping.columns else rejected
+        reader = RowReader(self.source, fields, mapping, self.ledger)
         if rejected and self.reads in ("pairs", "verdicts"):
-            example = self._pair(record, fields, mapping, rejected)
+            example = reader.pair(record, rejected)
         elif self.reads == "verdicts":
-            example, why_left_out = self._verdict(fields, mapping)
+            example, why_left_out = reader.verdict()
         elif self.reads == "prompts":
-            example = self._prompt(fields, mapping)
+            example = reader.prompt()
         else:
-            example = self._example(fields, mapping, self.ledger)
+            example = reader.example()
             why_left_out = feedback.NO_PAIR if self.reads == "pairs" else why_left_out
-        private, others = find_private(_JSON_SPACE.sub("\n", "\n".join(texts_in(example)))), fields.untaken
+        private, others = find_private(JSON_SPACE.sub("\n", "\n".join(texts_in(example)))), fields.untaken
         if self.source.mask_private:  # a column such as `phone` needs no pattern to be private, so none is stored
-            example, label, others = _masked(example), _masked(label), {}
+            example, label, others = masked(example), masked(label), {}
         example = with_system_prompt(example, self.system_prompt)
         if self.reads == "prompts":
-            others = self._for_reward_functions(record, fields, mapping, example)
+            others = reader.for_reward_functions(record, example)
         return Row(
             record,
             example,
@@ -129,47 +129,6 @@ class RowMaker:
             has_class_column=mapping.response in LABELS[:5],
             has_rejected=bool(rejected),
         )
-
-    def _example(self, fields: Fields, mapping: ColumnMapping, ledger: Ledger) -> Example:
-        return to_example(fields, mapping, ledger, self.source.reasoning is not False, self.reads != "prompts")
-
-    def _pair(self, record: Record, fields: Fields, mapping: ColumnMapping, rejected: str) -> Example:
-        """Read the row twice, the second time with the rejected reply in the chosen one's place.
-
-        So a rejected reply is understood in every shape that a chosen one is.
-        """
-        chosen = mapping.response or fields.first((*CHOSEN, *RESPONSES)) or mapping.required[-1]
-        swapped = Fields(
-            {**record.fields, fields.written(chosen): fields.take(rejected)}, preferred=self.source.columns
-        )
-        better = self._example(fields, mapping, self.ledger)
-        return feedback.as_pair(better, self._example(swapped, mapping, Ledger(self.ledger.wanted)))
-
-    def _verdict(self, fields: Fields, mapping: ColumnMapping) -> tuple[Example, str]:
-        """Return the example, and why it is left out if it is. In a file without verdicts, every reply is good."""
-        example, verdicts = self._example(fields, mapping, self.ledger), mapping.verdicts
-        if verdicts is None:
-            return feedback.as_verdict(example, True), ""
-        is_good, is_bad = (says(fields.peek(verdicts.column)) for says in (verdicts.is_good, verdicts.is_bad))
-        return feedback.as_verdict(example, is_good), "" if is_good or is_bad else feedback.NO_VERDICT
-
-    def _prompt(self, fields: Fields, mapping: ColumnMapping) -> Example:
-        has_question = mapping.prompt or mapping.template
-        if has_question and mapping.response not in fields:
-            mapping = replace(mapping, response=None)
-        return feedback.as_prompt(self._example(fields, mapping, self.ledger))
-
-    def _for_reward_functions(
-        self, record: Record, fields: Fields, mapping: ColumnMapping, example: Example
-    ) -> dict[str, Any]:
-        """Return what TRL would give a reward function: the row's columns, and its `prompt` as text or as messages."""
-        [line] = feedback.in_trl_shape(example, "prompts")
-        is_text = not mapping.whole and not isinstance(parsed(fields.peek(mapping.prompt)), list)
-        columns = dict(record.fields)
-        if self.source.mask_private:
-            answer = fields.written(mapping.response or "")
-            columns = {answer: _masked(columns[answer])} if answer in columns else {}
-        return columns | {"prompt": line["prompt"][-1]["content"] if is_text else line["prompt"]}
 
     def _is_in_a_test_split(self, fields: Fields) -> bool:
         """Return whether the row's own `split` column keeps it for testing. A split that the user chose is learned."""
@@ -200,15 +159,3 @@ def texts_in(value: Any) -> list[str]:
     if isinstance(value, list):
         return [text for item in value for text in texts_in(item)]
     return [value] if isinstance(value, str) else []
-
-
-def _masked(value: Any) -> Any:
-    """Mask every text in a value. JSON's escaped line breaks part words as real ones do, and stay whole."""
-    if isinstance(value, dict):
-        return {key: _masked(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return list(map(_masked, value))
-    if not isinstance(value, str):
-        return value
-    pieces = _JSON_SPACE.split(value)
-    return mask_private("".join(map(mask_private, pieces)) if len(pieces) > 1 else value)

@@ -27,14 +27,9 @@ def in_parts(held_out: Indices) -> list[Indices]:
     return [held_out[first : first + _READ_TOGETHER] for first in range(0, len(held_out), _READ_TOGETHER)]
 
 
-def held_out_metrics(
-    store: TokenStore,
-    held_out: Indices,
-    evaluate: Callable[[Sequence[Sample]], Sums],
-    with_reference: Callable[[Sequence[Sample]], list[Sample]] | None = None,
-) -> Totals:
+def held_out_metrics(store: TokenStore, held_out: Indices, evaluate: Callable[[Sequence[Sample]], Sums]) -> Totals:
     """Return the mean `loss` and metrics over all the held-out samples."""
-    parts = [evaluate((with_reference or list)(store.read(indices))) for indices in in_parts(held_out)]
+    parts = [evaluate(store.read(indices)) for indices in in_parts(held_out)]
     return Sums(add_up(part.values for part in parts), sum(part.denominator for part in parts)).means()
 
 

@@ -14,6 +14,7 @@ from trickletune.engine.export.request import ADAPTER_IN_GGUF, Findings
 from trickletune.engine.files import read_json_object
 from trickletune.engine.inference.scoring.wording import TASK_NAMES, metric_rows
 from trickletune.engine.planning.adapters import describe_adapter
+from trickletune.engine.planning.shapes import target_names
 from trickletune.engine.runs.history import History, RunRecord, history_of, record_of
 from trickletune.engine.runs.scorecard import scorecards
 from trickletune.engine.runs.storage import CARD_MARK
@@ -211,6 +212,8 @@ def _settings(origin: Origin) -> dict[str, object]:
     elif not settings.training_method.trains_base_weights:
         saved = describe_adapter(origin.tuned_weights)
         own = {name: getattr(saved, name) for name in ("rank", "alpha", "rslora", "targets")}
+        if target_names(settings.targets):
+            own["targets"] = settings.targets
         own |= {"dropout": settings.dropout, "train_tokens": saved.has_rows}
     if not settings.objective_traits.imitates:
         own |= {"objective": settings.objective, "beta": settings.beta}

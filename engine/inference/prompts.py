@@ -50,3 +50,13 @@ class Prompter:
         turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": text}]
         *history, reply = self.format.adapt(turns).messages
         return self.format.exchange_ids(history, reply, None)[1]
+
+
+class TokenizerPrompter(Prompter):
+    """Prompts a model that was trained outside a run: by its tokenizer's template or, without one, as plain text."""
+
+    def __init__(self, tokenizer_folder: Path, model_name: str) -> None:
+        self.tokenizer_folder, encoder = tokenizer_folder, load_encoder(tokenizer_folder)
+        self.continues = not encoder.tokenizer.chat_template
+        self.format = choose_format(encoder, model_name, "plain" if self.continues else "template")
+        self.system, self.tools, self.thinking, self.was_reshaped = None, None, False, False

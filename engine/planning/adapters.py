@@ -193,6 +193,16 @@ def mismatch(folder: Path, detail: str) -> UserError:
     )
 
 
+def require_target_names(wanted: Collection[str], available: Collection[str], has_experts: bool) -> None:
+    """Refuse a layer that cannot get an adapter. PEFT would pass over it, as long as it found any other."""
+    if unknown := [name for name in wanted if name not in available]:
+        reason = " In a mixture of experts, the adapter goes on attention alone." if has_experts else ""
+        raise UserError(
+            f"The targets include {', '.join(unknown)}, which cannot get an adapter in this model.{reason} Choose from "
+            f"{', '.join(sorted(available))}."
+        )
+
+
 def without_aliases(keys: Collection[str]) -> set[str]:
     """Return an adapter's keys, without those that an export repeats for the class that also sees pictures."""
     return set(keys) - {multimodal_key(key) for key in keys if key.startswith(TEXT_PREFIX)}

@@ -65,6 +65,7 @@ _KEY_ALIASES = {
 # A config is a file from the internet, so an absurd size must be refused before the planner loops over it.
 _MAX_SIZES = {"num_hidden_layers": 1024, "max_position_embeddings": 2**40, "sliding_window": 2**40}
 _MAX_OTHER_SIZE = 2**24
+_GATED_MLP_NAMES: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")
 _GEMMA4_FULL_ATTENTION_INTERVAL = 6
 
 
@@ -202,8 +203,9 @@ class _ConfigReader:
         block = self._linear_attention() if recurrent else self._attention(index)
         block = self._with_experts(block, index) if self._has_experts(index) else self._with_mlp(block, index)
         if self._architecture == "gemma4" and (per_layer := self._size_or_zero("hidden_size_per_layer_input")):
+            names = (*block.names, "per_layer_input_gate", "per_layer_projection")
             gate_and_projection = ((self._hidden, per_layer), (per_layer, self._hidden))
-            block = replace(block, mlp=block.mlp + gate_and_projection, norms=block.norms + 1)
+            block = replace(block, mlp=block.mlp + gate_and_projection, names=names, norms=block.norms + 1)
         return replace(block, small_weights=block.small_weights + block.norms * self._norm_weights)
 
     def _uses_shared_kv(self, index: int) -> bool:
@@ -224,8 +226,9 @@ class _ConfigReader:
 
         q_width, kv_width = heads * head_dim, kv_heads * head_dim
         widths = [2 * q_width if family.gated_attention else q_width] + [kv_width] * kv_projections
+        names = (*("q_proj", "k_proj", "v_proj")[: len(widths)], "o_proj")
         if family.fused_qkv:
-            widths = [sum(widths)]
+            widths, names = [sum(widths)], ("qkv_proj", "o_proj") if family.gated_mlp else ("c_attn", "c_proj")
         linears = (*((hidden, width) for width in widths), (q_width, hidden))
 
         small_weights = 0
@@ -242,6 +245,7 @@ class _ConfigReader:
         return Block(
             attention=linears,
             mlp=(),
+            names=names,
             heads=heads,
             q_width=q_width,
             kv_width=kv_width,
@@ -271,6 +275,7 @@ class _ConfigReader:
         return Block(
             attention=(*((self._hidden, width) for width in widths), (value_width, self._hidden)),
             mlp=(),
+            names=("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a", "out_proj"),
             heads=heads,
             q_width=value_width,
             kv_width=0,
@@ -288,11 +293,14 @@ class _ConfigReader:
         """Add a dense MLP to a block."""
         hidden, width = self._hidden, self._mlp_width(index)
         widths = [width, width] if self._family.gated_mlp else [width]
+        names = _GATED_MLP_NAMES if self._family.gated_mlp else ("c_fc", "c_proj")
         if self._family.fused_gate_up:
-            widths = [sum(widths)]
+            widths, names = [sum(widths)], ("gate_up_proj", "down_proj")
         mlp = (*((hidden, each) for each in widths), (width, hidden))
         biases = _bias_weights(mlp) if self._values.get("mlp_bias") else 0
-        return replace(block, mlp=mlp, intermediate=width, small_weights=block.small_weights + biases)
+        return replace(
+            block, mlp=mlp, names=block.names + names, intermediate=width, small_weights=block.small_weights + biases
+        )
 
     def _has_experts(self, index: int) -> bool:
         """Return whether a block has experts. In some mixtures, only some of the blocks do."""
@@ -310,12 +318,15 @@ class _ConfigReader:
         if self._architecture == "gemma4":
             # Its experts work beside a dense MLP, with three more norms. Its router is a linear layer with two scales.
             block = self._with_mlp(block, index)
-            block = replace(block, mlp=(*block.mlp, (hidden, experts)), norms=block.norms + 3)
+            block = replace(
+                block, mlp=(*block.mlp, (hidden, experts)), names=(*block.names, "proj"), norms=block.norms + 3
+            )
             small_weights = hidden + experts
         else:
             if shared := self._size_or_zero("shared_expert_intermediate_size"):  # a gated MLP that every token takes
                 mlp = ((hidden, shared), (hidden, shared), (shared, hidden), (hidden, 1))
-                block = replace(block, mlp=mlp, intermediate=shared)
+                names = (*block.names, *_GATED_MLP_NAMES, "shared_expert_gate")
+                block = replace(block, mlp=mlp, names=names, intermediate=shared)
             small_weights = experts * hidden  # the router
             if self._values.get("mlp_bias"):  # each expert has a bias in the router and in its three layers
                 small_weights += experts * (1 + 2 * width + hidden)

@@ -50,7 +50,9 @@ def device_terms(work: Workload, layout: Layout, target: Target, phase: Phase | 
     if phase == "generate":
         tensors["cache"] = cache_terms(work.rollouts or work, layout)
     if "train" in work.phases:  # its other phases come between updates, so the gradients and the optimizer are there
-        tensors["gradients"] = {"fp32 gradients": trained_bytes}
+        tensors["gradients"] = {"fp32 gradients": work.optimized_parameters * FP32_BYTES}
+        if work.shard:
+            tensors["gradients"]["gradients on their way to other processes"] = work.shard.in_transit * FP32_BYTES
         optimizer_is_elsewhere = layout.optimizer_on == "host" and target.traits.has_own_memory
         tensors["optimizer"] = {} if optimizer_is_elsewhere else optimizer_terms(work, layout)
     if phase == "train":
@@ -185,9 +187,9 @@ def _tile_bytes(work: Workload, layout: Layout, target: Target) -> int:
 def optimizer_terms(work: Workload, layout: Layout) -> Terms:
     """Count AdamW's state, wherever it is kept."""
     moment_bytes = FP32_BYTES if layout.optimizer == "adamw" else _8BIT_MOMENT_BYTES
-    terms = {"Adam's two moments": int(2 * moment_bytes * work.trained_parameters)}
+    terms = {"Adam's two moments": int(2 * moment_bytes * work.optimized_parameters)}
     if layout.optimizer_on == "host":
-        terms["host copies of the parameters and gradients"] = 2 * work.trained_parameters * FP32_BYTES
+        terms["host copies of the parameters and gradients"] = 2 * work.optimized_parameters * FP32_BYTES
     return terms
 
 

@@ -32,6 +32,8 @@ def plan_notes(fitter: Fitter, layout: Layout, updates: int | None, special_toke
         yield "It is a mixture of experts, so the adapter goes on attention alone."
     if target.processes > 1:
         yield f"Each of {target.processes} processes needs this much, and takes a share of every update."
+    if work.shard:
+        yield "The gradients and the optimizer's state are divided among them."
     if settings.batch and settings.batch < target.processes:
         yield f"An update has too few examples to keep them all busy. Set batch to {target.processes} or more."
     if settings.train_tokens and not settings.trains_special_tokens:

@@ -45,11 +45,15 @@ class Plan:
     obstacle: str | None = None
     """What the user must still do before a run that fits can start, such as giving an access token."""
 
-    def blocked_by(self, obstacle: str | None) -> Self:
+    obstacle_is_in_rewards: bool = False
+    """Whether that is mended where the rewards are chosen."""
+
+    def blocked_by(self, obstacle: str | None, in_rewards: bool = False) -> Self:
         """Return the plan with an obstacle, if there is one, at the start of its verdict."""
         if not (obstacle and self.fits):
             return self
-        return replace(self, obstacle=obstacle, verdict=f"{obstacle} Apart from that: {self.verdict}")
+        verdict = f"{obstacle} Apart from that: {self.verdict}"
+        return replace(self, obstacle=obstacle, obstacle_is_in_rewards=in_rewards, verdict=verdict)
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)

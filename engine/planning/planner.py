@@ -22,11 +22,12 @@ from trickletune.engine.hardware.rates import kind_of_work
 from trickletune.engine.hardware.target import Target
 from trickletune.engine.methods import LORA, QLORA
 from trickletune.engine.objective_traits import SFT
-from trickletune.engine.planning.adapters import describe_adapter
+from trickletune.engine.planning.adapters import describe_adapter, require_target_names
 from trickletune.engine.planning.arithmetic import require_integer_products, with_fastest_arithmetic
 from trickletune.engine.planning.defaults import ExampleCounts, with_defaults
 from trickletune.engine.planning.draws import Draws, worst_case
 from trickletune.engine.planning.duration import TIME_RANGES, run_seconds
+from trickletune.engine.planning.example_sizes import example_lengths, supervised_share_of_pairs
 from trickletune.engine.planning.fitting import Fitter, soft_limit
 from trickletune.engine.planning.generation import GenerationFitter, mean_shared_prefix
 from trickletune.engine.planning.layout import EarlierSizes, Layout
@@ -37,7 +38,8 @@ from trickletune.engine.planning.objective_time import reference_seconds, whole_
 from trickletune.engine.planning.plan import Plan
 from trickletune.engine.planning.remedies import Remedy, find_remedies
 from trickletune.engine.planning.rollouts import with_rollouts
-from trickletune.engine.planning.shapes import FAMILIES, ModelShape
+from trickletune.engine.planning.shapes import FAMILIES, ModelShape, target_names
+from trickletune.engine.planning.sharding import with_shards
 from trickletune.engine.planning.wording import approval, refusal
 from trickletune.engine.planning.workload import (
     Sizes,
@@ -114,13 +116,11 @@ class Planner:
             return known
         known = replace(known, draws=Draws(store, spare_facts=self.settings.holdout is None))
         inspected = np.unique(np.linspace(0, len(store) - 1, _SAMPLES_INSPECTED).astype(int))
-        samples = store.read(inspected)
         if traits.reads == "pairs":  # a pair shares its prompt, and nothing with other pairs
-            replies = sum(each.supervised for sample in samples for each in sample.with_partner)
-            share = 1 if traits.learns_prompts else replies / store.example_lengths(traits.reads)[inspected].sum()
-            return replace(known, supervised_share=float(share))
+            return replace(known, supervised_share=supervised_share_of_pairs(self.settings, store, inspected))
         if traits.generates:
             return known
+        samples = store.read(inspected)
         tokens = sum(map(len, samples))
         tokens_saved_by_sharing = tokens - sum(map(len, group_by_prefix(samples, tokens)))
         return replace(
@@ -260,9 +260,15 @@ class Planner:
         if adapter := self._adapter_to_load(settings):
             saved = describe_adapter(adapter)
             adapts_outside_blocks = any(layer.is_of_a_table or layer.is_of_the_projection for layer in saved.layers)
-            settings = replace(settings, rank=saved.rank, alpha=saved.alpha, rslora=saved.rslora, targets=saved.targets)
+            settings = replace(settings, rank=saved.rank, alpha=saved.alpha, rslora=saved.rslora)
+            if not (self.checkpoint and target_names(settings.targets)):  # a resumed run's own list is more exact
+                settings = replace(settings, targets=saved.targets)
             settings, adapter_weights = replace(settings, train_tokens=saved.has_rows), saved.weights
-        if shape.has_experts:
+        elif shape.model_type in FAMILIES and not settings.training_method.trains_base_weights:
+            require_target_names(
+                target_names(settings.targets), shape.layer_names(shape.has_experts), shape.has_experts
+            )
+        if shape.has_experts and settings.targets == "all":
             settings = replace(settings, targets="attention")
         if shape.prequantised and settings.training_method.trains_base_weights:
             raise UserError(
@@ -333,22 +339,15 @@ class Planner:
         )
         if method.trains_base_weights:
             work = with_trained_base_weights(work, settings)
+        if work.trains_base_weights and processes > 1:
+            work = with_shards(work, settings, processes)
         if not settings.objective_traits.generates:
             return work
         # Prompts are shared out by their tokens, so a process with short ones may get more than its share of them.
         return with_rollouts(work, settings, max(1, len(largest_batch) - processes + 1))
 
     def _example_lengths(self, settings: Settings) -> NDArray[np.int64]:
-        """Return the tokens that each example puts into a pass, under the length limit of completed settings."""
-        assert settings.seq_len and settings.batch
-        reads = settings.objective_traits.reads
-        most = settings.seq_len * (2 if reads == "pairs" else 1)
-        if self.store:
-            shares_prompts = not (settings.dropout or self.shape.is_recurrent or self.shape.family.may_have_long_rope)
-            return np.minimum(self.store.example_lengths(reads, shares_prompts), most)
-        if self.lengths is None:
-            return np.full(settings.batch, most)
-        return np.minimum(self.lengths * (2 if reads == "pairs" else 1), most)
+        return example_lengths(settings, self.shape, self.store, self.lengths)
 
     def _updates(self, settings: Settings) -> int | None:
         """Return the number of updates in the run, or None if that depends on examples that are not counted yet."""

@@ -65,7 +65,7 @@ def _leaner_values(settings: Settings, work: Workload) -> dict[str, list[Any]]:
     if settings.reply_tokens and work.rollouts:
         options["reply_tokens"] = [2**power for power in range(17, 4, -1) if 2**power < settings.reply_tokens]
     if not work.trains_base_weights:
-        if settings.targets != "attention":
+        if settings.targets == "all":
             options["targets"] = ["attention"]
         options["rank"] = [2**power for power in range(9, 1, -1) if 2**power < settings.rank]
     return options

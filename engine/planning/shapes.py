@@ -103,6 +103,11 @@ def family_of(model_type: str) -> Family:
     return FAMILIES.get(model_type) or _UNTRAINABLE_FAMILIES.get(model_type, _UNKNOWN_FAMILY)
 
 
+def target_names(targets: str) -> list[str]:
+    """Return the layers that a value of the `targets` setting names one by one, if it does."""
+    return [] if targets in ("all", "attention") else targets.split(",")
+
+
 @dataclass(frozen=True, kw_only=True)
 class Block:
     """The sizes of one decoder block. A count of weights is a number of parameters, not of bytes."""
@@ -111,6 +116,8 @@ class Block:
     """Attention's linear layers, with the output projection last."""
     mlp: Linears
     """The block's other linear layers, apart from experts."""
+    names: tuple[str, ...]
+    """The last part of transformers' name for each layer of `attention`, and then of `mlp`."""
     heads: int
     q_width: int
     """The number of query heads times the head dimension."""
@@ -133,7 +140,10 @@ class Block:
 
     def linears(self, targets: str = "all") -> Linears:
         """Return the linear layers that a value of the `targets` setting selects."""
-        return self.attention if targets == "attention" else self.attention + self.mlp
+        every = self.attention + self.mlp
+        if not (wanted := target_names(targets)):
+            return self.attention if targets == "attention" else every
+        return tuple(linear for name, linear in zip(self.names, every, strict=True) if name in wanted)
 
     @cached_property
     def linear_weights(self) -> int:
@@ -260,13 +270,21 @@ class ModelShape:
         """The number of parameters, as transformers counts them."""
         return self.matrix_weights + self.small_weights + self.outer_weights + self.table_weights
 
+    def layer_names(self, attention_only: bool) -> set[str]:
+        """Return the names by which the `targets` setting can choose linear layers."""
+        blocks = (block for block, _ in self.distinct_blocks)
+        return {name for block in blocks for name in block.names[: len(block.attention) if attention_only else None]}
+
     def adapter_weights(self, rank: int, targets: str, tokens: int = 0) -> int:
         """Count the weights of a LoRA adapter that also trains the embedding and head rows of so many tokens.
 
         Each adapted layer has A of shape (rank, in_features) and B of (out_features, rank). A mixture of experts is
         adapted in attention alone.
         """
-        targets = "attention" if self.has_experts else targets
+        if target_names(targets) and self.model_type not in FAMILIES:  # whose names are not known
+            targets = "all"
+        if self.has_experts and targets == "all":
+            targets = "attention"
         features = self.sum_over_blocks(
             lambda block: sum(inputs + outputs for inputs, outputs in block.linears(targets))
         )

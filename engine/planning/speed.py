@@ -147,7 +147,7 @@ def weight_traffic(update: Update) -> float:
 def optimizer_traffic(update: Update) -> float:
     """Count the optimizer's step. A GPU has a kernel for 8-bit AdamW, so there it costs no more than AdamW."""
     optimizer = update.layout.optimizer if update.target.traits.is_cpu else "adamw"
-    return _TRAFFIC_PER_OPTIMIZED_WEIGHT[optimizer] * update.work.trained_parameters
+    return _TRAFFIC_PER_OPTIMIZED_WEIGHT[optimizer] * update.work.optimized_parameters
 
 
 def master_weight_traffic(update: Update) -> float:
@@ -214,10 +214,10 @@ def offloaded_bytes(update: Update) -> float:
 
 
 def exchanged_bytes(update: Update) -> float:
-    """Count what a data-parallel rank exchanges: it sends its gradients and receives the new weights."""
+    """Count what a data-parallel rank exchanges: the gradients, after each pass if sharded, and the new weights."""
     if update.target.processes == 1:
         return 0
-    return 2 * update.work.trained_parameters * FP32_BYTES
+    return (1 + (update.passes if update.work.shard else 1)) * update.work.trained_parameters * FP32_BYTES
 
 
 def exceeds_page_cache(work: Workload, layout: Layout, target: Target) -> bool:

@@ -24,6 +24,15 @@ class Sizes(NamedTuple):
     head: int = 0
 
 
+class Shard(NamedTuple):
+    """A data-parallel rank's part of the trained base weights, as numbers of weights."""
+
+    owned: int
+    """Those whose gradients and optimizer state it keeps."""
+    in_transit: int
+    """Other ranks' weights whose gradients it holds for a while: one block's, and those outside the blocks."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class TypicalUpdate:
     """An average update on one process. Time is estimated for this, and memory for the largest update."""
@@ -50,6 +59,8 @@ class Workload:
     """The sizes of the frozen weights. They are all zero in full fine-tuning, which freezes nothing."""
     trained_parameters: int
     """The number of weights in the adapter, or the most base weights that are trained at any one time."""
+    shard: Shard | None = None
+    """This process's part of them, if several processes train base weights."""
     largest_trained: int = 0
     """The number of weights in the largest trained tensor of the base model. It is zero for an adapter."""
     backward_depths: tuple[int, ...] = ()
@@ -90,6 +101,11 @@ class Workload:
     @property
     def trains_base_weights(self) -> bool:
         return bool(self.backward_depths)
+
+    @property
+    def optimized_parameters(self) -> int:
+        """The number of weights whose gradients and optimizer state this process keeps."""
+        return self.shard.owned if self.shard else self.trained_parameters
 
     @property
     def quantised_by_ggml(self) -> bool:

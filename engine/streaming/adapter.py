@@ -14,7 +14,16 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
-from trickletune.engine.planning.adapters import KEY_PREFIX, ROWS_KEY, WEIGHTS_FILE, is_attention, lora_keys, mismatch
+from trickletune.engine.planning.adapters import (
+    KEY_PREFIX,
+    ROWS_KEY,
+    WEIGHTS_FILE,
+    is_attention,
+    lora_keys,
+    mismatch,
+    require_target_names,
+)
+from trickletune.engine.planning.shapes import target_names
 from trickletune.engine.streaming.embeddings import Lora, TrainedRows
 from trickletune.engine.weights.checkpoint import read_header
 from trickletune.engine.weights.mapping import read_span
@@ -56,7 +65,7 @@ class Adapter:
 
     def _create(self, meta_model: MetaModel, spec: AdapterSpec) -> dict[str, Any]:
         """Make a new adapter's parameters, and return the arguments for its config."""
-        linears = _adapted_linears(meta_model, spec)
+        linears = adapted_linears(meta_model, spec.targets)
         scale = spec.alpha / (math.sqrt(spec.rank) if spec.rslora else spec.rank)
         for name, linear in linears.items():
             location = meta_model.locate(linear)
@@ -77,7 +86,7 @@ class Adapter:
             "r": spec.rank,
             "lora_alpha": int(spec.alpha) if spec.alpha == int(spec.alpha) else spec.alpha,
             "use_rslora": spec.rslora,
-            "target_modules": _target_modules(meta_model, linears),
+            "target_modules": peft_target_modules(meta_model, linears),
             "fan_in_fan_out": any(isinstance(linear, Conv1D) for linear in linears.values()),
             "trainable_token_indices": token_rows if spec.tokens else None,
         }
@@ -165,18 +174,22 @@ def _inside_block(meta_model: MetaModel, name: str) -> str:
     return name.removeprefix(f"{meta_model.blocks_name}.").partition(".")[2]
 
 
-def _adapted_linears(meta_model: MetaModel, spec: AdapterSpec) -> dict[str, nn.Module]:
+def adapted_linears(meta_model: MetaModel, targets: str) -> dict[str, nn.Module]:
     """Return the linear layers that a new adapter changes, by name and in the model's order."""
     # To PEFT, the names of an MLP's layers would mean the fused experts too.
-    everywhere = spec.targets == "all" and not any(experts_in(meta_model.blocks))
+    has_experts = any(experts_in(meta_model.blocks))
+    everywhere = targets != "attention" and not has_experts
     linears = linears_in(meta_model.blocks, meta_model.blocks_name)
     wanted = {name: linear for name, linear in linears if everywhere or is_attention(_inside_block(meta_model, name))}
+    if names := target_names(targets):
+        require_target_names(names, {name.rpartition(".")[2] for name in wanted}, has_experts)
+        wanted = {name: linear for name, linear in wanted.items() if name.rpartition(".")[2] in names}
     if not wanted:
         raise Unsupported(meta_model.model_type, "it has no linear layers of the chosen kind")
     return wanted
 
 
-def _target_modules(meta_model: MetaModel, linears: dict[str, nn.Module]) -> list[str] | str:
+def peft_target_modules(meta_model: MetaModel, linears: dict[str, nn.Module]) -> list[str] | str:
     """Return the `target_modules` with which PEFT finds exactly these layers.
 
     Plain names, such as q_proj, are what other tools expect. A pattern is for when they would match too much.

@@ -5,7 +5,7 @@ trained parameters' `.grad` directly, as reentrant checkpointing does. So use `l
 not `torch.autograd.grad`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -41,6 +41,8 @@ class Backbone:
     """A folder on a real disk, for block inputs that are offloaded there."""
     on_block: OnBlock = lambda index, backward: None
     """Reports progress. It may raise to abandon the pass."""
+    after_backward: Callable[[int], None] = lambda index: None
+    """Is told of each block whose gradients a pass has finished adding to."""
     passes: list[PassSize] = field(default_factory=list)
     """The size of each pass with gradients since this list was last cleared, for the autotuner."""
 
@@ -83,7 +85,7 @@ class Backbone:
         this_pass = Pass(
             model, batches, self.on_block, open_stack(layout.offload, model.device, self.scratch), no_recompute
         )
-        after_blocks = _Blocks.apply(torch.empty(0, requires_grad=True), this_pass)  # type: ignore[no-untyped-call]
+        after_blocks = _Blocks.apply(torch.empty(0, requires_grad=True), this_pass, self.after_backward)  # type: ignore[no-untyped-call]
         return HiddenStates(_FinalNorm.apply(after_blocks, this_pass), targets, samples)  # type: ignore[no-untyped-call]
 
 
@@ -94,15 +96,15 @@ class _Blocks(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, anchor: Tensor, this_pass: Pass) -> Tensor:
-        ctx.this_pass = this_pass
+    def forward(ctx: Any, anchor: Tensor, this_pass: Pass, after_block: Callable[[int], None]) -> Tensor:
+        ctx.this_pass, ctx.after_block = this_pass, after_block
         this_pass.forward()
         return torch.empty(0)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, None]:
-        ctx.this_pass.backward()
-        return None, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, None, None]:
+        ctx.this_pass.backward(ctx.after_block)
+        return None, None, None
 
 
 class _FinalNorm(torch.autograd.Function):

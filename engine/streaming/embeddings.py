@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from trickletune.engine.hardware.buckets import Buckets
 from trickletune.engine.streaming.padding import pad
-from trickletune.engine.weights.matrices import StoredMatrix
+from trickletune.engine.weights.matrices import StoredMatrix, gradient_of
 from trickletune.engine.weights.rounding import RoundingNoise
 
 
@@ -46,9 +46,7 @@ class TrainedRows:
 
     @property
     def gradient(self) -> Tensor:
-        if self.values.grad is None:
-            self.values.grad = torch.zeros_like(self.values)
-        return self.values.grad
+        return gradient_of(self.values)
 
 
 class RowLookup:

@@ -28,7 +28,7 @@ from trickletune.engine.streaming.model_forward import ModelForward
 from trickletune.engine.streaming.padding import pad, unpad
 from trickletune.engine.streaming.window import Window
 from trickletune.engine.weights.int8 import Int8Matrix
-from trickletune.engine.weights.matrices import MasterMatrix, Matrix, StoredMatrix
+from trickletune.engine.weights.matrices import MasterMatrix, Matrix, StoredMatrix, gradient_of
 from trickletune.engine.weights.meta_model import Unsupported
 
 _Tile = Tensor | Int8Matrix
@@ -144,6 +144,17 @@ class TiledHead:
             logits[:, rows.ids] = tuned.where(applies, logits[:, rows.ids])
         return logits
 
+    def logits_by_tile(self, states: Tensor) -> Iterator[tuple[slice, slice, Tensor, Tensor]]:
+        """Yield the unadapted head's fp32 logits a tile at a time: its tokens, its ids, its logits and its rows."""
+        with self.window.prefetching(self.units):
+            for ids, tile in self._tiles(None):
+                assert isinstance(tile, Tensor)
+                for start in range(0, len(states), LOSS_TOKENS):
+                    self.matmul.watch_memory()
+                    part = slice(start, start + LOSS_TOKENS)
+                    yield part, ids, self._tile_logits(states[part], ids, tile), tile
+                del tile
+
     def _replacing(self, rows: TrainedRows | None) -> TrainedRows | None:
         """Return the rows if they replace stored ones. In full fine-tuning, the pieces already are those rows."""
         return None if isinstance(self.pieces[0], MasterMatrix) else rows
@@ -252,7 +263,7 @@ class TiledHead:
         """Do as `add_rows_gradient` does, for `more_columns`."""
         columns = self.more_columns
         assert columns is not None
-        columns.grad = gradient = torch.zeros_like(columns) if columns.grad is None else columns.grad
+        gradient = gradient_of(columns)
         with self.window.prefetching(self.units):
             for ids, tile in self._tiles(None):
                 tokens = torch.arange(ids.start, ids.stop, device=states.device)

@@ -18,7 +18,7 @@ from torch.utils.hooks import RemovableHandle
 from trickletune.engine.errors import UserError
 from trickletune.engine.streaming.embeddings import TrainedRows
 from trickletune.engine.weights.mapping import read_pieces, read_span
-from trickletune.engine.weights.matrices import MasterMatrix
+from trickletune.engine.weights.matrices import MasterMatrix, gradient_of
 from trickletune.engine.weights.meta_model import MatrixLocation, MetaModel
 from trickletune.engine.weights.rounding import RoundingNoise
 from trickletune.engine.weights.saving import PIECE_WEIGHTS
@@ -67,6 +67,10 @@ class MasterWeights:
                 names.remove(copy)
         return names
 
+    def keys_in(self, block: nn.Module) -> list[str]:
+        """Return the keys in `parameters` of a block's master weights."""
+        return [self._meta_model.keys[name] for name in self.names_in(block)]
+
     def load(self, names: Iterable[str], seed: str) -> None:
         """Read these parameters into memory as fp32, and start training them."""
         for name in names:
@@ -76,11 +80,10 @@ class MasterWeights:
             for into, piece in zip(value.view(-1).split(PIECE_WEIGHTS), pieces, strict=True):
                 into.copy_(piece)
             parameter = self.parameters[key] = nn.Parameter(value)
-            parameter.grad = torch.zeros_like(value)
             self._noise[parameter] = RoundingNoise.draw(_as_matrix(value), f"{seed}/{name}")
             if name in self._small:
                 working = self._small[name].requires_grad_()
-                hook = partial(_pass_gradient_on, parameter.grad)
+                hook = partial(_pass_gradient_on, parameter)
                 self._hooks[name] = working.register_post_accumulate_grad_hook(hook)
                 owner = self._meta_model.model.get_submodule(name.rpartition(".")[0])
                 if isinstance(owner, nn.LayerNorm) or _NORM_OR_BIAS.search(name):
@@ -106,8 +109,7 @@ class MasterWeights:
         parameter = self._find(location.name)
         if parameter is None:
             return None
-        assert parameter.grad is not None
-        whole = MasterMatrix(_as_matrix(parameter), _as_matrix(parameter.grad), self._noise[parameter])
+        whole = MasterMatrix(parameter, _as_matrix(parameter), self._noise[parameter])
         first = location.first_row or 0
         return whole.rows(first, first + location.shape[0])
 
@@ -128,7 +130,7 @@ def _as_matrix(tensor: Tensor) -> Tensor:
     return tensor.detach().view(-1, tensor.shape[-1] if tensor.ndim else 1)
 
 
-def _pass_gradient_on(master_gradient: Tensor, working: Tensor) -> None:
+def _pass_gradient_on(master: Tensor, working: Tensor) -> None:
     assert working.grad is not None
-    master_gradient += working.grad
+    gradient_of(master).add_(working.grad)
     working.grad = None

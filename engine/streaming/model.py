@@ -118,6 +118,15 @@ class StreamedModel:
                 modules = [self.meta_model.model.get_decoder(), self.meta_model.head]
             self.master.load(self.master.names_in(*modules), spec.seed)
             self._point_at_weights()
+        self._find_end_of_backward_pass()
+        self.arrange(self.layout)
+
+    def train_adapter(self, adapter: Adapter) -> None:
+        """Train this adapter from now on, which was made elsewhere and changes only the blocks' linear layers."""
+        self.adapter = adapter
+        self._find_end_of_backward_pass()
+
+    def _find_end_of_backward_pass(self) -> None:
         self.trains_embeddings = any(
             self._trained_rows(layer, self.context()) or self._outer_lora(layer, self.context())
             for layer in (*self._embeddings, *self._projections)
@@ -125,7 +134,6 @@ class StreamedModel:
         trained = [*self.trained_blocks, *self._adapted_blocks()]
         self.first_trained = 0 if self.trains_embeddings else min(trained, default=len(self.blocks))
         """The block at which the backward pass ends."""
-        self.arrange(self.layout)
 
     def use_int8(self, copy: Int8Copy | None) -> None:
         """Multiply by this copy of the frozen matrices from the next pass on, or with None by the stored ones."""

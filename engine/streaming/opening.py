@@ -58,7 +58,7 @@ class _Checked(NamedTuple):
 
     def library_bytes(self) -> int:
         """Measure this process, leaving out what has its own term in the memory model."""
-        return max(_bytes_in_use() - self.kernel_bytes, self.least_bytes) - self.code_bytes + _STILL_TO_LOAD
+        return max(bytes_in_use() - self.kernel_bytes, self.least_bytes) - self.code_bytes + _STILL_TO_LOAD
 
 
 @dataclass(frozen=True)
@@ -149,21 +149,21 @@ def _check_once(source: ModelSource, device: Device, variant: Variant) -> _Check
 
     A run is planned with the same size of the libraries either way, so that the record does not change its passes.
     """
-    record, at_start, kernel_bytes = CheckRecord(source, device, variant), _bytes_in_use(), 0
+    record, at_start, kernel_bytes = CheckRecord(source, device, variant), bytes_in_use(), 0
     code_bytes = FOUR_BIT_CHECK_BYTES if variant.four_bit else 0
     if earlier := record.read():
         return _Checked(earlier.error, code_bytes=code_bytes, least_bytes=at_start + earlier.loaded_bytes)
     error = self_check(source, device, variant)
     if variant.dtype != "fp32":
-        before = _bytes_in_use()
+        before = bytes_in_use()
         check_16_bits(source, device, variant)
         if device.traits.is_cpu:
-            kernel_bytes = min(max(0, _bytes_in_use() - before), KERNEL_CACHE_BYTES)
-    record.write(PassedCheck(error, loaded_bytes=max(0, _bytes_in_use() - kernel_bytes - at_start)))
+            kernel_bytes = min(max(0, bytes_in_use() - before), KERNEL_CACHE_BYTES)
+    record.write(PassedCheck(error, loaded_bytes=max(0, bytes_in_use() - kernel_bytes - at_start)))
     return _Checked(error, kernel_bytes, code_bytes)
 
 
-def _bytes_in_use() -> int:
+def bytes_in_use() -> int:
     """Return this process's size without what the self-check has freed, which the heap would otherwise still hold."""
     gc.collect()
     heap.trim()

@@ -73,8 +73,11 @@ class Pass:
             assert hidden.grad is not None
             batch.hidden = hidden.grad
 
-    def backward(self) -> None:
-        """Go back through the blocks, adding to the trained parameters' gradients. This ends the pass."""
+    def backward(self, after_block: Callable[[int], None]) -> None:
+        """Go back through the blocks, adding to the trained parameters' gradients. This ends the pass.
+
+        `after_block` is given each block's index, once the pass has nothing more to add to that block's gradients.
+        """
         assert self._block_inputs
         window = self._model.window
         try:
@@ -84,6 +87,7 @@ class Pass:
                         for batch in reversed(self._batches):  # the stack gives the inputs back in this order
                             self._on_block(index, True)
                             self._backward_block(index, batch, self._block_inputs)
+                    after_block(index)
             if self._model.trains_embeddings:
                 for batch in self._batches:
                     backward_through(batch.inputs.hidden, batch.hidden, batch.inputs.cuts)

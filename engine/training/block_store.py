@@ -29,7 +29,7 @@ class BlockStore:
         self._folder.mkdir(exist_ok=True)
         for index in model.trained_blocks:
             tensors = {}
-            for key in map(meta_model.keys.__getitem__, model.master.names_in(model.blocks[index])):
+            for key in model.master.keys_in(model.blocks[index]):
                 base, pieces = meta_model.files[key], model.parameters[key].detach().view(-1).split(PIECE_WEIGHTS)
                 tensors[key] = stochastically_rounded(pieces, base.shape, DTYPES[base.dtype], f"{seed}/{step}/{key}")
             stem = f"block-{index:04d}-"

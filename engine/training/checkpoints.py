@@ -263,6 +263,19 @@ class Checkpoints:
         return damaged
 
 
+def optimizer_shard_file(rank: int, ranks: int) -> str:
+    """Return the name of the file that holds one rank's part of a sharded optimizer's state."""
+    return f"optimizer-{rank + 1:05d}-of-{ranks:05d}.safetensors"
+
+
+def optimizer_files(checkpoint: Path) -> list[Path]:
+    """Return the files that a checkpoint's optimizer state was saved in, by however many ranks."""
+    manifest = _read_manifest(checkpoint)
+    if manifest is None:
+        raise UserError(f"{checkpoint / _STATE_FILE} has just changed or gone. Resume the run.")
+    return [checkpoint / name for name in manifest.files if name.startswith("optimizer")]
+
+
 def set_aside(folder: Path, name: str) -> Path:
     """Rename a folder instead of deleting it, and return its new path. A number is added if the name is taken."""
     candidates = (folder.with_name(name if number == 1 else f"{name}-{number}") for number in count(1))

@@ -9,14 +9,12 @@ import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import replace
-from itertools import islice
 from pathlib import Path
 
 from trickletune.engine.data.order import Indices
 from trickletune.engine.data.packing import Sample
 from trickletune.engine.data.store import TokenStore
-from trickletune.engine.errors import BrokeDown, Overflowed, Paused, Stopped
+from trickletune.engine.errors import BrokeDown, Overflowed, Paused, Stopped, UserError
 from trickletune.engine.evaluation.held_out import held_out_metrics, loss_by_family
 from trickletune.engine.evaluation.recall import facts_to_ask
 from trickletune.engine.events import (
@@ -30,7 +28,6 @@ from trickletune.engine.events import (
     Step,
     TrainingStarted,
 )
-from trickletune.engine.objectives.objective import Figures
 from trickletune.engine.objectives.registry import objective_for
 from trickletune.engine.observer import Observer, phase
 from trickletune.engine.planning.rollouts import update_tokens
@@ -42,16 +39,16 @@ from trickletune.engine.streaming.model import StreamedModel
 from trickletune.engine.training.baseline import Baseline, Evaluation
 from trickletune.engine.training.block_store import BlockStore
 from trickletune.engine.training.cadence import Cadence
-from trickletune.engine.training.checkpoints import OPTIMIZER_FILE, Checkpoints, State
+from trickletune.engine.training.checkpoints import Checkpoints, State
 from trickletune.engine.training.clock import AwakeClock
 from trickletune.engine.training.data_parallel import MainReplica
 from trickletune.engine.training.int8_check import start_int8, usable_layers
 from trickletune.engine.training.limits import TimeLimit, deadline, planned_updates
-from trickletune.engine.training.optimizer import LossScale, Optimizer, learning_rate
+from trickletune.engine.training.optimizer import LossScale, learning_rate
 from trickletune.engine.training.process_group import ProcessGroup
 from trickletune.engine.training.reference import Reference
 from trickletune.engine.training.replica import Replica
-from trickletune.engine.training.reward_signal import GIVE_UP_AFTER, WARN_AFTER, no_signal_text
+from trickletune.engine.training.reward_signal import follow_rewards
 from trickletune.engine.units import GIB
 from trickletune.engine.weights.names import public_name
 
@@ -94,9 +91,9 @@ class Trainer:
             first = store.read(next(order.updates(spec.batch, settings.skip_updates + self.state.step)))
             self.state.int8 = start_int8(Replica(*parts), self.state.int8, first, observer)
             self._replica.use_int8(usable_layers(model, self.state.int8))
-        self._optimizer, self._loss_scale = self._new_optimizer(), LossScale.for_dtype(model.layout.dtype)
-        if self.state.step:
-            self._optimizer.load(self._checkpoints.folder(self.state.step) / OPTIMIZER_FILE)
+        checkpoint = self._checkpoints.folder(self.state.step) if self.state.step else None
+        self._replica.start_optimizer(checkpoint)
+        self._loss_scale = LossScale.for_dtype(model.layout.dtype)
         if self._loss_scale.dynamic and self.state.loss_scale:
             self._loss_scale.value, self._loss_scale.clean_updates = self.state.loss_scale, self.state.clean_updates
 
@@ -107,9 +104,7 @@ class Trainer:
         self._planned = planned_updates(settings, order, self._lengths)
         self._reference = None
         if settings.objective_traits.needs_reference_log_probs:
-            self._reference = Reference.of_run(
-                spec, store, self._checkpoints.folder(self.state.step) if self.state.step else None
-            )
+            self._reference = Reference.of_run(spec, store, checkpoint)
         self.total = self.state.time_limited_total or self._planned
         """The run's length in updates. A limit on time changes it as the run goes."""
 
@@ -130,8 +125,8 @@ class Trainer:
     def train(self) -> None:
         """Train to the end, and leave a checkpoint, and any adapter, of the last whole update.
 
-        That holds for a stop or a failure too, unless it fails while the weights are changing. Then the last checkpoint
-        stands.
+        That holds for a stop or a failure too, unless it fails while the weights are changing, or a process with part
+        of the optimizer's state has gone. Then the last checkpoint stands.
         """
         with self._saving_if_interrupted():
             self._run()
@@ -167,8 +162,8 @@ class Trainer:
             self._save_and_publish()
             raise
         except Exception:
-            if not self._weights_in_flux:
-                with suppress(OSError):  # the first cause is the one to report
+            if not self._weights_in_flux and self._replica.can_save:
+                with suppress(OSError, UserError):  # the first cause is the one to report
                     self._save_and_publish()
             raise
 
@@ -196,14 +191,8 @@ class Trainer:
     def _begin(self) -> None:
         """Do what needs the model as it is before the first update."""
         if self._reference:
-            settings = self._settings
             show = phase(self._observer, "reference", "Noting how likely it finds each reply before training")
-            self._reference.measure_tested(self._replica, self._held_out)
-            updates = islice(
-                self._store.training_order(settings).updates(self._spec.batch, settings.skip_updates), self._planned
-            )
-            samples = min(len(self._learned), self._planned * self._spec.batch)
-            self._reference.measure_learned(self._replica, updates, samples, settings.minutes, self._deadline, show)
+            self._reference.measure(self._replica, self._planned, self._deadline, show)
         self._evaluate("Testing the model before training", self._baseline)
 
     def _with_reference(self, samples: Sequence[Sample]) -> list[Sample]:
@@ -243,7 +232,7 @@ class Trainer:
             metrics = replica.accumulate(samples, dropout_key, self._loss_scale.value)
             loss = metrics["loss"]
             self._weights_in_flux, computed = True, self._clock.now()
-            norm = self._optimizer.step(rate, self._loss_scale.value)
+            norm = replica.step(rate, self._loss_scale.value)
             if math.isfinite(norm) or not math.isfinite(loss) or not self._loss_scale.shrink():
                 break
             self._weights_in_flux = False
@@ -260,7 +249,7 @@ class Trainer:
         figures = self._objective.figures(metrics)
         tokens = update_tokens(self._lengths[indices], figures.get("reply_tokens"), self._settings.group_size)
         if self._settings.objective_traits.generates:
-            self._follow_rewards(step, figures)
+            self.total = follow_rewards(state, figures, replica.compared, self.total, self._observer)
         state.time_limited_total = self.total
         self._observer.emit(
             Step(
@@ -286,18 +275,6 @@ class Trainer:
                 raise Paused
             replica.autotune()
 
-    def _follow_rewards(self, step: int, figures: Figures) -> None:
-        """Show an update's best and worst reply. If no reply has ever beaten another, say so, and at last give up."""
-        if compared := self._replica.compared:
-            self._observer.emit(replace(compared, step=step))
-        self.state.has_compared |= figures["equal_groups"] < 1
-        if self.state.has_compared:
-            return
-        if step >= GIVE_UP_AFTER:
-            self.total = step
-        if step in (WARN_AFTER, self.total):
-            self._observer.emit(Note(message=no_signal_text(figures["reward"])))
-
     def _skip(self, step: int) -> None:
         """Note an update whose gradients were not finite, or end the run if that keeps happening."""
         if self.state.skipped_in_a_row + 1 >= min(_MOST_SKIPPED_IN_A_ROW, self.total):
@@ -311,9 +288,6 @@ class Trainer:
         self.state.skipped_in_a_row += 1
         self._observer.emit(Note(message=f"Update {step} was skipped: its gradients were not finite."))
 
-    def _new_optimizer(self) -> Optimizer:
-        return Optimizer(self._model.parameters, self._settings, self._model.layout, self._model.master.undecayed)
-
     def _stage_updates(self) -> int:
         """Return the length of the current stage: an equal share of the updates that were left when it began."""
         return updates_per_stage(self.total - self.state.stage_start, len(self._stages) - self.state.stage)
@@ -324,9 +298,8 @@ class Trainer:
         self._save()  # since nothing can be saved from a change of stage that fails halfway
         finished_blocks = self._block_store.write_trained_blocks(state.step, self._spec.rounding_seed)
         self._weights_in_flux = True
-        del self._optimizer  # with its state, before the next blocks take the memory
         self._replica.enter_stage(state.stage + 1, finished_blocks)
-        self._optimizer = self._new_optimizer()
+        self._replica.start_optimizer()
         state.stage, state.stage_start, self._weights_in_flux = state.stage + 1, state.step, False
         self._announce_stage()
 
@@ -395,7 +368,9 @@ class Trainer:
 
     def _measure_held_out(self, started: float, baseline: Baseline | None) -> Evaluation:
         layout = self._model.layout
-        metrics = held_out_metrics(self._store, self._held_out, self._replica.evaluate, self._with_reference)
+        metrics = held_out_metrics(
+            self._store, self._held_out, lambda part: self._replica.evaluate(self._with_reference(part))
+        )
         evaluation = Evaluation(metrics, self._clock.now() - started)
         if baseline and self._model.layout == layout:  # which the autotuner changes if the memory runs out
             baseline.write(evaluation)
@@ -421,7 +396,7 @@ class Trainer:
                 self._model.adapter.save(folder, public_name(self._settings.model))
             else:
                 self._block_store.save_checkpoint(folder)
-            self._optimizer.save(folder / OPTIMIZER_FILE)
+            self._replica.save_optimizer(folder)
             self._objective.save(folder)
             if self._reference:
                 self._reference.save(folder)

@@ -1,7 +1,7 @@
 """The optimizer step: AdamW with gradient clipping, the learning rate's schedule, and the loss scale for fp16."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -59,10 +59,16 @@ class Optimizer:
                 moments = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
                 self._adam.state[parameter] = {"step": torch.zeros((), device=parameter.device), **moments}
 
-    def step(self, rate: float, loss_scale: float = 1.0) -> float:
-        """Apply and clear the gradients, and return their norm. If it is not finite, only clear them."""
+    def gradient_norm(self) -> float:
+        return float(torch.nn.utils.get_total_norm(_gradients(self._parameters)))
+
+    def step(self, rate: float, loss_scale: float = 1.0, whole_norm: float | None = None) -> float:
+        """Apply and clear the gradients, and return their norm. If it is not finite, only clear them.
+
+        If these parameters are a shard, `whole_norm` is the `gradient_norm` of all the shards together.
+        """
         gradients = _gradients(self._parameters)
-        norm = float(torch.nn.utils.get_total_norm(gradients)) / loss_scale
+        norm = (self.gradient_norm() if whole_norm is None else whole_norm) / loss_scale
         if math.isfinite(norm):
             factor = (min(1.0, self._clip / (norm + 1e-6)) if self._clip else 1.0) / loss_scale
             if factor != 1:
@@ -92,10 +98,13 @@ class Optimizer:
                     writer.add(f"{name}/{part}", torch.as_tensor(value).cpu())
             writer.finish()
 
-    def load(self, path: Path) -> None:
+    def load(self, paths: Iterable[Path]) -> None:
+        """Take these parameters' state from whichever of a checkpoint's files holds it."""
         parameters = dict(zip(self._names, self._stepped, strict=True))
-        for key, span in read_header(path).items():
+        for key, span in (item for path in paths for item in read_header(path).items()):
             name, _, part = key.partition("/")
+            if name not in parameters:
+                continue
             self._adam.state[parameters[name]].pop(part, None)
             value = read_span(span).to(parameters[name].device)
             # bitsandbytes counts its steps in a plain integer, and torch in a tensor.

@@ -26,19 +26,9 @@ class LostContact(UserError):
 
     def __init__(self) -> None:
         super().__init__(
-            "One of the run's processes ended unexpectedly, perhaps for lack of memory. What had been learned is "
-            "saved. Resume the run, with fewer processes if it happens again."
+            "One of the run's processes ended unexpectedly, perhaps for lack of memory. Its last checkpoint is "
+            "safe. Resume the run, with fewer processes if it happens again."
         )
-
-
-@contextmanager
-def _in_contact() -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        if is_out_of_memory(error):
-            raise
-        raise LostContact from error
 
 
 def rendezvous_store(path: str) -> Any:
@@ -52,35 +42,37 @@ class ProcessGroup:
     def __init__(self, rank: Rank, store: Any) -> None:
         """Wait for the other ranks. Without a store, they meet as torchrun has arranged."""
         self.rank, self._tensor_group = rank, None
-        with _in_contact():
+        self.is_intact = True
+        """False once a rank has gone or a collective was left halfway, after which no other can be made."""
+        with self._in_contact():
             dist.init_process_group("gloo", store=store, rank=rank.number, world_size=rank.size, timeout=_TIMEOUT)
 
     def use_nccl(self) -> None:
         """Send tensors by NCCL from now on."""
-        with _in_contact():
+        with self._in_contact():
             self._tensor_group = dist.new_group(backend="nccl")
 
     def broadcast_object(self, message: object = None) -> object:
         """Return rank 0's message on every rank."""
         box = [message]
-        with _in_contact():
+        with self._in_contact():
             dist.broadcast_object_list(box, 0)
         return box[0]
 
     def all_gather_object(self, message: Message) -> list[Message]:
         """Return every rank's message on every rank."""
         messages = [message] * self.rank.size
-        with _in_contact():
+        with self._in_contact():
             dist.all_gather_object(messages, message)
         return messages
 
-    def broadcast(self, tensors: Iterable[Tensor]) -> None:
-        """Replace every rank's values with rank 0's."""
-        self._in_buckets(tensors, lambda bucket: dist.broadcast(bucket, 0, self._tensor_group))
+    def broadcast(self, tensors: Iterable[Tensor], root: int = 0) -> None:
+        """Replace every rank's values with the root's."""
+        self._in_buckets(tensors, lambda bucket: dist.broadcast(bucket, root, self._tensor_group))
 
-    def reduce(self, tensors: Iterable[Tensor]) -> None:
-        """Replace rank 0's values with the sum of every rank's. The other ranks' values are left undefined."""
-        self._in_buckets(tensors, lambda bucket: dist.reduce(bucket, 0, group=self._tensor_group))
+    def reduce(self, tensors: Iterable[Tensor], root: int = 0) -> None:
+        """Replace the root's values with the sum of every rank's. The other ranks' values are left undefined."""
+        self._in_buckets(tensors, lambda bucket: dist.reduce(bucket, root, group=self._tensor_group))
 
     @torch.no_grad()
     def _in_buckets(self, tensors: Iterable[Tensor], collective: Callable[[Tensor], object]) -> None:
@@ -88,23 +80,36 @@ class ProcessGroup:
         capacity = BUCKET_BYTES // torch.float32.itemsize
         buckets: list[list[Tensor]] = []
         room = 0
-        for piece in (piece for tensor in tensors for piece in tensor.view(-1).split(capacity)):
-            if len(piece) > room:
-                buckets.append([])
-                room = capacity
-            buckets[-1].append(piece)
-            room -= len(piece)
         try:
+            for piece in (piece for tensor in tensors for piece in tensor.view(-1).split(capacity)):
+                if len(piece) > room:
+                    buckets.append([])
+                    room = capacity
+                buckets[-1].append(piece)
+                room -= len(piece)
             for pieces in buckets:
                 bucket = torch.cat(pieces)
-                with _in_contact():
+                with self._in_contact():
                     collective(bucket)
                 for piece, values in zip(pieces, bucket.split(list(map(len, pieces))), strict=True):
                     piece.copy_(values)
         except Exception as error:
+            self.is_intact = False
             if self.rank.number == 0:
                 raise
             # Rank 0 is inside this collective and could not hear a report. It does notice when this process ends.
+            raise LostContact from error
+
+    @contextmanager
+    def _in_contact(self) -> Iterator[None]:
+        if not self.is_intact:
+            raise LostContact
+        try:
+            yield
+        except RuntimeError as error:
+            self.is_intact = False
+            if is_out_of_memory(error):
+                raise
             raise LostContact from error
 
     def close(self) -> None:

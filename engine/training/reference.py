@@ -12,6 +12,7 @@ import zipfile
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import Self
 
@@ -67,10 +68,15 @@ class Reference:
         partner = None if sample.partner is None else self._attached(sample.partner)
         return replace(sample, partner=partner, reference=float(self._values[sample.key]))
 
-    def measure_tested(self, replica: Replica, held_out: Indices) -> None:
-        """Measure samples that are only evaluated, in the parts in which an evaluation takes them."""
+    def measure(self, replica: Replica, planned_updates: int, deadline: float, show: Progress) -> None:
+        """Measure the samples that a run will meet, in the parts in which its evaluations and updates take them."""
+        store, settings, batch = self._store, replica.spec.settings, replica.spec.batch
+        learned, held_out = store.split(settings.holdout or 0, settings.seed)
         for part in in_parts(held_out):
             self._measure(replica, part, as_in_training=False)
+        updates = islice(store.training_order(settings).updates(batch, settings.skip_updates), planned_updates)
+        samples = min(len(learned), planned_updates * batch)
+        self.measure_learned(replica, updates, samples, settings.minutes, deadline, show)
 
     def measure_learned(
         self,

@@ -1,14 +1,14 @@
-"""A replica: one process's copy of the model, which computes gradients and evaluates within its memory budget."""
+"""A replica: one process's copy of the model, which trains and evaluates within its memory budget."""
 
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from trickletune.engine.cache import build_once
 from trickletune.engine.data.packing import Sample
 from trickletune.engine.evaluation.held_out import Sums
@@ -16,6 +16,7 @@ from trickletune.engine.evaluation.recall import Recall, measure_recall
 from trickletune.engine.events import RepliesCompared
 from trickletune.engine.objectives.accumulation import summed_loss, token_log_probs
 from trickletune.engine.objectives.objective import LossGroup, Objective, Prepared, Totals, add_up, one_by_one
+from trickletune.engine.planning.layout import Layout
 from trickletune.engine.spec import RunSpec
 from trickletune.engine.streaming.autotuner import Autotuner
 from trickletune.engine.streaming.backbone import Backbone
@@ -23,9 +24,12 @@ from trickletune.engine.streaming.model import StreamedModel
 from trickletune.engine.streaming.opening import master_spec
 from trickletune.engine.streaming.smoothing import smoothing_factors
 from trickletune.engine.tasks import Progress, no_progress
+from trickletune.engine.training.checkpoints import OPTIMIZER_FILE, optimizer_files
+from trickletune.engine.training.optimizer import Optimizer
 from trickletune.engine.weights.checkpoint import read_header
 from trickletune.engine.weights.copies import int8_folder
 from trickletune.engine.weights.int8_copy import Int8Copy, convert, open_copy
+from trickletune.engine.weights.matrices import gradient_of
 
 Result = TypeVar("Result")
 
@@ -47,6 +51,7 @@ class Replica:
         """The best and the worst reply to one of this rank's prompts in the last update, if it generated any."""
         self._int8: Int8Copy | None = None
         self._opened_copy: Int8Copy | None = None
+        self._optimizer: Optimizer | None = None
 
     @property
     def model(self) -> StreamedModel:
@@ -74,6 +79,29 @@ class Replica:
 
         return open_copy(build_once(self.int8_folder, build), model.device.torch)
 
+    def start_optimizer(self, checkpoint: Path | None = None) -> None:
+        """Make the optimizer for the parameters that are being trained now, with any state in that checkpoint."""
+        self._make_optimizer(self.model.parameters, self.model.layout, checkpoint)
+
+    def _make_optimizer(self, parameters: Mapping[str, nn.Parameter], layout: Layout, checkpoint: Path | None) -> None:
+        self._optimizer = Optimizer(parameters, self.spec.settings, layout, self.model.master.undecayed)
+        if checkpoint:
+            self._optimizer.load(optimizer_files(checkpoint))
+
+    def step(self, rate: float, loss_scale: float) -> float:
+        """Apply and clear the gradients, and return their norm. If it is not finite, only clear them."""
+        assert self._optimizer
+        return self._optimizer.step(rate, loss_scale)
+
+    @property
+    def can_save(self) -> bool:
+        """Whether all of the optimizer's state is still to be had."""
+        return True
+
+    def save_optimizer(self, folder: Path) -> None:
+        assert self._optimizer
+        self._optimizer.save(folder / OPTIMIZER_FILE)
+
     def accumulate(self, samples: Sequence[Sample], dropout_key: str, loss_scale: float) -> Totals:
         """Add `loss_scale` times the update's gradient to the parameters' gradients. Return its `loss` and metrics."""
         self.model.use_int8(self._int8)
@@ -85,7 +113,7 @@ class Replica:
             return summed_loss(self.backbone, self.objective, groups, totals, context, loss_scale / denominator)
 
         started = time.perf_counter()
-        sums = self._within_memory(passes)
+        sums = self._add_gradients(passes)
         self._update_s = time.perf_counter() - started
         return Sums(add_up([{"loss": 0}, sums, metrics]), denominator).means()
 
@@ -122,6 +150,7 @@ class Replica:
 
     def enter_stage(self, stage: int, finished_blocks: Sequence[Path]) -> None:
         """Start training that stage's blocks. The blocks that were being trained are now in these files."""
+        self._optimizer = None  # with its state, before the next blocks take the memory
         for path in finished_blocks:
             self.model.meta_model.overlay(read_header(path))
         self.model.train_base_weights(master_spec(self.spec, len(self.model.blocks), stage))
@@ -144,20 +173,20 @@ class Replica:
     def _sum_over_ranks(self, totals: Totals) -> Totals:
         return totals
 
+    def _add_gradients(self, passes: Callable[[], Totals]) -> Totals:
+        return self._within_memory(passes, self.zero_gradients)
+
     @torch.no_grad()
     def _prepare(self, samples: Sequence[Sample], update_key: str | None) -> Prepared:
         prepared = self._within_memory(lambda: self.objective.prepare(self.backbone, samples, update_key))
         return prepared._replace(totals=self._sum_over_ranks(prepared.totals))
 
-    def _within_memory(self, work: Callable[[], Result]) -> Result:
-        """Do the work. If the memory runs out, the autotuner repeats it with a smaller layout."""
-        return self.autotuner.attempt(work, self.zero_gradients) if self.autotuner else work()
+    def _within_memory(self, work: Callable[[], Result], undo: Callable[[], None] = lambda: None) -> Result:
+        """Do the work. If the memory runs out, the autotuner undoes it and repeats it with a smaller layout."""
+        return self.autotuner.attempt(work, undo) if self.autotuner else work()
 
     def gradients(self) -> list[Tensor]:
-        for parameter in self.model.parameters.values():
-            if parameter.grad is None:
-                parameter.grad = torch.zeros_like(parameter)
-        return [parameter.grad for parameter in self.model.parameters.values() if parameter.grad is not None]
+        return list(map(gradient_of, self.model.parameters.values()))
 
     def zero_gradients(self) -> None:
         for gradient in self.gradients():

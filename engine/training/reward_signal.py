@@ -1,9 +1,36 @@
 """Notices a run on rewards in which no reply ever does better than another, and says why it learns nothing."""
 
 import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from trickletune.engine.events import Note, RepliesCompared
+from trickletune.engine.observer import Observer
+from trickletune.engine.training.checkpoints import State
 
 WARN_AFTER, GIVE_UP_AFTER = 5, 30
 """Numbers of updates from the start, in which every group's rewards were equal."""
+
+
+def follow_rewards(
+    state: State, figures: Mapping[str, Any], compared: RepliesCompared | None, total: int, observer: Observer
+) -> int:
+    """Show the best and the worst reply of the update after `state`, and return the run's length from now on.
+
+    If no reply has ever beaten another, say so, and at last give up.
+    """
+    step = state.step + 1
+    if compared:
+        observer.emit(replace(compared, step=step))
+    state.has_compared |= figures["equal_groups"] < 1
+    if state.has_compared:
+        return total
+    if step >= GIVE_UP_AFTER:
+        total = step
+    if step in (WARN_AFTER, total):
+        observer.emit(Note(message=no_signal_text(figures["reward"])))
+    return total
 
 
 def no_signal_text(reward: float | None) -> str:

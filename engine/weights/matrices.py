@@ -180,12 +180,18 @@ class QuantisedMatrix:
 
 @dataclass(frozen=True, eq=False)
 class MasterMatrix:
-    """A matrix that is being trained: views of its fp32 master weights and of their gradient."""
+    """A matrix that is being trained: some rows of an fp32 master weight."""
 
+    parameter: Tensor
     value: Tensor
-    gradient: Tensor
+    """A view of those rows."""
     noise: RoundingNoise
+    first_row: int = 0
     row_step = 1
+
+    @property
+    def gradient(self) -> Tensor:
+        return gradient_of(self.parameter).view(-1, self.shape[1])[self.first_row : self.first_row + self.shape[0]]
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -197,7 +203,7 @@ class MasterMatrix:
 
     def rows(self, first: int, last: int) -> "MasterMatrix":
         rows = slice(first, last)
-        return MasterMatrix(self.value[rows], self.gradient[rows], self.noise.of_rows(rows))
+        return MasterMatrix(self.parameter, self.value[rows], self.noise.of_rows(rows), self.first_row + first)
 
     def as_tensor(self, fetch: Fetch, dtype: torch.dtype) -> Tensor | None:
         return self.value if self.value.dtype == dtype else None
@@ -205,6 +211,13 @@ class MasterMatrix:
     def dequantise(self, fetch: Fetch, first: int, out: Tensor) -> Tensor:
         rows = slice(first, first + len(out))
         return self.noise.of_rows(rows).round_into(out, self.value[rows])
+
+
+def gradient_of(parameter: Tensor) -> Tensor:
+    """Return a parameter's gradient, to add to in place. It takes no memory until it is first asked for."""
+    if parameter.grad is None:
+        parameter.grad = torch.zeros_like(parameter)
+    return parameter.grad
 
 
 def stored_matrix(spans: Mapping[str, Span], key: str) -> StoredMatrix:

@@ -30,7 +30,7 @@ def open_and_train(run: Run, planner: Planner, folder: Path, observer: Observer,
         plan, spec = opener.plan, opener.spec
         if not state.step:  # from here on, a resume must use the same number format and optimizer
             run.save_settings(replace(spec.settings, chat_format=Summary.open(run.data_folder).chat_format))
-        unrecorded = "settings", "obstacle", "updates", "kind_of_work"
+        unrecorded = "settings", "obstacle", "obstacle_is_in_rewards", "updates", "kind_of_work"
         fields = {key: value for key, value in asdict(plan).items() if key not in unrecorded}
         observer.emit(Planned(**fields, memory_limit=plan.settings.memory_gib))
         store, began = TokenStore(run.data_folder), _began(run)

@@ -54,9 +54,9 @@ class Watcher:
     Without `worker`, it watches whichever process holds the run's lock, if any does.
     """
 
-    def __init__(self, run: Run, worker: Worker | None = None) -> None:
+    def __init__(self, run: Run, worker: Worker | None = None, reader: EventReader | None = None) -> None:
         self._run, self._worker = run, worker
-        self._reader = EventReader(run.events_file)
+        self._reader = reader or EventReader(run.events_file)
 
     def worker_is_alive(self) -> bool:
         return self._worker.poll() is None if self._worker else self._run.has_worker()
@@ -73,9 +73,9 @@ class Watcher:
         return events if was_alive else [*events, RunFailed(message=INTERRUPTED, expected=True)]
 
 
-def follow(run: Run, worker: Worker | None = None) -> Iterator[Event]:
-    """Yield every event of a run, past and to come. The last one is an `Ending`."""
-    watcher = Watcher(run, worker)
+def follow(run: Run, worker: Worker | None = None, reader: EventReader | None = None) -> Iterator[Event]:
+    """Yield every event of a run, past and to come, or those that `reader` has not read. The last is an `Ending`."""
+    watcher = Watcher(run, worker, reader)
     while True:
         events = watcher.poll()
         yield from events

@@ -82,7 +82,7 @@ def _measure(settings: Settings, report: _Report) -> None:
             from trickletune.engine.streaming.backbone import Backbone
             from trickletune.engine.streaming.opening import open_model
             from trickletune.engine.training.int8_check import start_int8
-            from trickletune.engine.training.optimizer import LossScale, Optimizer
+            from trickletune.engine.training.optimizer import LossScale
             from trickletune.engine.training.replica import Replica
 
         share_computer(settings.keep_usable)
@@ -105,7 +105,7 @@ def _measure(settings: Settings, report: _Report) -> None:
         if spec.settings.dtype == "int8":
             choice = start_int8(replace(replica, backbone=Backbone(model, home())), None, store.read(timed[0]), report)
             replica.use_int8(choice.exact_layers)
-        optimizer = Optimizer(model.parameters, spec.settings, plan.layout)
+        replica.start_optimizer()
         steps: list[dict[str, float]] = []
         lengths = store.example_lengths(settings.objective_traits.reads)
         for number, indices in enumerate([*timed, largest]):
@@ -118,7 +118,7 @@ def _measure(settings: Settings, report: _Report) -> None:
             autotuner.guard_heap()
             figures = replica.objective.figures(replica.accumulate(samples, "measuring", scale.value))
             enter("optimizer")
-            optimizer.step(0.0, scale.value)
+            replica.step(0.0, scale.value)
             count = update_tokens(lengths[indices], figures.get("reply_tokens"), spec.settings.group_size)
             steps.append({"tokens": count, "seconds": time.perf_counter() - started})
         enter("done")

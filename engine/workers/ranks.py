@@ -68,9 +68,10 @@ def other_ranks(run: Run, planner: Planner, observer: Observer) -> Iterator["Pro
     with ExitStack() as stack:
         group = ProcessGroup(rank, None if torchrun_rank() else _launch(run, rank.size, observer, stack))
         plan = planner.require_fit()
+        resolved = planner.resolve(plan).settings
         setup = _Setup(
             run=run.folder,
-            settings=replace(planner.settings, dtype=planner.resolve(plan).settings.dtype),
+            settings=replace(planner.settings, dtype=resolved.dtype, optimizer=resolved.optimizer),
             float_dtype=plan.layout.dtype,
             checkpoint=planner.checkpoint,
             stage=planner.stage,
@@ -120,8 +121,8 @@ def launched_rank(rendezvous: str, number: str, processes: str, parent: str) -> 
 def serve_rank(rank: Rank, rendezvous: str | None = None) -> bool:
     """Carry out rank 0's commands, and return whether the run finished. If it did not, rank 0 knows why."""
     with importing_torch("auto"):  # rank 0 has yet to say which device
-        from trickletune.engine.training.data_parallel import Report
         from trickletune.engine.training.process_group import LostContact, ProcessGroup, rendezvous_store
+        from trickletune.engine.training.rank_replica import Report
 
     store = rendezvous_store(rendezvous) if rendezvous else None
     if store:

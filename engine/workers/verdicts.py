@@ -67,10 +67,9 @@ def checked_plan(planner: Planner) -> Plan:
         _require_continuable(Path(settings.from_adapter), fetch_model(settings.model))
     plan = planner.plan().blocked_by(obstacle)
     if not obstacle:
-        plan = plan.blocked_by(
-            reward_obstacle(settings, planner.store)
-            or search_obstacle(plan, planner.lengths, _may_hold_out(planner, plan))
-        )
+        plan = plan.blocked_by(reward_obstacle(settings, planner.store), in_rewards=True)
+    if not (obstacle or plan.obstacle):
+        plan = plan.blocked_by(search_obstacle(plan, planner.lengths, _may_hold_out(planner, plan)))
     if not plan.fits:
         return plan
     try:

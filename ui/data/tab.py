@@ -26,7 +26,7 @@ from trickletune.ui.frame import Frame
 from trickletune.ui.navigation import ACTION, next_step, verdict_row
 from trickletune.ui.visit import Visit
 
-_SETTINGS_THAT_COUNT = ("system_prompt", "chat_format", "seq_len", "holdout", "correction_repeats")
+_SETTINGS_THAT_COUNT = ("system_prompt", "chat_format", "seq_len", "holdout", "correction_repeats", "steps", "batch")
 """The settings under Advanced that change what this tab says."""
 
 

@@ -65,8 +65,10 @@ def comparison(planner: Planner) -> str:
         time = duration_text(job_seconds(plan)) if plan.seconds else ""
         rows.append(_comparison_row("Trickletune", name, least_gib, plan.fits, time))
     dtype = "fp16" if planner.target.fast_dtype == "fp16" else "bf16"
+    in_attention = set(settings.targets.split(",")) <= {"attention", *planner.shape.layer_names(attention_only=True)}
+    targets = "attention" if in_attention else "all"
     for name in rules_of(Stack)["method"].choices:
-        stack = Stack(method=name, seq_len=longest, rank=settings.rank, targets=settings.targets, dtype=dtype)
+        stack = Stack(method=name, seq_len=longest, rank=settings.rank, targets=targets, dtype=dtype)
         plain = stock_plan(planner.shape, stack, planner.budget)
         rows.append(_comparison_row("transformers + PEFT", name, plain.peak_gib, bool(plain.fits), ""))
     return markup.table(("Way", "Least memory", f"Fits in {planner.budget / GIB:.1f} GiB", "Time"), rows) + markup.hint(

@@ -6,11 +6,9 @@ from typing import Any
 
 import gradio as gr
 from trickletune.engine.api.queueing import idle_target
-from trickletune.engine.data.store import TokenStore
 from trickletune.engine.errors import UserError
 from trickletune.engine.planning.estimate import planner_for
 from trickletune.engine.planning.plan import Plan
-from trickletune.engine.planning.rollouts import reward_obstacle
 from trickletune.engine.planning.starting_point import starting_notes
 from trickletune.engine.projects.project import projects_locked
 from trickletune.engine.projects.summaries import data_label
@@ -120,7 +118,7 @@ class NextRun:
             target = idle_target(chosen) if must_queue else None
             planner, _ = planner_for(replace(chosen, computer=None), tokenise=False, target=target)
             plan = checked_plan(planner)
-            page[self._plan] = self._verdict(values[self._frame.visit], chosen, plan, planner.store, must_queue)
+            page[self._plan] = self._verdict(values[self._frame.visit], chosen, plan, must_queue)
             page[self._arithmetic.box] = self._arithmetic.shown(planner, plan)
         except (UserError, OSError) as error:
             page[self._arithmetic.box] = self._arithmetic.shown_without_a_plan(values)
@@ -135,7 +133,7 @@ class NextRun:
             page[self._preset] = gr.Radio(timed_choices(PRESETS, plan_with), info=_PRESET_HELP)
         return page
 
-    def _verdict(self, visit: Visit, chosen: Settings, plan: Plan, store: TokenStore | None, must_queue: bool) -> str:
+    def _verdict(self, visit: Visit, chosen: Settings, plan: Plan, must_queue: bool) -> str:
         """Say what the run would train on this computer, or what stands in its way."""
         project = visit.require_project()
         method = METHOD_TEXTS[plan.settings.method].label
@@ -146,7 +144,7 @@ class NextRun:
             else []
         )
         if plan.obstacle or not plan.fits:
-            if plan.obstacle and plan.obstacle == reward_obstacle(chosen, store):
+            if plan.obstacle_is_in_rewards:
                 return markup.verdict("bad", plan.verdict, ["Rewards are chosen on the Data tab, under How it learns."])
             is_set_here = plan.fits and chosen.search_minutes  # and then the verdict says what to change
             return markup.verdict("bad", plan.verdict, elsewhere + ([] if is_set_here else [_CHANGE_IT]))

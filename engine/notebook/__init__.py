@@ -1,0 +1,1 @@
+"""A streamed model for notebooks that are written for Unsloth and TRL."""
