@@ -1,5 +1,7 @@
 """Data that a program holds in memory, progress, callbacks, and opening a run again."""
 
+import json
+
 import datasets
 import numpy as np
 import pandas as pd
@@ -81,3 +83,13 @@ def test_a_callback_sees_each_event_once_and_its_error_stops_the_run_and_keeps_i
     assert run.chat("Why?", max_new_tokens=3) != ""
     with pytest.raises(UserError, match="is not a run"):
         open_run(tmp_path)
+
+
+def test_targets_may_name_layers_and_a_wrong_name_is_refused_by_the_plan(chat_model, tmp_path):
+    chosen = {"model": str(chat_model), "data": ROWS, "steps": 1, "device": "cpu", "dtype": "fp32"}
+    with pytest.raises(UserError, match=r"qproj, which cannot get an adapter.*q_proj"):
+        TrainingJob(Settings(**chosen, targets="qproj, v_proj")).plan()
+    run = TrainingJob(Settings(**chosen, targets=["v_proj", "down_proj"], out=tmp_path / "run")).train(progress=False)
+    config = json.loads((run.adapter / "adapter_config.json").read_text(encoding="utf-8"))
+    assert sorted(config["target_modules"]) == ["down_proj", "v_proj"]
+    assert run.settings.targets == "down_proj,v_proj"

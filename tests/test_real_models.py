@@ -17,6 +17,7 @@ from trickletune.engine.inference.chat import LocalAnswerer, RunChat
 from trickletune.engine.weights.finding import fetch_model
 
 from benchmarks.export import Judge, reloaded
+from benchmarks.notebook import run_notebook
 from tests.support.browser import chart_points, leave_by, open_page, running_app, wait_for_points
 from tests.support.commands import ROOT, events, trickletune
 from tests.support.exports import AWKWARD
@@ -107,6 +108,14 @@ def test_the_example_notebook(tmp_path):
     training, held_out = shown["application/vnd.plotly.v1+json"]["data"]
     assert (len(training["y"]), held_out["y"][-1] < held_out["y"][0] / 2) == (12, True)
     assert re.search(r'<iframe[^>]*src="http://127\.0\.0\.1:\d+/"', shown["text/html"])
+
+
+@pytest.mark.slow(inputs=(*ENGINE, "examples", "benchmarks/notebook.py"), ignores=READERS)
+def test_the_example_notebook_for_trl_learns_within_its_budget(tmp_path):
+    found = run_notebook(tmp_path, {"1.7B": "135M", "memory_gib=2": "memory_gib=1"})
+    assert found["reply"].startswith("Beep! 9 + 8 =")
+    assert found["peak_gib"] < 1
+    assert (tmp_path / "robot" / "adapter_model.safetensors").is_file()
 
 
 @with_captain

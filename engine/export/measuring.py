@@ -145,9 +145,7 @@ class _Scorer:
         if is_base and self._needs_reference:
             self._reference = self._reference or Reference(self._store)
             self._reference.measure_tested(replica, indices)
-        loss = held_out_metrics(
-            self._store, indices, replica.evaluate, self._reference.attach if self._reference else None
-        )["loss"]
+        loss = held_out_metrics(self._store, indices, partial(self._evaluate, replica))["loss"]
         del opened, backbone, replica
         gc.collect()
         device.release_freed()

@@ -39,7 +39,7 @@ class Batch:
     def scattered(self, values: Tensor, positions: Tensor) -> Tensor:
         """Put each position's value in its place, as (rows, columns, ...). All other places are zero."""
         flat = values.new_zeros(self.shape.numel(), *values.shape[1:])
-        return flat.index_put((positions.to(values.device),), values).unflatten(0, self.shape)
+        return flat.index_put((positions.to(values.device),), values).view(*self.shape, *values.shape[1:])
 
 
 def _sequences(shape: torch.Size, attention_mask: Tensor | None, position_ids: Tensor | None) -> list[slice]:

@@ -69,14 +69,18 @@ class Reference:
         return replace(sample, partner=partner, reference=float(self._values[sample.key]))
 
     def measure(self, replica: Replica, planned_updates: int, deadline: float, show: Progress) -> None:
-        """Measure the samples that a run will meet, in the parts in which its evaluations and updates take them."""
+        """Measure the samples that a run of so many updates will meet."""
         store, settings, batch = self._store, replica.spec.settings, replica.spec.batch
         learned, held_out = store.split(settings.holdout or 0, settings.seed)
-        for part in in_parts(held_out):
-            self._measure(replica, part, as_in_training=False)
+        self.measure_tested(replica, held_out)
         updates = islice(store.training_order(settings).updates(batch, settings.skip_updates), planned_updates)
         samples = min(len(learned), planned_updates * batch)
         self.measure_learned(replica, updates, samples, settings.minutes, deadline, show)
+
+    def measure_tested(self, replica: Replica, held_out: Indices) -> None:
+        """Measure samples that are only evaluated, in the parts in which an evaluation takes them."""
+        for part in in_parts(held_out):
+            self._measure(replica, part, as_in_training=False)
 
     def measure_learned(
         self,

@@ -8,9 +8,10 @@ from trickletune.engine.planning.memory import device_parts
 from trickletune.engine.planning.planner import Planner
 from trickletune.engine.planning.workload import Sizes, Workload, stored_bytes
 from trickletune.engine.settings import Settings
-from trickletune.engine.streaming.adapter import AdapterSpec
+from trickletune.engine.streaming.adapter import AdapterSpec, adapted_linears
 from trickletune.engine.streaming.master_weights import MasterSpec
 from trickletune.engine.streaming.model import measure_weights
+from trickletune.engine.weights.meta_model import MetaModel
 
 from tests.support.memory import PeakOfNewTensors
 from tests.support.models import FAMILIES, LAYERS, accumulate, evaluate, samples, streamed
@@ -24,6 +25,16 @@ def test_weights_and_adapter_are_counted_exactly(tiny, family, targets):
     shape, model = load_shape(str(tiny(family))), streamed(tiny(family), spec=AdapterSpec(rank=4, targets=targets))
     assert shape.adapter_weights(4, targets) == sum(p.numel() for p in model.adapter.parameters.values())
     assert stored_bytes(shape, False, False) == measure_weights(tiny(family))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_layers_name_selects_the_weights_that_the_planner_counts(tiny, family):
+    shape, meta_model = load_shape(str(tiny(family))), MetaModel(tiny(family))
+    counted = {name: shape.adapter_weights(1, name) for name in shape.layer_names(shape.has_experts)}
+    assert sum(counted.values()) == shape.adapter_weights(1, "all")
+    assert counted == {
+        name: sum(sum(linear.weight.shape) for linear in adapted_linears(meta_model, name).values()) for name in counted
+    }
 
 
 @pytest.mark.parametrize(("layout", "dropout"), [({}, 0.0), ({"no_recompute": LAYERS, "dtype": "bf16"}, 0.1)])

@@ -192,3 +192,13 @@ def test_training_base_weights_that_are_stored_in_4_bits_is_refused():
 def test_epochs_replace_the_quick_tests_length():
     chosen = plan(lengths=np.full(100, 50), preset="quick", epochs=5).settings
     assert (chosen.epochs, chosen.steps) == (5, None)
+
+
+def test_more_processes_fit_a_full_run_that_one_cannot():
+    small = replace(GPU, free_bytes=16 * GIB)
+    one, four = (
+        plan(target=replace(small, processes=n), method="full", optimizer="adamw", optimizer_on="device")
+        for n in (1, 4)
+    )
+    assert (one.fits, four.fits) == (False, True)
+    assert four.parts["optimizer"] == pytest.approx(one.parts["optimizer"] / 4, rel=0.02)

@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 from trickletune.engine.data.packing import shard_by_tokens
+from trickletune.engine.runs.folder import Run
 
 from tests.support.commands import EXACT, events, started, trickletune
 from tests.support.ports import free_port
@@ -56,13 +57,15 @@ def test_two_processes_give_the_result_of_one(chat_model, questions, tmp_path):
 
 
 @pytest.mark.slow(inputs=ENGINE, ignores=READERS + CHAT + EXPORT)
-@pytest.mark.parametrize(("killed_rank", "method", "resumed_ranks"), [(1, "lora", 3), (0, "elevator", 1)])
+@pytest.mark.parametrize(
+    ("killed_rank", "method", "resumed_ranks"), [(1, "lora", 3), (0, "elevator", 1), (0, "full", 3)]
+)
 def test_killing_one_ends_the_run_and_it_resumes_with_another_count(
     chat_model, questions, tmp_path, gate, killed_rank, method, resumed_ranks
 ):
     # Each stage's fresh AdamW steps by the gradient's sign, so the drift between the runs, which grows with the rate,
     # must stay too small to flip one.
-    run, rate = tmp_path / "run", RATE / 10 if method == "elevator" else RATE
+    run, rate = tmp_path / "run", RATE if method == "lora" else RATE / 10
     more = ("--steps", 40, "--save-every", 3, "--method", method, "--elevator-blocks", 1, "--lr", rate)
     trickletune(*command(chat_model, questions, tmp_path / "one", *more))
     gate.close_after_update(16)
@@ -83,7 +86,7 @@ def test_killing_one_ends_the_run_and_it_resumes_with_another_count(
         assert "One of the run's processes ended unexpectedly" in events(run, "failed")[0]["message"]
         assert events(run, "saved")[-1]["step"] == events(run, "step")[-1]["step"]
     trickletune("resume", run, "--processes", resumed_ranks)
-    assert_alike(run, tmp_path / "one", MODEL if method == "elevator" else ADAPTER, rate)
+    assert_alike(run, tmp_path / "one", ADAPTER if method == "lora" else MODEL, rate)
 
 
 @pytest.mark.slow(inputs=ENGINE, ignores=READERS + CHAT + EXPORT)
@@ -104,3 +107,28 @@ def test_torchrun_starts_the_same_command(chat_model, questions, tmp_path, monke
             node.terminate()
     assert_alike(tmp_path / "two", tmp_path / "one", MODEL)
     assert "Each of 2 processes" in " ".join(events(tmp_path / "two", "plan")[0]["notes"])
+
+
+@pytest.mark.slow(inputs=ENGINE, ignores=READERS + CHAT + EXPORT)
+@pytest.mark.parametrize("optimizer", ["adamw", "adamw8bit"])
+def test_sharded_state_survives_a_lost_rank_and_a_pause_bit_for_bit(chat_model, questions, tmp_path, gate, optimizer):
+    run, more = tmp_path / "run", ("--steps", 12, "--method", "full", "--optimizer", optimizer, "--processes", 2)
+    trickletune(*command(chat_model, questions, tmp_path / "whole", *more))
+    gate.close_after_update(6)
+    with started(*command(chat_model, questions, run, *more)) as process:
+        gate.wait_until_reached()
+        [second] = psutil.Process(process.pid).children()
+        second.kill()
+        wait_until(lambda: has_ended(second), "the killed process to end")
+        gate.open()
+        assert process.wait() == 2
+    assert Run(run).checkpoints.steps() == [4]
+    gate.close_after_update(9)
+    with started("resume", run) as process:
+        gate.wait_until_reached()
+        Run(run).request("pause")
+        process.wait()
+    gate.open()
+    assert events(run, "saved")[-1]["step"] == events(run, "step")[-1]["step"] > 8
+    trickletune("resume", run)
+    assert (run / MODEL).read_bytes() == (tmp_path / "whole" / MODEL).read_bytes()
