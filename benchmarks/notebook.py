@@ -15,8 +15,8 @@ import json
 from trickletune.engine.hardware.process import peak_resident_bytes
 *steps, end = trainer.state.log_history
 losses, tokens = [step["loss"] for step in steps], steps[-1]["num_tokens"]
-peak_gib = peak_resident_bytes() / 2**30
-print(json.dumps({"peak_gib": peak_gib, "losses": losses, "tokens": tokens, "seconds": end["train_runtime"], "reply": reply}))
+found = {"losses": losses, "tokens": tokens, "seconds": end["train_runtime"], "reply": reply}
+print(json.dumps(found | {"peak_gib": peak_resident_bytes() / 2**30}))
 """
 
 

@@ -3,18 +3,20 @@
 import gc
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from itertools import count
 from pathlib import Path
 
 import numpy as np
 from trickletune.engine.data.order import Indices
+from trickletune.engine.data.packing import Sample
 from trickletune.engine.data.store import TokenStore
 from trickletune.engine.data.summary import Summary
 from trickletune.engine.errors import UserError, is_out_of_memory
-from trickletune.engine.evaluation.held_out import held_out_metrics
+from trickletune.engine.evaluation.held_out import Sums, held_out_metrics
 from trickletune.engine.events import Evaluated
 from trickletune.engine.export.gguf.file import Computed, GgufFile
 from trickletune.engine.export.gguf.quantising import stored_bytes
@@ -152,6 +154,9 @@ class _Scorer:
         if not math.isfinite(loss):
             raise UserError(f"The loss of {title} is not a finite number. Export an earlier checkpoint, or as f16.")
         return loss
+
+    def _evaluate(self, replica: Replica, samples: Sequence[Sample]) -> Sums:
+        return replica.evaluate(self._reference.attach(samples) if self._reference else samples)
 
 
 def _with_nothing_trained(settings: Settings) -> Settings:

@@ -1,7 +1,9 @@
 """Turns a trainer's padded or packed batch into the engine's samples, and their results back into its shape."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import pairwise
+from typing import Self
 
 import numpy as np
 import torch
@@ -18,17 +20,31 @@ class Batch:
     """The sequences in a (rows, columns) tensor of token ids. A sample's key is its first token's flat index there."""
 
     def __init__(
-        self, input_ids: Tensor, attention_mask: Tensor | None, position_ids: Tensor | None, labels: Tensor | None
+        self, input_ids: Tensor, attention_mask: Tensor | None, position_ids: Tensor | None, is_wanted: Tensor
     ) -> None:
-        """With labels, the samples ask for the positions that predict a label. Without, they ask for every position."""
+        """`is_wanted` says for which positions the samples ask the hidden state."""
         self.shape = input_ids.shape
         ids = input_ids.cpu().numpy().astype(np.int64).ravel()
-        is_wanted = np.ones(len(ids), bool) if labels is None else labels.cpu().numpy().ravel() != IGNORED
-        samples = (
-            Sample(ids[span], is_wanted[span], key=span.start, is_open_ended=labels is None)
+        wanted = is_wanted.expand(self.shape).cpu().numpy().ravel()
+        self.samples = [
+            Sample(ids[span], np.append(False, wanted[span][:-1]), span.start, is_open_ended=wanted[span][-1])
             for span in _sequences(self.shape, attention_mask, position_ids)
-        )
-        self.samples = [sample for sample in samples if sample.supervised or sample.is_open_ended]
+            if wanted[span].any()
+        ]
+
+    @classmethod
+    def of_labels(
+        cls, input_ids: Tensor, attention_mask: Tensor | None, position_ids: Tensor | None, labels: Tensor
+    ) -> Self:
+        """Ask for each position that has a label after it in the same sequence."""
+        is_labelled = labels.cpu() != IGNORED
+        if labels.shape != input_ids.shape:
+            raise cannot_honour("labels of another shape than input_ids", "Give a label for each token.")
+        batch = cls(input_ids, attention_mask, position_ids, is_labelled.roll(-1, 1))
+        if attention_mask is not None and (is_labelled & (attention_mask.cpu() == 0)).any():
+            raise cannot_honour("labels on padding", f"Set them to {IGNORED} wherever the attention_mask is 0.")
+        batch.samples = [replace(each, is_open_ended=False) for each in batch.samples if each.supervised]
+        return batch
 
     @staticmethod
     def positions(samples: Sequence[Sample]) -> Tensor:
@@ -37,9 +53,9 @@ class Batch:
         return torch.from_numpy(np.concatenate(indices))
 
     def scattered(self, values: Tensor, positions: Tensor) -> Tensor:
-        """Put each position's value in its place, as (rows, columns, ...). All other places are zero."""
-        flat = values.new_zeros(self.shape.numel(), *values.shape[1:])
-        return flat.index_put((positions.to(values.device),), values).view(*self.shape, *values.shape[1:])
+        """Put each position's value in its place, as (rows, columns). All other places are zero."""
+        flat = values.new_zeros(self.shape.numel())
+        return flat.index_put((positions.to(values.device),), values).view(self.shape)
 
 
 def _sequences(shape: torch.Size, attention_mask: Tensor | None, position_ids: Tensor | None) -> list[slice]:

@@ -38,6 +38,8 @@ class Demand(NamedTuple):
     trained_weights: int = 0
     rank: int = 0
     dropout: bool = False
+    logits_bytes: int = 0
+    """The memory for whole logits, if the caller wants those."""
 
 
 @dataclass(frozen=True)
@@ -102,8 +104,8 @@ class BudgetedModel:
             fitter = _OnePassFitter(base.settings, work, base.target)
             layout = self._best(
                 fitter,
-                (adapter_weights - demand.trained_weights) * FP32_BYTES,
-                f"A batch of {tokens:,} tokens, with sequences of up to {demand.longest:,},",
+                (adapter_weights - demand.trained_weights) * FP32_BYTES + demand.logits_bytes,
+                f"A batch of {tokens:,} tokens{' with its whole logits' if demand.logits_bytes else ''}",
                 "Lower per_device_train_batch_size and raise gradient_accumulation_steps, shorten the examples",
             )
             self._demand, self._for_passes, self._layout_for_passes = demand, fitter, layout

@@ -17,13 +17,13 @@ from transformers import GenerationConfig, StoppingCriteriaList, StopStringCrite
 from transformers.modeling_outputs import CausalLMOutputWithPast
 from trickletune.engine.errors import UserError
 from trickletune.engine.notebook.arguments import cannot_honour, refuse_unless_default
-from trickletune.engine.notebook.batches import IGNORED, Batch
+from trickletune.engine.notebook.batches import Batch
 from trickletune.engine.notebook.budgeted_model import BudgetedModel
 from trickletune.engine.notebook.decoding import Decoder
 from trickletune.engine.notebook.forward import Forward, require_right_gradients
 from trickletune.engine.notebook.peft_adapter import active_adapter
 from trickletune.engine.notebook.saving import Saver, destination
-from trickletune.engine.notebook.stub_weights import WeightOnDisk, stub_weights
+from trickletune.engine.notebook.stub_weights import NoLogits, WeightOnDisk, stub_weights
 from trickletune.engine.streaming.context import ForwardContext
 from trickletune.engine.weights.meta_model import build_empty, load_config
 from trickletune.engine.weights.source import ModelSource, files_of
@@ -37,12 +37,12 @@ _HARMLESS: dict[str, tuple[object, ...]] = {
 }
 _REMEDIES = {"output_router_logits": "The experts' balancing loss is not computed: set router_aux_loss_coef=0."}
 _NOT_FOR_GENERATING = (
-    "assistant_model",
-    "custom_generate",
-    "inputs_embeds",
-    "pixel_values",
-    "past_key_values",
-    "cache",
+    *("assistant_model", "custom_generate", "past_key_values", "cache"),
+    *("inputs_embeds", "pixel_values", "position_ids"),
+)
+_NEED_WHOLE_BATCH = (
+    *("streamer", "logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn"),
+    *("encoder_repetition_penalty", "encoder_no_repeat_ngram_size"),
 )
 
 
@@ -69,6 +69,8 @@ class StreamedCausalLM(nn.Module):
         """
         if name == "forward" and inspect.ismethod(value) and value.__code__.co_name == "_fused_forward":
             enclosed = inspect.getclosurevars(value)
+            if enclosed.nonlocals.get("cast_lm_head_to_fp32") and self.streamed.model.dtype != torch.float32:
+                raise cannot_honour("cast_lm_head_to_fp32", "Give from_pretrained dtype=torch.float32.")
             if {"temperature", "outputs"} <= enclosed.nonlocals.keys() and "FusedCausalLMOutput" in enclosed.globals:
                 options = enclosed.nonlocals["temperature"], enclosed.nonlocals["outputs"]
                 self._fused_head = _FusedHead(*options, enclosed.globals["FusedCausalLMOutput"])
@@ -97,32 +99,32 @@ class StreamedCausalLM(nn.Module):
             raise UserError("A streamed model needs input_ids, as a tensor of (rows, tokens).")
         if getattr(self.get_input_embeddings(), "neftune_noise_alpha", None):  # type: ignore[operator]
             raise cannot_honour("neftune_noise_alpha")
-        forward, batch = self._call(self.training), Batch(input_ids, attention_mask, position_ids, labels)
-        adapter, engine = forward.context.adapter, self.streamed.model
-        learns = torch.is_grad_enabled() and bool(
-            adapter and any(each.requires_grad for each in adapter.parameters.values())
-        )
-        if learns and self.training:
+        forward, engine = self._call(self.training), self.streamed.model
+        learns = torch.is_grad_enabled() and forward.has_trained_parameters
+        if learns and (self.training or labels is not None):
             require_right_gradients(engine.dtype, engine.device.torch)
         with torch.set_grad_enabled(learns), torch.autocast(engine.device.torch.type, enabled=False):
             if labels is None:
-                kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
-                return CausalLMOutputWithPast(logits=forward.logits(batch)[:, kept])
+                every = torch.arange(input_ids.shape[1])
+                columns = every[-logits_to_keep:] if isinstance(logits_to_keep, int) else every[logits_to_keep.cpu()]
+                batch = Batch(input_ids, attention_mask, position_ids, torch.isin(every, columns))
+                return CausalLMOutputWithPast(logits=forward.logits(batch, columns))
+            batch = Batch.of_labels(input_ids, attention_mask, position_ids, labels)
             fused = self._fused_head if fused_lm_head else None
             values = forward.token_values(batch, labels, *(fused[:2] if fused else ()))
-            is_labelled = labels[:, 1:].to(engine.device.torch) != IGNORED
-            count = is_labelled.sum().clamp(min=1) if num_items_in_batch is None else num_items_in_batch
+            count = values["label_mask"].sum().clamp(min=1) if num_items_in_batch is None else num_items_in_batch
             loss = -values["log_probs"].sum() / count
-        return (
-            fused.result_class(loss=loss, label_mask=is_labelled, **values)
-            if fused
-            else CausalLMOutputWithPast(loss=loss)
-        )
+        if fused:
+            return fused.result_class(loss=loss, **values)
+        shape = torch.Size([*input_ids.shape, engine.head.stored.shape[0]])
+        return CausalLMOutputWithPast(loss=loss, logits=NoLogits(shape, loss.dtype, loss.device))
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         """Generate as transformers does, greedily or by sampling, and without the adapter's dropout."""
         refuse_unless_default("generate", {name: kwargs.pop(name, None) for name in _NOT_FOR_GENERATING})
-        decoder = Decoder(self._call(has_dropout=False), kwargs.get("streamer"))
+        decoder = Decoder(
+            self._call(has_dropout=False), kwargs.get("streamer"), list(filter(kwargs.get, _NEED_WHOLE_BATCH))
+        )
         # With a loop of ours, transformers forgets the tokenizer that it needs for stop_strings.
         if stop_strings := kwargs.pop("stop_strings", None):
             criterion = StopStringCriteria(kwargs.pop("tokenizer", None) or self.streamed_tokenizer, stop_strings)
@@ -158,6 +160,12 @@ class StreamedCausalLM(nn.Module):
         """Write the merged model as GGUF at each of these precisions, and return the files."""
         refuse_unless_default("save_pretrained_gguf", others)
         return self._saver(tokenizer).gguf(destination(save_directory), quantization_method)
+
+    def push_to_hub_merged(self, *args: Any, **kwargs: Any) -> None:
+        raise cannot_honour("push_to_hub_merged", "Use save_pretrained_merged, and huggingface_hub's upload_folder.")
+
+    def push_to_hub_gguf(self, *args: Any, **kwargs: Any) -> None:
+        raise cannot_honour("push_to_hub_gguf", "Use save_pretrained_gguf, and huggingface_hub's upload_folder.")
 
     def _call(self, has_dropout: bool) -> Forward:
         adapter = active_adapter(self)

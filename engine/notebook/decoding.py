@@ -4,6 +4,7 @@ transformers prepares the logits processors and the stopping criteria, so its op
 logits come from the engine's KV cache, with one trip through the weights for all the rows' next tokens.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -62,6 +63,8 @@ class Decoder:
 
     forward: Forward
     streamer: Any
+    needs_whole_batch: Sequence[str]
+    """The caller's arguments that could tell if the prompts took turns, since they number the rows or keep a state."""
 
     def __call__(
         self,
@@ -77,13 +80,16 @@ class Decoder:
         refuse_unless_default(
             "generate", options, dict.fromkeys(_OUTPUTS, (False,)) | dict.fromkeys(_OTHER_WAYS[:1], (1,))
         )
-        prompts = [each.ids.tolist() for each in Batch(input_ids, kwargs.get("attention_mask"), None, None).samples]
+        batch = Batch(input_ids, kwargs.get("attention_mask"), None, torch.tensor(True))
+        prompts = [sample.ids.tolist() for sample in batch.samples]
         if len(prompts) < len(input_ids):
             raise cannot_honour("a prompt with no tokens", "Give each row of the attention_mask a one.")
         reply_tokens, streamed = config.max_length - input_ids.shape[1], self.forward.streamed
         rows = streamed.arrange_for_generation(prompts, reply_tokens, self.forward.adapter_weights)
-        if self.streamer and rows < len(prompts):
-            raise cannot_honour("a streamer for more prompts than fit in memory at once", "Give fewer prompts.")
+        if self.needs_whole_batch and rows < len(prompts):
+            raise cannot_honour(
+                f"{self.needs_whole_batch[0]} for so many prompts", f"Give {rows} at a time, which fit."
+            )
         waves = [
             self._decode(
                 input_ids[first : first + rows],

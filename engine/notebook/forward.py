@@ -1,5 +1,6 @@
 """Computes what a notebook's model returns for a batch, through the engine's backbone and tiled head."""
 
+import math
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 
@@ -14,6 +15,8 @@ from trickletune.engine.notebook.head_outputs import STATISTICS, OnlyMeasured, W
 from trickletune.engine.streaming.context import ForwardContext
 from trickletune.engine.streaming.head import LogitTransform
 
+_COPIES_OF_LOGITS = 4  # the head's, the batch's, and a loss's softmax and gradient
+
 
 @dataclass(frozen=True)
 class Forward:
@@ -24,16 +27,27 @@ class Forward:
     adapter_weights: int
     """The number of weights in all the model's adapters."""
 
-    def logits(self, batch: Batch) -> Tensor:
-        """Return the logits, as (rows, columns, vocabulary). Those of padding are zero."""
-        head = self.streamed.model.head
-        parts = [(WholeLogits.apply(states, head), positions) for states, positions in self._passes(batch)]  # type: ignore[no-untyped-call]
-        return batch.scattered(*map(torch.cat, zip(*parts, strict=True)))
+    @property
+    def has_trained_parameters(self) -> bool:
+        adapter = self.context.adapter
+        return bool(adapter and any(each.requires_grad for each in adapter.parameters.values()))
+
+    def logits(self, batch: Batch, columns: Tensor) -> Tensor:
+        """Return the logits in the columns that the batch asks for, as (rows, columns, vocabulary)."""
+        model, (rows, width) = self.streamed.model, batch.shape
+        shape = rows, len(columns), model.head.stored.shape[0]
+        place = torch.zeros(width, dtype=torch.long).index_put_((columns,), torch.arange(len(columns)))
+        passes = list(self._passes(batch, _COPIES_OF_LOGITS * math.prod(shape) * torch.float32.itemsize))
+        logits = torch.zeros(shape, device=model.device.torch)
+        for states, positions in passes:
+            where = (positions // width).to(states.device), place[positions % width].to(states.device)
+            logits.index_put_(where, WholeLogits.apply(states, model.head))  # type: ignore[no-untyped-call]
+        return logits
 
     def token_values(
         self, batch: Batch, labels: Tensor, temperature: float = 1.0, statistics: Collection[str] = ()
     ) -> dict[str, Tensor]:
-        """Return each label's `log_probs` and these statistics, as (rows, columns - 1), and zero where it has none."""
+        """Return `label_mask`, and each label's `log_probs` and these statistics, as (rows, columns - 1)."""
         model, names = self.streamed.model, ["log_probs", *(name for name in STATISTICS if name in statistics)]
         scale, cap = model.head.transform.scale, model.head.transform.cap
         head = replace(model.head, transform=LogitTransform(scale / temperature, cap and cap / temperature))
@@ -50,15 +64,17 @@ class Forward:
             all_positions.append(positions)
             for name in names:
                 parts[name].append(values[name])
-        return {name: batch.scattered(torch.cat(parts[name]), torch.cat(all_positions))[:, :-1] for name in names}
+        values = {name: torch.cat(parts[name]) for name in names}
+        values["label_mask"] = torch.ones_like(values["log_probs"], dtype=torch.bool)
+        return {name: batch.scattered(each, torch.cat(all_positions))[:, :-1] for name, each in values.items()}
 
-    def _passes(self, batch: Batch) -> Iterator[tuple[Tensor, Tensor]]:
+    def _passes(self, batch: Batch, logits_bytes: int = 0) -> Iterator[tuple[Tensor, Tensor]]:
         """Run the blocks, and yield each pass's hidden states with their flat positions in the batch."""
         if not batch.samples:
             return
         streamed, adapter, backbone = self.streamed, self.context.adapter, self.streamed.backbone()
         groups = backbone.share_prefixes(batch.samples, self.context)
-        demand = Demand(longest=max(map(len, groups)))
+        demand = Demand(longest=max(map(len, groups)), logits_bytes=logits_bytes)
         if torch.is_grad_enabled():
             assert adapter
             streamed.model.train_adapter(adapter)

@@ -44,6 +44,7 @@ def load(settings: Settings) -> tuple[Any, Any]:
     with exclusive_device(target.device), torch.random.fork_rng([]):  # the self-check seeds the generator
         opener = prepare_model(planner, path, Unobserved())
     model = build_causal_lm(BudgetedModel(opener), open_source(path), settings.model)
+    model.max_seq_length = opener.plan.settings.seq_len
     vocabulary = adapter if adapter and holds_tokenizer(adapter) else open_source(path).small_files
     require_readable_vocabulary(vocabulary)
     model.streamed_tokenizer = AutoTokenizer.from_pretrained(vocabulary, trust_remote_code=False)
@@ -89,7 +90,7 @@ def _with_saved_adapter(model: Any, folder: Path) -> Any:
             f"The adapter in {shown_path(folder)} also changes the embeddings or the head, which FastLanguageModel "
             "cannot. Go on from it with TrainingJob and from_adapter, or export it as a merged model."
         )
-    wrapped = PeftModel.from_pretrained(model, str(folder), is_trainable=True)
+    wrapped = PeftModel.from_pretrained(model, str(folder), is_trainable=True, torch_device="cpu")
     adapter = active_adapter(model)
     assert adapter
     for layer in (each for each in placement.layers if each.is_trained):

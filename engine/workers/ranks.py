@@ -112,14 +112,15 @@ def _launch(run: Run, size: int, observer: Observer, stack: ExitStack) -> Any:
 
 def launched_rank(rendezvous: str, number: str, processes: str, parent: str) -> None:
     """Be one of the processes that rank 0 starts."""
-    for ignored in filter(None, (signal.SIGINT, getattr(signal, "SIGHUP", None))):  # rank 0 says when to stop
-        signal.signal(ignored, signal.SIG_IGN)
     end_with(int(parent))
     serve_rank(own_rank(int(processes), int(number)), rendezvous)
 
 
 def serve_rank(rank: Rank, rendezvous: str | None = None) -> bool:
     """Carry out rank 0's commands, and return whether the run finished. If it did not, rank 0 knows why."""
+    # A restart or torchrun signals every rank. Only rank 0 heeds that, and it needs the others' state in order to save.
+    for ignored in filter(None, (signal.SIGINT, signal.SIGTERM, getattr(signal, "SIGHUP", None))):
+        signal.signal(ignored, signal.SIG_IGN)
     with importing_torch("auto"):  # rank 0 has yet to say which device
         from trickletune.engine.training.process_group import LostContact, ProcessGroup, rendezvous_store
         from trickletune.engine.training.rank_replica import Report

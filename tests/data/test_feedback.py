@@ -215,3 +215,19 @@ def test_a_corrected_question_keeps_one_pair_that_prefers_the_correction(tmp_pat
     rows = Report(reads="pairs").read_all(sources, None, Corrections(sources, None, "pairs").amend)
     learned = [line for _, row in rows if row.outcome == "learned" for line in in_trl_shape(row.example, "pairs")]
     assert learned[1:] == [PAIR | {"chosen": [reply(chosen)], "rejected": [reply(rejected)]}]
+
+
+@pytest.mark.parametrize("opening", ["```csv", "```"])
+def test_the_fence_around_a_pasted_column_is_no_prompt(tmp_path, opening):
+    (path := tmp_path / "prompts.csv").write_text(f"{opening}\nprompt\nWhat is a cat?\nWhat is a dog?\n```\n")
+    assert lines(path, "prompts")[0] == [{"prompt": [user(f"What is a {name}?")]} for name in ("cat", "dog")]
+
+
+def test_a_prompt_that_begins_its_reply_is_skipped_for_that_reason(tmp_path):
+    rows = [
+        {"prompt": [ASKED], "answer": "blue."},
+        {"prompt": [user("And grass?"), reply("It is")], "answer": "green."},
+    ]
+    found, report = lines(write_jsonl(tmp_path / "prompts.jsonl", rows), "prompts")
+    assert len(found) == 1
+    assert "ends with the start of a reply" in " ".join(report.lines())

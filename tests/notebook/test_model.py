@@ -45,6 +45,21 @@ def test_a_disabled_adapter_gives_the_base_model(chat_model):
     assert (model(**batch).logits - without).abs().max() > 0.01
 
 
+def test_only_the_kept_logits_are_computed_and_they_count_in_the_budget(chat_model):
+    (model, _), batch = adapted(chat_model), padded(left=True)
+    with torch.no_grad():
+        last = model(**batch, logits_to_keep=2).logits
+        assert model.streamed._demand.logits_bytes == 4 * last.nbytes
+        torch.testing.assert_close(last, model(**batch).logits[:, -2:])
+
+
+def test_left_padding_changes_no_loss(chat_model):
+    (model, _), ids = adapted(chat_model), padded([12])["input_ids"]
+    labels = torch.nn.functional.pad(ids, (3, 0), value=-100)
+    loss = model(labels.clamp(min=0), attention_mask=(labels >= 0).long(), labels=labels).loss
+    torch.testing.assert_close(loss, model(ids, labels=ids).loss)
+
+
 def test_a_batch_without_labels_has_a_loss_of_zero(chat_model):
     (model, _), batch = adapted(chat_model), padded()
     loss = model(**batch, labels=torch.full_like(batch["input_ids"], -100)).loss
@@ -74,6 +89,8 @@ def test_prompts_that_do_not_fit_at_once_take_turns(chat_model, monkeypatch):
     together, arrange = model.generate(**padded(left=True), **options), BudgetedModel.arrange_for_generation
     monkeypatch.setattr(BudgetedModel, "arrange_for_generation", lambda *arguments: min(2, arrange(*arguments)))
     assert torch.equal(model.generate(**padded(left=True), **options), together)
+    with pytest.raises(UserError, match=r"prefix_allowed_tokens_fn.*Give 2 at a time"):
+        model.generate(**padded(left=True), **options, prefix_allowed_tokens_fn=lambda row, _: [10 + row])
 
 
 def test_a_streamer_gets_the_reply(chat_model):
@@ -91,7 +108,7 @@ def test_the_state_tells_base_models_apart(chat_model, tiny, tmp_path):
 
 def test_a_batch_past_the_budget_is_refused_and_a_smaller_one_still_works(chat_model):
     model, _ = adapted(chat_model)
-    small = padded()
+    small = padded([9])
     model(**small, labels=small["input_ids"]).loss.backward()
     streamed = model.streamed
     streamed._budget = streamed._for_passes.peak(streamed._for_passes.leanest()) + 2**20
@@ -128,6 +145,10 @@ def with_lora(model, **options):
         (lambda model: model(**padded(), output_hidden_states=True), "output_hidden_states"),
         (lambda model: model(**padded(), position_ids=torch.arange(5, 35)[None]), "position_ids"),
         (lambda model: model(torch.ones(1, 3).long(), torch.tensor([[1, 0, 1]])), "attention_mask"),
+        (lambda model: model(**padded(), labels=padded()["input_ids"]), "labels on padding"),
+        (lambda model: model(**padded([5]), labels=padded([5])["input_ids"]).logits.argmax(), "without labels"),
+        (lambda model: model.push_to_hub_gguf("someone/model"), "save_pretrained_gguf"),
+        (lambda model: model.generate(**padded([5]), position_ids=torch.arange(5)[None]), "position_ids"),
         (lambda model: model.generate(**padded([5]), num_beams=2), "num_beams"),
     ],
 )

@@ -5,6 +5,7 @@ import torch
 import trl
 from datasets import Dataset
 from peft import LoraConfig
+from transformers import Trainer, TrainingArguments
 
 from tests.support.models import stock_base, worst_error
 from tests.support.notebook import adapted, load, stock_twin, trained
@@ -97,6 +98,16 @@ def test_an_adapter_that_the_trainer_adds_is_trained_against_the_base_model(chat
     )
     assert_same_logs(ours, theirs)
     assert abs(ours[-1]["rewards/margins"]) > 1e-4
+
+
+def test_transformers_own_trainer_trains_and_evaluates(chat_model, tmp_path):
+    (model, _), results = adapted(chat_model), []
+    rows = [{"input_ids": list(range(n, n + 9)), "labels": list(range(n, n + 9))} for n in range(5, 9)]
+    args = TrainingArguments(str(tmp_path), use_cpu=True, max_steps=2, optim="sgd", learning_rate=0.1, report_to="none")
+    for each in (stock_twin(model, chat_model, tmp_path), model):
+        trainer = Trainer(each, args, train_dataset=rows)
+        results.append((trainer.train().training_loss, trainer.evaluate(rows)["eval_loss"]))
+    assert results[1] == pytest.approx(results[0], rel=1e-5)
 
 
 def test_a_trainer_resumes_bit_for_bit_with_dropout(chat_model, tmp_path):

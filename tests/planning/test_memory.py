@@ -14,7 +14,7 @@ from trickletune.engine.streaming.model import measure_weights
 from trickletune.engine.weights.meta_model import MetaModel
 
 from tests.support.memory import PeakOfNewTensors
-from tests.support.models import FAMILIES, LAYERS, accumulate, evaluate, samples, streamed
+from tests.support.models import FAMILIES, LAYERS, accumulate, evaluate, replica, samples, streamed
 
 CPU = Target("cpu", "CPU", 2**40, 2**40, "fp32", 0)
 
@@ -78,6 +78,7 @@ def test_training_base_weights_is_counted(tiny, family, method):
     spec = MasterSpec(blocks=range(2), everything=method == "full")
     model = streamed(tiny(family), spec=spec, micro_tokens=200, no_recompute=LAYERS)
     assert work.trained_parameters == sum(parameter.numel() for parameter in model.parameters.values())
+    replica(model).zero_gradients()  # which are counted apart
     with PeakOfNewTensors() as measured:
         accumulate(model, batch)
     assert 1 <= device_parts(work, model.layout, CPU)["activations"] / measured.peak <= 1.7

@@ -126,6 +126,8 @@ def test_sharded_state_survives_a_lost_rank_and_a_pause_bit_for_bit(chat_model, 
     gate.close_after_update(9)
     with started("resume", run) as process:
         gate.wait_until_reached()
+        for each in psutil.Process(process.pid).children():  # as before a restart
+            each.terminate()
         Run(run).request("pause")
         process.wait()
     gate.open()

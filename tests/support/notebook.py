@@ -35,7 +35,7 @@ def adapted(folder, is_new=False, loading=None, **options):
 
 def stock_twin(model, folder, scratch):
     model.save_pretrained(scratch / "twin")
-    return PeftModel.from_pretrained(stock_base(folder), scratch / "twin", is_trainable=True)
+    return PeftModel.from_pretrained(stock_base(folder), scratch / "twin", is_trainable=True, torch_device="cpu")
 
 
 def trained(model, of=lambda parameter: parameter.detach()):

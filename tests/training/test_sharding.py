@@ -219,6 +219,6 @@ def test_a_pause_inside_a_pass_still_saves_every_shard_as_torch_reads_them(tiny,
 
 def test_another_ranks_failure_is_named_and_nothing_is_saved_without_its_shard(tiny):
     with ranks([parts(tiny("llama")), parts(tiny("llama"), on_block=failing_once(OSError("No disk")))]) as main:
-        with pytest.raises(UserError, match="In process 1 of 2: No disk"):
+        with pytest.raises(UserError, match="In process 2 of 2: No disk"):
             main.accumulate(BATCH, "", 1.0)
         assert not main.can_save

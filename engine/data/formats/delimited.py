@@ -21,6 +21,7 @@ _MAX_LINES_SKIPPED = 50
 _NO_SEPARATOR = "\x1f"
 _SAMPLE_CHARACTERS = 16 * 1024
 _MAX_HEADER_LINE = 20
+_FENCE = "```"
 _SPECIAL_TOKEN = re.compile(r"<\|\w+\|>")
 
 csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_ROW_CHARACTERS))
@@ -41,7 +42,10 @@ def read_delimited(path: Path, source: Source, ledger: Ledger) -> Iterator[Recor
         # Where every separator is followed by a space, the space belongs to the layout and not to the cell.
         first = next((line for line in head.split("\n")[1 if declared else 0 :] if separator in line), "")
         padded = first.count(separator) == first.count(f"{separator} ") > 0
-        yield from table_records(_rows(file, path, separator, padded, ledger), source.header, ledger)
+        rows = _rows(file, path, separator, padded, ledger)
+        if head.lstrip().startswith(_FENCE):  # pasted from a chat; in one column, the closing fence would be a cell
+            rows = (row for row in rows if row.filled != [_FENCE])
+        yield from table_records(rows, source.header, ledger)
 
 
 def _separator(head: str) -> str:
