@@ -93,7 +93,7 @@ def trained_run(chosen: argparse.Namespace, folder: Path) -> TrainedRun:
 
 def contenders(chosen: argparse.Namespace, folder: Path) -> dict[str, Callable[[], Timing]]:
     run = trained_run(chosen, folder)
-    prompter = Prompter(run, model_folder(run))
+    prompter = Prompter.of_run(run, model_folder(run))
     with Path(chosen.data).open(encoding="utf-8") as lines:
         questions = [json.loads(line)["question"] for line in islice(lines, chosen.replies)]
     prompts = [prompter.ids([{"role": "user", "content": question}]) for question in questions]

@@ -18,6 +18,7 @@ from trickletune.engine.api.queueing import keep_going, queue_new_run, queue_run
 from trickletune.engine.check.checking import run_checks
 from trickletune.engine.check.report import CheckReport
 from trickletune.engine.commands.chat import add_chat_command
+from trickletune.engine.commands.documents import add_document_commands
 from trickletune.engine.commands.export import add_export_command
 from trickletune.engine.commands.projects import add_project_commands
 from trickletune.engine.commands.queue import add_queue_commands, print_queued
@@ -37,6 +38,7 @@ from trickletune.engine.data.report import Report
 from trickletune.engine.errors import UserError, error_text
 from trickletune.engine.events import RunFinished
 from trickletune.engine.export.request import Status
+from trickletune.engine.files import readable_json
 from trickletune.engine.flags import (
     SOURCE_FLAGS,
     add_command,
@@ -62,12 +64,13 @@ from trickletune.engine.planning.plan import Plan
 from trickletune.engine.planning.stock import Stack, StockPlan, stock_plan
 from trickletune.engine.projects.project import Project
 from trickletune.engine.projects.registry import project_named
+from trickletune.engine.rules import rules_of
 from trickletune.engine.runs.fingerprint import relocate_model
 from trickletune.engine.runs.folder import Run
 from trickletune.engine.runs.queue_file import read_queue
 from trickletune.engine.runs.repair import repair_finished_run
 from trickletune.engine.runs.resuming import rewind
-from trickletune.engine.settings import RULES, Settings, Source, rules_of
+from trickletune.engine.settings import RULES, Settings, Source
 from trickletune.engine.units import GIB
 from trickletune.engine.workers.queue import require_turn
 from trickletune.engine.workers.ranks import serve_rank
@@ -77,7 +80,6 @@ OpenApp = Callable[[int | None, bool, bool], None]
 """The signature of `trickletune.launch`, which is passed in because the engine never imports the app."""
 
 _INTERRUPTED = 130  # the exit status that shells give to Ctrl-C
-_LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}  # which JSON leaves raw in a string
 # The flags of `estimate --stack peft` that are not also settings. "Stock" means plain transformers + PEFT.
 _STOCK_ONLY = {name: rule for name, rule in rules_of(Stack).items() if name not in RULES}
 
@@ -124,6 +126,7 @@ def _parser() -> argparse.ArgumentParser:
     command = partial(add_command, commands)
     hardware, check, estimate, data = map(command, (_hardware, _check, _estimate, _data))
     train, resume = map(command, (_train, _resume))
+    add_document_commands(commands)
     add_chat_command(commands)
     add_scoring_commands(commands)
     add_export_command(commands)
@@ -245,8 +248,7 @@ def _data(arguments: argparse.Namespace) -> None:
     for _, row in report.read(sources, arguments.system_prompt):
         assert row.example
         for example in [row.example] if objective.imitates else in_trl_shape(row.example, objective.reads):
-            line = json.dumps({"id": row.id} | example if arguments.ids else example, ensure_ascii=False, default=str)
-            print(line.translate(_LINE_BREAKS))
+            print(readable_json({"id": row.id} | example if arguments.ids else example))
     print(*report.lines(), sep="\n", file=sys.stderr)
 
 

@@ -116,6 +116,12 @@ def write_atomically(path: Path, content: str | bytes) -> None:
         temporary.unlink(missing_ok=True)
 
 
+def readable_json(value: object) -> str:
+    """Return a value as one line of JSON, in the user's own letters. Unicode's other line breaks are escaped too."""
+    line_breaks = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
+    return json.dumps(value, ensure_ascii=False, default=str).translate(line_breaks)
+
+
 def write_json(path: Path, value: object) -> None:
     """Write a value as indented JSON, atomically."""
     write_atomically(path, json.dumps(value, indent=2) + "\n")

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from trickletune.engine.errors import UserError
-from trickletune.engine.settings import RULES, SOURCE_RULES, Rule, Settings, Source, read_settings_file
+from trickletune.engine.rules import Rule
+from trickletune.engine.settings import RULES, SOURCE_RULES, Settings, Source, read_settings_file
 
 Command = Callable[[argparse.Namespace], int | None]
 

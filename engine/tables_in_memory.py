@@ -17,7 +17,7 @@ from trickletune.engine.errors import UserError
 from trickletune.engine.files import atomic_folder, file_digest
 from trickletune.engine.places import added_folder
 
-_FILE_NAME = re.compile(r"[^\n]*[^\s.]\.[A-Za-z]{2,8}")  # whereas a sentence has a space after its dot, or nothing
+_FILE_NAME = re.compile(r"[^\n]*\.(csv|tsv|jsonl?|xlsx?|parquet|txt|md|docx|pdf|zip|gz)", re.IGNORECASE)
 
 
 def is_table(value: object) -> bool:
@@ -64,7 +64,9 @@ def _write(table: Any, folder: Path) -> Path:
 
 
 def _is_a_file_name(row: object) -> bool:
-    return isinstance(row, os.PathLike) or (isinstance(row, str) and bool(_FILE_NAME.fullmatch(row)))
+    """Return whether a row names a file: one that is there, or one of the commonest kinds."""
+    is_named = isinstance(row, str) and (_FILE_NAME.fullmatch(row) or os.path.isfile(row))  # noqa: PTH113 (any text)
+    return isinstance(row, os.PathLike) or bool(is_named)
 
 
 def _as_row(row: Any) -> Any:

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from trickletune.engine.api.documents import Documents
     from trickletune.engine.api.job import TrainingJob, open_run
     from trickletune.engine.api.models import local_models
     from trickletune.engine.api.project import Project
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from trickletune.engine.settings import Settings
 
 __all__ = [
+    "Documents",
     "FastLanguageModel",
     "Project",
     "Queue",
@@ -45,6 +47,10 @@ if not (Path(__file__).parent / "engine" / "__init__.py").exists():
 
 def __getattr__(name: str) -> object:
     """Import a public name when it is first used, so that a worker or the installer loads only what it needs."""
+    if name == "Documents":
+        from trickletune.engine.api.documents import Documents
+
+        return Documents
     if name == "FastLanguageModel":
         from trickletune.engine.notebook.fast_language_model import FastLanguageModel
 

@@ -3,17 +3,14 @@
 import argparse
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from tqdm import tqdm
 from trickletune.engine.api.applying import apply_run
 from trickletune.engine.api.scoring import score_run, write_base_answers
-from trickletune.engine.console import interrupted_by_signals, say
+from trickletune.engine.commands.progress import showing_progress
 from trickletune.engine.data.formats.records import excerpt
 from trickletune.engine.flags import add_command, add_run, add_step, settings_from_flags
-from trickletune.engine.inference.progress import OnWorking, Working
 from trickletune.engine.inference.scoring.wording import (
     TASK_NAMES,
     forgetting_sentence,
@@ -52,7 +49,7 @@ def _score(arguments: argparse.Namespace) -> None:
     """Have the base model and the tuned one answer a test, and say whether the tuning helped."""
     choices = {name: getattr(arguments, name) for name in ("step", "task", "max_new_tokens")}
     run = Run(arguments.run)
-    with _showing_progress() as show:
+    with showing_progress() as show:
         card = score_run(run, data=arguments.file, on_working=show, **choices, **settings_from_flags(arguments))
     if arguments.json:
         print(json.dumps(card.to_json(), indent=2))
@@ -64,7 +61,7 @@ def _apply(arguments: argparse.Namespace) -> None:
     """Answer or label each row of a file. After an interruption, the same command carries on."""
     choices = {name: getattr(arguments, name) for name in ("step", "strength", "max_new_tokens")}
     choices |= settings_from_flags(arguments)
-    with _showing_progress() as show:
+    with showing_progress() as show:
         applied = apply_run(
             Run(arguments.run),
             arguments.file,
@@ -78,7 +75,7 @@ def _apply(arguments: argparse.Namespace) -> None:
 
 def _rehearse(arguments: argparse.Namespace) -> None:
     """Write the base model's answers to general questions. A run that also learns those forgets less."""
-    with _showing_progress() as show:
+    with showing_progress() as show:
         count = write_base_answers(
             Run(arguments.run), arguments.output, on_working=show, **settings_from_flags(arguments)
         )
@@ -111,19 +108,3 @@ def _card_lines(card: Scorecard, run: Run) -> Iterator[str]:
 def _printable(text: str) -> str:
     """Return the start of a text on one line, without characters that would command the terminal."""
     return "".join(filter(str.isprintable, excerpt(text, _WIDTH)))
-
-
-@contextmanager
-def _showing_progress() -> Iterator[OnWorking]:
-    """Yield a callback that names each stage on stderr and, in a terminal, draws a bar."""
-    said: set[str] = set()
-    shape = "{percentage:3.0f}%|{bar}| {elapsed}"
-    with interrupted_by_signals(), tqdm(total=1, bar_format=shape, leave=False, disable=None) as bar:
-
-        def show(working: Working) -> None:
-            if working.doing not in said:
-                said.add(working.doing)
-                say(f"{working.doing}...")
-            bar.update(min(1, working.share) - bar.n)
-
-        yield show

@@ -13,6 +13,8 @@ preview.py          the first examples, and pages of them all
 chat_format.py      a conversation to the model's own prompt and reply
 tokenise.py         an example to samples: token ids with a loss mask
 store.py            the samples on disk, which prepare.py builds once and caches
+library.py          the documents among some sources, which passages.py splits at their headings
+written.py          questions that a model wrote from passages, whose part in a run written_samples.py decides
 earlier.py          the run that this one continues, whose examples replay.py chooses from
 twins.py, facts.py  which examples are near-twins, and which state a fact
 split.py            which examples are held out

@@ -41,9 +41,11 @@ from trickletune.engine.data.summary import Summary
 from trickletune.engine.data.tokenise import Tokenised, Tokeniser
 from trickletune.engine.data.tokenizer_files import overlay_tokenizer, template_in
 from trickletune.engine.data.twins import find_families
+from trickletune.engine.data.written_samples import WrittenPairs, mark_written
 from trickletune.engine.errors import UserError
 from trickletune.engine.files import write_json
 from trickletune.engine.hardware.process import hide_package
+from trickletune.engine.settings import Source
 from trickletune.engine.tasks import Progress
 
 _ROWS_BETWEEN_REPORTS = 500
@@ -137,8 +139,13 @@ class _Builder:
                 "Corrections that replace nothing, since the data answers their prompts in many ways: "
                 f"{len(corrections.open_prompts):,}."
             )
+        written = WrittenPairs(self._settings.all_sources)
+
+        def amend(row: Row, source: Source) -> Row:
+            return corrections.amend(written.amend(row, source), source)
+
         with (self._folder / MARKED_BAD_FILE).open("w", encoding="utf-8", newline="\n") as marked_bad:
-            for source, row in report.read_all(self._settings.all_sources, system_prompt, corrections.amend):
+            for source, row in report.read_all(self._settings.all_sources, system_prompt, amend):
                 assert row.example
                 if report.rows % _ROWS_BETWEEN_REPORTS == 0:
                     self._progress(report.rows, 0)
@@ -153,6 +160,11 @@ class _Builder:
                 self._account_for(row, example, result)
                 self._is_tested += [row.outcome == "tested"] * len(result.samples)
                 yield from _new_samples(row, result, source)
+        for source, text in written.texts(report) if self._objective.imitates else ():
+            for sample in tokenise({"text": text}).samples:
+                self._lengths[len(sample)] += 1
+                self._is_tested.append(False)
+                yield NewSample(sample, hash64(sample.ids.tobytes()), source)
         self._shared = self._context.settle(report)
 
     def _account_for(self, row: Row, example: Example, result: Tokenised) -> None:
@@ -262,6 +274,7 @@ class _Builder:
             was_tested = np.isin(new, old[earlier.is_held_out & (earlier.store.facts == NO_FACT)])
         if self._objective.imitates:
             traits["fact"][:own] = np.where(was_tested, NO_FACT, find_facts(traits["family"][:own], own_details))
+            mark_written(traits[:own], own_details() if self._report.written else ())
         self._mark_the_corrections(traits, store)
         self._mark_the_test_set(traits)
         (self._folder / TRAITS_FILE).write_bytes(traits.tobytes())

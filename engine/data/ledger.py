@@ -45,6 +45,8 @@ class Ledger:
     """For a table in a text file, what stands between its cells."""
     titles: dict[str, str] = field(default_factory=dict)
     """For a table, each column's name in its order, with its title as the header has it."""
+    headings: dict[str, int] = field(default_factory=dict)
+    """For a document, the level of each line that its format marks as a heading. The outermost is the lowest."""
     chosen_columns: dict[str, Any] = field(default_factory=dict)
     """The columns of questions and answers that were used, guessed or not, under the names of a source's keys."""
 
@@ -52,6 +54,10 @@ class Ledger:
         """Tell the user something about how the input was read, once however often it is said."""
         if sentence not in self.notes:
             self.notes.append(sentence)
+
+    def note_heading(self, text: str, level: int) -> None:
+        if text.strip():
+            self.headings.setdefault(" ".join(text.split()), level)
 
     def wants(self, name: str) -> bool:
         """Return whether the user asked for something by this name, in capitals or not."""

@@ -12,6 +12,7 @@ from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
+from trickletune.engine.balancing import balanced_ranks
 
 _MIN_SHARED_PREFIX = 8  # tokens; a shorter prefix is not worth sharing
 _MAX_BRANCHINGS = 8
@@ -53,6 +54,11 @@ class Sample:
     def supervised(self) -> int:
         """The number of tokens that the loss covers."""
         return int(self.loss_mask[1:].sum())
+
+    @property
+    def wanted_states(self) -> NDArray[np.bool_]:
+        """True for each position whose hidden state is needed: those before a supervised token, and an open end."""
+        return np.append(self.loss_mask[1:], self.is_open_ended)
 
     @property
     def is_plain_text(self) -> bool:
@@ -108,11 +114,9 @@ def shard_by_tokens(items: Iterable[Item], count: int) -> list[list[Item]]:
     With too few items, some shards are empty.
     """
     shards: list[list[Item]] = [[] for _ in range(count)]
-    sizes = [0] * count
-    for item in sorted(items, key=len, reverse=True):
-        least = sizes.index(min(sizes))
-        shards[least].append(item)
-        sizes[least] += len(item)
+    ordered = sorted(items, key=len, reverse=True)
+    for item, rank in zip(ordered, balanced_ranks(list(map(len, ordered)), count), strict=True):
+        shards[rank].append(item)
     return sorted(shards, key=lambda shard: sum(map(len, shard)))
 
 

@@ -87,6 +87,8 @@ class Report:
     """If the answers are labels, each with its number of rows, the commonest first."""
     tool_calls: int = 0
     """The number of examples in which a reply calls a tool."""
+    written: int = 0
+    """The number of examples that a model wrote from documents."""
     chosen_columns: dict[str, Any] = field(default_factory=dict)
     """The first table's columns of questions and answers, by which a later file can be read alike."""
     cautions: list[str] = field(default_factory=list)
@@ -126,7 +128,7 @@ class Report:
         for index, source in enumerate(opened):
             own_labels = LabelTally()
             for row in self._read_source(index, source, rows_of):
-                if row.outcome == "learned" and self.reads != "verdicts":
+                if row.outcome == "learned" and self.reads != "verdicts" and not row.is_written:
                     own_labels.add(row)
                 yield index, row
             labels.include(own_labels)
@@ -221,6 +223,7 @@ class Report:
         for verdict in verdicts_in(row.example) if self.reads == "verdicts" else ():
             self.good, self.bad = self.good + verdict["label"], self.bad + (not verdict["label"])
         self.tool_calls += any(turn.get("tool_calls") for turn in row.example.get("messages", ()))
+        self.written += row.is_written
         self.text_characters += len(row.example.get("text", ""))
         counts = self.masked if source.mask_private else self.private
         for kind, count in row.private.items():
@@ -251,6 +254,11 @@ class Report:
         return f"{found} {masked}".strip()
 
     @property
+    def written_text(self) -> str:
+        """A sentence on the examples that a model wrote from documents, or nothing if there are none."""
+        return f"Model-written from documents: {self.written:,} of them." if self.written else ""
+
+    @property
     def warning(self) -> str:
         """A sentence if there is too little data to learn from, or else nothing."""
         if self.used - self.count("duplicate") >= FEW_ROWS or self.text_characters >= FEW_CHARACTERS_OF_TEXT:
@@ -267,7 +275,13 @@ class Report:
         private = self.private_text + (" To replace them: --mask-private" if self.private else "")
         own_prompt = self.template_system_prompt
         template = own_prompt and f"Where there is no system prompt, the model's template adds this one: {own_prompt!r}"
-        lines = [unused, *map(str, self.findings), *self.notes, _UNUSED_FEEDBACK.get(self.unused_feedback or "", "")]
+        lines = [
+            self.written_text,
+            unused,
+            *map(str, self.findings),
+            *self.notes,
+            _UNUSED_FEEDBACK.get(self.unused_feedback or "", ""),
+        ]
         lines += [template, *self.cautions, private, self.warning]
         return [f"{headline} {sides}".strip(), *filter(None, lines)]
 

@@ -18,6 +18,7 @@ from trickletune.engine.data.mapping import ColumnMapping
 from trickletune.engine.data.names import CONTEXTS, LABELS, REJECTED, TEST_SPLITS
 from trickletune.engine.data.private import JSON_SPACE, find_private, masked
 from trickletune.engine.data.row_reader import RowReader
+from trickletune.engine.data.written import ORIGIN, origin_in
 from trickletune.engine.objective_traits import Reads
 from trickletune.engine.settings import Source
 
@@ -53,10 +54,21 @@ class Row:
     def number(self) -> int:
         return self.record.number
 
+    @property
+    def is_written(self) -> bool:
+        """Whether it is a question and an answer that a model wrote from a document."""
+        return ORIGIN in self.other_columns and origin_in(self.other_columns) is not None
+
     @cached_property
     def id(self) -> str:
         """What `Source.leave_out` knows it by. It follows from the row's cells, and not from its place or settings."""
-        return f"{hash64(json.dumps(list(self.record.fields.items()), default=str).encode()):016x}"
+        return row_id(self.record.fields)
+
+
+def row_id(cells: dict[str, Any]) -> str:
+    """Return the id of a row with these cells. A written pair keeps its id when its passage is edited elsewhere."""
+    own = [(name, cell) for name, cell in cells.items() if name != ORIGIN or not origin_in(cells)]
+    return f"{hash64(json.dumps(own, default=str).encode()):016x}"
 
 
 @dataclass(frozen=True)
@@ -91,6 +103,7 @@ class RowMaker:
         fields = Fields(record.fields, preferred=self.source.columns)
         mapping = self._mapping_for(fields)
         label, why_left_out = fields.peek("label"), ""
+        origin = {ORIGIN: fields.take(ORIGIN)} if origin_in(record.fields) else {}
         if mapping.verdicts and mapping.verdicts.column in fields:
             label = not mapping.verdicts.is_bad(fields.take(mapping.verdicts.column))
             column = fields.written(mapping.verdicts.column)
@@ -114,6 +127,7 @@ class RowMaker:
         private, others = find_private(JSON_SPACE.sub("\n", "\n".join(texts_in(example)))), fields.untaken
         if self.source.mask_private:  # a column such as `phone` needs no pattern to be private, so none is stored
             example, label, others = masked(example), masked(label), {}
+            origin = masked(origin)
         example = with_system_prompt(example, self.system_prompt)
         if self.reads == "prompts":
             others = reader.for_reward_functions(record, example)
@@ -124,7 +138,7 @@ class RowMaker:
             why_left_out or (_IN_THE_TEST_SET if is_tested else ""),
             json.dumps(example, ensure_ascii=False, default=str).encode(),
             label,
-            others,
+            others | origin,
             private,
             has_class_column=mapping.response in LABELS[:5],
             has_rejected=bool(rejected),

@@ -15,7 +15,8 @@ TRAITS = np.dtype([("family", "<u8"), ("fact", "i1"), ("replayed", "?"), ("side"
 """What the split knows of each sample: its family of near-twins, the kind of fact that it states, whether it was taken
 over from the run that this one continues, and the side that is settled for its family: by that run, or because the
 user gave it as a test set or as a correction."""
-NO_FACT, LONG_FACT, BRIEF_FACT = range(3)
+NO_FACT, LONG_FACT, BRIEF_FACT, REWORDING = range(4)
+"""A `REWORDING` asks for a brief fact that other samples also teach, so it can be held out without losing that."""
 UNSEEN, LEARNED, HELD_OUT, TEST_SET, CORRECTION = range(5)
 MOST_TESTED = 100
 """A run evaluates many times, so it takes no more than this from a test set, and by default holds out no more."""
@@ -32,7 +33,8 @@ def split_by_content(traits: NDArray[np.void], share: float, seed: int, spare_fa
     """Return whether each sample is held out. Each family is, with a probability of `share`.
 
     A family that an earlier run had keeps its side. With `spare_facts`, a family that states a fact is always learned.
-    A test set is left to `drawn_from_test_set`.
+    Spare rewordings stand in for the facts, and make up the share of all the samples. A test set is left to
+    `drawn_from_test_set`.
     """
     if (in_test_set := traits["side"] == TEST_SET).any():
         held = drawn_from_test_set(traits, seed)
@@ -42,14 +44,18 @@ def split_by_content(traits: NDArray[np.void], share: float, seed: int, spare_fa
         return np.zeros(len(traits), bool)
     families, firsts, family_of = np.unique(traits["family"], return_index=True, return_inverse=True)
     first = traits[firsts]  # a run's own samples come before the replayed ones
-    ranks, can_be_spared = family_ranks(families, seed), ~((first["fact"] != NO_FACT) & spare_facts) & (share > 0)
-    is_open = can_be_spared & (first["side"] == UNSEEN)
+    ranks, is_rewording = family_ranks(families, seed), first["fact"] == REWORDING
+    can_be_spared = ~((first["fact"] != NO_FACT) & ~is_rewording & spare_facts) & (share > 0)
+    is_open = can_be_spared & (first["side"] == UNSEEN) & ~is_rewording
     held = (first["side"] == HELD_OUT) & (can_be_spared | first["replayed"])
     # Among few examples, chance may give far too few or too many. The count is kept within half of what is expected.
     expected, kept_before = share * is_open.sum(), np.count_nonzero(held & ~first["replayed"])
     fewest = max(0, math.ceil(expected / 2) - kept_before)
     count = max(fewest, min(np.count_nonzero(is_open & (ranks < share)), round(1.5 * expected)))
     held[np.where(is_open, ranks, np.inf).argsort()[:count]] = True
+    spare = np.flatnonzero(is_rewording & (first["side"] == UNSEEN))
+    lacking = max(0, round(share * np.count_nonzero(~traits["replayed"])) - np.count_nonzero(held & ~first["replayed"]))
+    held[spare[ranks[spare].argsort()[:lacking]]] = True
     if held.all():
         if len(families) > 1 or spare_facts:
             held[ranks.argmax()] = False

@@ -35,7 +35,15 @@ from numpy.typing import NDArray
 from trickletune.engine.app_files import DamagedFile, read_app_file
 from trickletune.engine.data.order import Indices, Order
 from trickletune.engine.data.packing import Sample
-from trickletune.engine.data.split import BRIEF_FACT, CORRECTION, TEST_SET, TRAITS, split_by_content, split_by_shuffling
+from trickletune.engine.data.split import (
+    BRIEF_FACT,
+    CORRECTION,
+    REWORDING,
+    TEST_SET,
+    TRAITS,
+    split_by_content,
+    split_by_shuffling,
+)
 from trickletune.engine.errors import UserError, failed_file, shown_path
 from trickletune.engine.files import file_digest, write_json
 from trickletune.engine.objective_traits import Reads
@@ -176,7 +184,7 @@ class TokenStore:
     @property
     def repeatable(self) -> NDArray[np.bool_]:
         """Whether `fact_repeats` applies to each sample: to the run's own brief facts, and to replayed ones if few."""
-        is_brief: NDArray[np.bool_] = self.facts == BRIEF_FACT
+        is_brief: NDArray[np.bool_] = np.isin(self.facts, (BRIEF_FACT, REWORDING))
         return is_brief if (is_brief & self.replayed).sum() <= FEW_FACTS else is_brief & ~self.replayed
 
     def read(self, indices: Iterable[int]) -> list[Sample]:

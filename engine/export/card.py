@@ -5,7 +5,9 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from trickletune.engine.data.store import TokenStore
 from trickletune.engine.data.summary import Summary
+from trickletune.engine.data.written import origin_in
 from trickletune.engine.evaluation.feedback import figure_of
 from trickletune.engine.events import Evaluated, Recalled
 from trickletune.engine.export.origin import Origin
@@ -14,7 +16,6 @@ from trickletune.engine.export.request import ADAPTER_IN_GGUF, Findings
 from trickletune.engine.files import read_json_object
 from trickletune.engine.inference.scoring.wording import TASK_NAMES, metric_rows
 from trickletune.engine.planning.adapters import describe_adapter
-from trickletune.engine.planning.shapes import target_names
 from trickletune.engine.runs.history import History, RunRecord, history_of, record_of
 from trickletune.engine.runs.scorecard import scorecards
 from trickletune.engine.runs.storage import CARD_MARK
@@ -100,6 +101,7 @@ def write_card(origin: Origin, format: str, licence: dict[str, str], findings: F
             base=base, asking=asking, auto=_auto_class(origin), file=findings.ollama and findings.ollama.file
         ),
         *_prompting(origin, summary, has_template=format != ADAPTER_IN_GGUF),
+        *_written_data(origin, summary),
         *_earlier_training(history_of(origin.run), record),
         "## Results",
         *_strength(origin),
@@ -138,6 +140,20 @@ def _prompting(origin: Origin, summary: Summary, has_template: bool) -> list[str
             _block(system),
         ]
     return parts
+
+
+def _written_data(origin: Origin, summary: Summary) -> list[str]:
+    """Return the section on examples that a model wrote, or nothing if there are none. Its terms may apply to them."""
+    if not summary.report.written:
+        return []
+    pairs = list(filter(None, (origin_in(details.columns) for details in TokenStore(origin.run.data_folder).details())))
+    writers, edited = sorted({each.writer for each in pairs}), sum(each.edited for each in pairs)
+    return [
+        "## Data",
+        f"{summary.report.written:,} of its examples are model-written: questions and answers that "
+        f"{' and '.join(map(_code, writers))} wrote from documents. Each answer's words were checked against its "
+        f"passage, which does not prove it true. Edited since: {edited:,}.",
+    ]
 
 
 def _results(origin: Origin, record: RunRecord) -> dict[str, object]:
@@ -197,6 +213,8 @@ def _run_row(run: RunRecord, before: list[RunRecord]) -> list[object]:
     checksums = [other.examples_checksum for other in before]
     kind = "conversations" if run.has_conversations else "text"
     data = "not recorded" if run.rows is None else f"{run.rows:,} {'row' if run.rows == 1 else 'rows'} of {kind}"
+    if run.written:
+        data += f", {run.written:,} of them model-written"
     if run.examples_checksum and run.examples_checksum in checksums:
         data += f", as in run {checksums.index(run.examples_checksum) + 1}"
     losses = ", ".join(f"{loss:.4f} {'after' if step else 'before'}" for step, loss in run.losses.items())
@@ -211,9 +229,8 @@ def _settings(origin: Origin) -> dict[str, object]:
         own = {"elevator_blocks": settings.elevator_blocks, "sweeps": settings.sweeps}
     elif not settings.training_method.trains_base_weights:
         saved = describe_adapter(origin.tuned_weights)
-        own = {name: getattr(saved, name) for name in ("rank", "alpha", "rslora", "targets")}
-        if target_names(settings.targets):
-            own["targets"] = settings.targets
+        own = {name: getattr(saved, name) for name in ("rank", "alpha", "rslora")}
+        own["targets"] = saved.targets_given(settings.targets)
         own |= {"dropout": settings.dropout, "train_tokens": saved.has_rows}
     if not settings.objective_traits.imitates:
         own |= {"objective": settings.objective, "beta": settings.beta}

@@ -13,7 +13,7 @@ from trickletune.engine.inference.scoring.task import task_of
 from trickletune.engine.runs.examples import examples_problem
 from trickletune.engine.runs.folder import Run
 
-_TASKS_WITH_ONE_ANSWER = {"label": "a label", "number": "a number", "json": "JSON"}
+_TASKS_WITH_ONE_ANSWER = {"label": "a label", "number": "a number", "json": "JSON", "facts": "a fact"}
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from trickletune.engine.data.examples import Message
 from trickletune.engine.errors import UserError
 from trickletune.engine.generation.options import GREEDY, Sampling
 from trickletune.engine.hardware.ollama_server import ResponseError, ollama_client
+from trickletune.engine.inference.answerer import OnReply, unheeded
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,11 @@ class OllamaAnswerer:
     name: str
 
     def answer(
-        self, conversations: Sequence[list[Message]], max_new_tokens: int, sampling: Sampling = GREEDY
+        self,
+        conversations: Sequence[list[Message]],
+        max_new_tokens: int,
+        sampling: Sampling = GREEDY,
+        on_reply: OnReply = unheeded,
     ) -> list[str]:
         replies = []
         with ollama_client() as client:
@@ -33,6 +38,7 @@ class OllamaAnswerer:
                     raise UserError(f"Ollama could not answer ({str(error.error)[:300]}).") from error
                 turn = {"role": "assistant", "content": ""} | reply.model_dump(exclude_none=True)
                 replies.append(tools_as_text([turn], None)[0]["content"])
+                on_reply(place, replies[-1])
         return replies
 
 

@@ -73,7 +73,7 @@ def _write_adapter(origin: Origin, folder: Path, meter: Meter, copies: int) -> F
         findings.notes.append(f"It lacks the tokenizer and the chat template that it needs. {error} Then export again.")
         return findings
     hide_package("torch")  # transformers would import it, which takes seconds and is not needed here
-    findings, prompter = write_adapter(origin, open_source(source).small_files, folder), Prompter(run, source)
+    findings, prompter = write_adapter(origin, open_source(source).small_files, folder), Prompter.of_run(run, source)
     write_tokenizer(prompter, folder)
     if source.is_file():
         findings.notes.append(
@@ -99,7 +99,7 @@ def _write_model(
         from trickletune.engine.weights.meta_model import MetaModel
         from trickletune.engine.weights.nf4 import cached_nf4
 
-    prompter, meta_model = Prompter(run, source), MetaModel(source)
+    prompter, meta_model = Prompter.of_run(run, source), MetaModel(source)
     # These two refuse what llama.cpp could not run, before any long work.
     gguf = GgufModel(meta_model, prompter, origin.needs) if format == "gguf" else None
     architecture = Architecture(meta_model) if format == ADAPTER_IN_GGUF else None

@@ -53,7 +53,7 @@ def write_model(run: Run, source: Path, checkpoint: Path, on_progress: Progress)
         record_checksums(temporary)
         copy_small_files(source, temporary)
         (temporary / MODEL_STAMP).write_text(checkpoint.name, encoding="utf-8")
-        prompter = Prompter(run, source)
+        prompter = Prompter.of_run(run, source)
         if not prompter.continues:  # a model of documents keeps the base's template, for a later run to teach
             write_tokenizer(prompter, temporary)
             add_stop_token(temporary, prompter.format.stop_id)

@@ -12,7 +12,7 @@ from trickletune.engine.files import read_json_object
 from trickletune.engine.hardware.devices import traits_of
 from trickletune.engine.hardware.rates import DTYPES
 from trickletune.engine.hardware.target import GPU_BUILD_LIBRARY_BYTES, LIBRARY_BYTES, Target
-from trickletune.engine.settings import Rule
+from trickletune.engine.rules import Rule
 from trickletune.engine.units import GIB
 
 KINDS = {"NVIDIA card": "cuda", "AMD card": "rocm", "Mac": "mps", "Processor only": "cpu"}

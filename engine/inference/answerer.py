@@ -1,17 +1,28 @@
 """The protocol for anything that replies to conversations."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from trickletune.engine.data.examples import Message
 from trickletune.engine.generation.options import GREEDY, Sampling
+
+OnReply = Callable[[int, str], None]
+"""Is given a conversation's index and its reply as soon as that has ended, so that an interruption need not lose it."""
+
+
+def unheeded(*values: object) -> None:
+    """Ignore a reply or a share, for callers that only want the whole result."""
 
 
 class Answerer(Protocol):
     """Replies to a list of prompts. The caller does not know where the model runs, or in what format."""
 
     def answer(
-        self, conversations: Sequence[list[Message]], max_new_tokens: int, sampling: Sampling = GREEDY
+        self,
+        conversations: Sequence[list[Message]],
+        max_new_tokens: int,
+        sampling: Sampling = GREEDY,
+        on_reply: OnReply = unheeded,
     ) -> list[str]:
         """Return a reply to each conversation, in order. Each conversation ends with the user's message.
 

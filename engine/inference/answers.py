@@ -35,32 +35,42 @@ class Answer:
     """The label's probability among the labels."""
 
 
-class Journal:
-    """Answers by their questions, in a file of JSON Lines that only grows. A line that was cut short is asked again."""
+class AnswerLog:
+    """Answers by their keys, in a file of JSON Lines that only grows. A line that was cut short is asked again."""
 
-    def __init__(self, path: Path, base_key: str, tuned_key: str) -> None:
-        """The keys name the two models' weights, so that no answer passes for another checkpoint's."""
-        self._path, self._keys = path, {True: base_key, False: tuned_key}
-        self._answers: dict[str, Answer] = {}
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self.answers: dict[str, Answer] = {}
         with suppress(OSError), path.open("rb") as file:
             for line in file:
                 with suppress(ValueError, TypeError):
                     key, fields = json.loads(line)
-                    self._answers[key] = Answer(**fields)
+                    self.answers[key] = Answer(**fields)
+
+    def add(self, new: dict[str, Answer]) -> None:
+        self.answers |= new
+        with self._path.open("a", encoding="utf-8", newline="\n") as file:
+            file.writelines(f"\n{json.dumps([key, asdict(answer)])}" for key, answer in new.items())
+
+
+class Journal:
+    """A run's answers by their questions, kept in an `AnswerLog`."""
+
+    def __init__(self, path: Path, base_key: str, tuned_key: str) -> None:
+        """The keys name the two models' weights, so that no answer passes for another checkpoint's."""
+        self._log, self._keys = AnswerLog(path), {True: base_key, False: tuned_key}
 
     def __contains__(self, question: Question) -> bool:
-        return self.key_of(question) in self._answers
+        return self.key_of(question) in self._log.answers
 
     def __getitem__(self, question: Question) -> Answer:
-        return self._answers[self.key_of(question)]
+        return self._log.answers[self.key_of(question)]
 
     def key_of(self, question: Question) -> str:
         asked = [self._keys[question.base], vars(question) | {"sampling": vars(question.sampling)}]
         return hashlib.sha256(json.dumps(asked).encode()).hexdigest()[:24]
 
     def add(self, answered: Iterable[tuple[Question, Answer]]) -> None:
-        new = {self.key_of(question): answer for question, answer in answered}
-        self._answers |= new
-        if new:
-            with suppress(OSError), self._path.open("a", encoding="utf-8", newline="\n") as file:  # it only saves time
-                file.writelines(f"\n{json.dumps([key, asdict(answer)])}" for key, answer in new.items())
+        if new := {self.key_of(question): answer for question, answer in answered}:
+            with suppress(OSError):  # a run on a read-only drive can still be scored
+                self._log.add(new)

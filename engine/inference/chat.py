@@ -1,10 +1,11 @@
-"""Replies from a run's model, through the same engine and within the same budget as its training.
+"""Replies from a model, through the same engine and within the same budget as training.
 
 Using this module imports torch, so only the `chat` command and tasks may do so.
 """
 
 import gc
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,9 +14,10 @@ from trickletune.engine.data.examples import Message
 from trickletune.engine.errors import UserError
 from trickletune.engine.generation.options import GREEDY, Sampling
 from trickletune.engine.hardware.imports import importing_torch
-from trickletune.engine.hardware.ownership import exclusive_device
 from trickletune.engine.hardware.target import find_target
+from trickletune.engine.inference.answerer import OnReply, unheeded
 from trickletune.engine.inference.answers import Answer, Question
+from trickletune.engine.inference.progress import OnShare
 from trickletune.engine.inference.prompts import Prompter
 from trickletune.engine.observer import Unobserved
 from trickletune.engine.planning.catalogue import load_shape
@@ -24,6 +26,7 @@ from trickletune.engine.planning.shapes import ModelShape
 from trickletune.engine.runs.fingerprint import model_folder, require_unchanged
 from trickletune.engine.runs.folder import Run
 from trickletune.engine.runs.strength import AS_TRAINED
+from trickletune.engine.settings import Settings
 
 
 class Answered(NamedTuple):
@@ -35,21 +38,13 @@ class Answered(NamedTuple):
     """The share of all the work that is done, if every reply goes on to its limit."""
 
 
-class RunChat:
-    """Generates replies from a run's base model and from its tuned model."""
+class ModelChat:
+    """Generates replies from a base model and, if it has been tuned, from the tuned model."""
 
-    def __init__(self, run: Run, tuned_weights: Path | None, **changes: Any) -> None:
-        """`tuned_weights` is the folder of an adapter, a checkpoint or a model. `changes` override settings."""
-        changes = {"dtype": run.settings_as_given.dtype} | changes  # chosen afresh, since it may be another computer
-        self._tuned_weights, self.settings = tuned_weights, replace(run.settings, **changes)
-        if not run.data_folder.exists():
-            raise UserError(f"{run.folder} has not trained yet. Let its training finish first.")
-        self.folder = model_folder(run)
-        require_unchanged(run, self.folder)
-        target = find_target(self.settings.device)
-        with importing_torch(target.device, target.budget(self.settings.memory_gib)):
-            self.prompter = Prompter(run, self.folder)
-        self._format = self.prompter.format
+    def __init__(self, settings: Settings, folder: Path, prompter: Prompter, tuned_weights: Path | None = None) -> None:
+        """`tuned_weights` is the folder of an adapter, a checkpoint or a model."""
+        self.settings, self.folder, self.prompter = settings, folder, prompter
+        self._tuned_weights, self._format = tuned_weights, prompter.format
         self.device_bytes = 0
         """The most memory that its model has used, in the measure that the budget bounds."""
 
@@ -126,18 +121,43 @@ class RunChat:
         device.release_freed()
 
 
+class RunChat(ModelChat):
+    """Generates replies with a run's model, its settings and its prompts."""
+
+    def __init__(self, run: Run, tuned_weights: Path | None, **changes: Any) -> None:
+        """`changes` override the run's settings."""
+        changes = {"dtype": run.settings_as_given.dtype} | changes  # chosen afresh, since it may be another computer
+        settings = replace(run.settings, **changes)
+        if not run.data_folder.exists():
+            raise UserError(f"{run.folder} has not trained yet. Let its training finish first.")
+        require_unchanged(run, folder := model_folder(run))
+        with importing_torch_for(settings):
+            prompter = Prompter.of_run(run, folder)
+        super().__init__(settings, folder, prompter, tuned_weights)
+
+
+def importing_torch_for(settings: Settings) -> AbstractContextManager[object]:
+    target = find_target(settings.device)
+    return importing_torch(target.device, target.budget(settings.memory_gib))
+
+
 @dataclass(frozen=True)
 class LocalAnswerer:
-    """An `Answerer` that generates on this computer, with a run's base model or its tuned model."""
+    """An `Answerer` that generates on this computer, with a base or a tuned model. The caller holds the device."""
 
-    chat: RunChat
+    chat: ModelChat
     base: bool
     strength: float = AS_TRAINED
     system: str | None = None
     """Replaces the run's system prompt."""
+    on_share: OnShare = unheeded
 
     def answer(
-        self, conversations: Sequence[list[Message]], max_new_tokens: int, sampling: Sampling = GREEDY
+        self,
+        conversations: Sequence[list[Message]],
+        max_new_tokens: int,
+        sampling: Sampling = GREEDY,
+        on_reply: OnReply = unheeded,
     ) -> list[str]:
         if not conversations:
             return []
@@ -146,6 +166,10 @@ class LocalAnswerer:
             Question(ids, self.base, max_new_tokens, strength=self.strength, sampling=own)
             for ids, own in zip(prompts, sampling.for_each(prompts), strict=True)
         ]
-        with exclusive_device(find_target(self.chat.settings.device).device):
-            answers = {index: each for done in self.chat.passes(questions) for index, each in done.ended.items()}
-        return [answers[index].text for index in range(len(questions))]
+        replies = [""] * len(questions)
+        for done in self.chat.passes(questions):
+            for index, answer in done.ended.items():
+                replies[index] = answer.text
+                on_reply(index, answer.text)
+            self.on_share(done.share)
+        return replies

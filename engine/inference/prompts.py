@@ -1,9 +1,11 @@
 """Writes prompts exactly as a run's training wrote them. Chat and export both take theirs from here."""
 
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 from trickletune.engine.data.adapting import Tools
-from trickletune.engine.data.chat_format import CannotFormat, choose_format
+from trickletune.engine.data.chat_format import CannotFormat, ChatFormat, choose_format
 from trickletune.engine.data.encoder import load_encoder
 from trickletune.engine.data.examples import Message
 from trickletune.engine.data.store import TOKENIZER_FOLDER
@@ -13,22 +15,47 @@ from trickletune.engine.runs.folder import Run
 from trickletune.engine.weights.source import open_source
 
 
+@dataclass
 class Prompter:
-    """Turns a conversation into the tokens that the run's model expects before its reply."""
+    """Turns a conversation into the tokens that a model expects before its reply. Making one imports torch."""
 
-    def __init__(self, run: Run, model: Path) -> None:
-        """Load the tokenizer of the model at this path, which imports torch."""
+    tokenizer_folder: Path
+    format: ChatFormat
+    continues: bool
+    """True if the model has only ever continued text, so that it gets the last message with no chat format."""
+    system: str | None = None
+    tools: Tools | None = None
+    thinking: bool = False
+    was_reshaped: bool = False
+    """True if training may have changed conversations to suit the chat format, as by writing tools out as text."""
+
+    @classmethod
+    def of_run(cls, run: Run, model: Path) -> Self:
+        """Prompt as the run's training did, with the tokenizer of the model at this path."""
         summary, settings = Summary.open(run.data_folder), run.settings
         adapters_own = run.data_folder / TOKENIZER_FOLDER
-        self.tokenizer_folder = adapters_own if adapters_own.is_dir() else open_source(model).small_files
-        self.format = choose_format(load_encoder(self.tokenizer_folder), settings.model, summary.chat_format)
-        self.continues = self.format.name == "plain" and not summary.has_conversations
-        """True if the model has only ever continued text, so that it gets the last message with no chat format."""
-        shared = summary.shared or {}
-        self.system, self.tools = summary.system_prompt(settings), shared.get("tools")
-        self.thinking = bool(shared.get("thinking"))
-        self.was_reshaped = bool(summary.report.count("adjusted") or self.system or self.tools)
-        """True if training may have changed conversations to suit the chat format, as by writing tools out as text."""
+        folder = adapters_own if adapters_own.is_dir() else open_source(model).small_files
+        chat_format, shared = (
+            choose_format(load_encoder(folder), settings.model, summary.chat_format),
+            summary.shared or {},
+        )
+        system, tools = summary.system_prompt(settings), shared.get("tools")
+        return cls(
+            folder,
+            chat_format,
+            continues=chat_format.name == "plain" and not summary.has_conversations,
+            system=system,
+            tools=tools,
+            thinking=bool(shared.get("thinking")),
+            was_reshaped=bool(summary.report.count("adjusted") or system or tools),
+        )
+
+    @classmethod
+    def of_tokenizer(cls, folder: Path, model_name: str) -> Self:
+        """Prompt a model that no run has trained: by its tokenizer's template or, without one, as plain text."""
+        encoder = load_encoder(folder)
+        continues = not encoder.tokenizer.chat_template
+        return cls(folder, choose_format(encoder, model_name, "plain" if continues else "template"), continues)
 
     def ids(self, messages: list[Message], system: str | None = None, tools: Tools | None = None) -> list[int]:
         """Return the prompt's tokens. It has the run's system prompt and tools, unless others are given."""
@@ -50,13 +77,3 @@ class Prompter:
         turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": text}]
         *history, reply = self.format.adapt(turns).messages
         return self.format.exchange_ids(history, reply, None)[1]
-
-
-class TokenizerPrompter(Prompter):
-    """Prompts a model that was trained outside a run: by its tokenizer's template or, without one, as plain text."""
-
-    def __init__(self, tokenizer_folder: Path, model_name: str) -> None:
-        self.tokenizer_folder, encoder = tokenizer_folder, load_encoder(tokenizer_folder)
-        self.continues = not encoder.tokenizer.chat_template
-        self.format = choose_format(encoder, model_name, "plain" if self.continues else "template")
-        self.system, self.tools, self.thinking, self.was_reshaped = None, None, False, False

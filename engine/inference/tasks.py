@@ -4,6 +4,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from trickletune.engine.data.examples import Message
+from trickletune.engine.hardware.ownership import exclusive_device
+from trickletune.engine.hardware.target import find_target
 from trickletune.engine.inference.turns import ChatOptions
 from trickletune.engine.runs.folder import Run
 
@@ -19,7 +21,8 @@ def answer_once(
 
     chat = RunChat(Run(run), tuned_weights, **changes)
     answerer = LocalAnswerer(chat, tuned_weights is None, options.strength, options.system)
-    return answerer.answer([messages], options.max_new_tokens, options.sampling)[0]
+    with exclusive_device(find_target(chat.settings.device).device):
+        return answerer.answer([messages], options.max_new_tokens, options.sampling)[0]
 
 
 def open_session(run: Path, changes: dict[str, Any]) -> "Session":

@@ -49,7 +49,7 @@ class Batch:
     @staticmethod
     def positions(samples: Sequence[Sample]) -> Tensor:
         """Return the flat index of each position that the samples ask for, in the order of their hidden states."""
-        indices = [each.key + np.flatnonzero(np.append(each.loss_mask[1:], each.is_open_ended)) for each in samples]
+        indices = [each.key + np.flatnonzero(each.wanted_states) for each in samples]
         return torch.from_numpy(np.concatenate(indices))
 
     def scattered(self, values: Tensor, positions: Tensor) -> Tensor:

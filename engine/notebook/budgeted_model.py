@@ -76,8 +76,8 @@ class BudgetedModel:
         self.linear_names = {name for name, _ in linears_in(meta_model.blocks, meta_model.blocks_name)}
         self.text_prefixes = f"{meta_model.names[meta_model.model.get_decoder()]}.", meta_model.names[meta_model.head]
         """How the names of the modules start that text goes through."""
-        self._demand, self._for_passes = Demand(), self._planner.fitter()
-        self._layout_for_passes: Layout | None = None
+        self._demand = Demand()
+        self._for_passes: tuple[Fitter, Layout] | None = None
         self._adapter_weights = -1
 
     def backbone(self) -> Backbone:
@@ -90,7 +90,7 @@ class BudgetedModel:
             adapter_weights, starts_training=demand.trained_weights > self._demand.trained_weights
         )
         demand = Demand(*map(max, self._demand, demand))  # type: ignore[arg-type]
-        if demand != self._demand or self._layout_for_passes is None:
+        if demand != self._demand or self._for_passes is None:
             base, tokens = self._planner.fitter(), max(demand.tokens, demand.longest)
             work = replace(
                 base.work,
@@ -108,8 +108,8 @@ class BudgetedModel:
                 f"A batch of {tokens:,} tokens{' with its whole logits' if demand.logits_bytes else ''}",
                 "Lower per_device_train_batch_size and raise gradient_accumulation_steps, shorten the examples",
             )
-            self._demand, self._for_passes, self._layout_for_passes = demand, fitter, layout
-        self._arrange(self._for_passes, self._layout_for_passes)
+            self._demand, self._for_passes = demand, (fitter, layout)
+        self._arrange(*self._for_passes)
 
     def arrange_for_generation(self, prompts: Sequence[list[int]], reply_tokens: int, adapter_weights: int) -> int:
         """Make room for generating, and return for how many of the prompts at a time there is room."""
@@ -135,7 +135,7 @@ class BudgetedModel:
         """Measure all else that this process holds, whenever a trainer and its data may have arrived."""
         if adapter_weights == self._adapter_weights and not starts_training:
             return
-        self._adapter_weights, self._layout_for_passes, target = adapter_weights, None, self._planner.target
+        self._adapter_weights, self._for_passes, target = adapter_weights, None, self._planner.target
         self.release()
         in_use = bytes_in_use() - (0 if target.traits.has_own_memory else adapter_weights * FP32_BYTES)
         self._planner = replace(self._planner, target=replace(target, library_bytes=in_use + _TRAINERS_BYTES))

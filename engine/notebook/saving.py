@@ -21,7 +21,7 @@ from trickletune.engine.export.request import QUANT_BYTES, plain_name
 from trickletune.engine.export.small_files import add_stop_token, copy_small_files
 from trickletune.engine.export.tuned import TunedModel
 from trickletune.engine.files import read_json_object, write_json
-from trickletune.engine.inference.prompts import TokenizerPrompter
+from trickletune.engine.inference.prompts import Prompter
 from trickletune.engine.notebook.arguments import cannot_honour
 from trickletune.engine.notebook.budgeted_model import BudgetedModel
 from trickletune.engine.streaming.adapter import Adapter
@@ -67,14 +67,14 @@ class Saver:
         return [out / quant / f"{name}-{quant}.gguf" for quant in quants]
 
     @contextmanager
-    def _tuned(self) -> Iterator[tuple[TunedModel, TokenizerPrompter]]:
+    def _tuned(self) -> Iterator[tuple[TunedModel, Prompter]]:
         self.streamed.release()
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
             adapter, tokenizer = Path(scratch, "adapter"), Path(scratch, "tokenizer")
             self.adapter.save(adapter, public_name(self.name))
             self._copy_tokenizer(tokenizer)
             model = TunedModel(MetaModel(self.original), self.streamed.source, adapter)
-            yield model, TokenizerPrompter(tokenizer, self.name)
+            yield model, Prompter.of_tokenizer(tokenizer, self.name)
 
     def _copy_tokenizer(self, folder: Path) -> None:
         """Copy the model's own files, with the notebook's template and choice of special tokens."""

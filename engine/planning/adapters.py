@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from trickletune.engine.errors import UserError, shown_path
 from trickletune.engine.files import read_json_object
+from trickletune.engine.settings import comma_separated
 from trickletune.engine.weights.checkpoint import ADAPTER_CONFIG_FILE, ADAPTER_FILE, Span, read_header
 
 WEIGHTS_FILE, CONFIG_FILE = ADAPTER_FILE, ADAPTER_CONFIG_FILE
@@ -111,6 +112,11 @@ class SavedAdapter:
     """The key of each table's trained rows, by the table's name."""
     tables: dict[str, Span]
     """The whole embeddings and head, of which PEFT saves a copy if it adapts them or their size has changed."""
+
+    def targets_given(self, setting: str) -> str:
+        """Return a run's `targets` setting if that names exactly the layers that are adapted, and else `targets`."""
+        adapted = {layer.name.rpartition(".")[2] for layer in self.layers}
+        return setting if set(comma_separated(setting)) == adapted else self.targets
 
 
 def describe_adapter(folder: Path) -> SavedAdapter:

@@ -21,6 +21,8 @@ class ExampleCounts:
     """Those of its own that state a fact, as `data/facts.py` judges."""
     repeatable: int = 0
     """The brief facts that `fact_repeats` applies to, replayed ones included."""
+    rewordings: int = 0
+    """Those of its own that can be held out, although they ask for a fact, because it is also asked in other words."""
     replayed: int = 0
     """Those that it takes over from the run that it continues."""
     tested: int = 0
@@ -60,6 +62,8 @@ _REPLIES_PER_UPDATE = 32
 _MOSTLY_FACTS = 0.9
 _LEAST_FACT_SHARE = 0.05  # fewer than this among other rows are more likely to be wrong guesses
 _MOST_FACTS_IN_FULL = 1000  # more than this share the showings that so many would get, to bound the run's time
+_WORDINGS_PER_FACT = 3  # of written pairs, which share the fact's showings
+_REWORDED_SHARE, _MOST_REWORDINGS_TESTED = 0.15, 50
 _FEWEST_OTHER_ROWS = 30
 _FACT_BATCH_FACTOR = 6  # with so many showings, an epoch needs fewer updates, and larger ones are quicker
 _CORRECTION_SHOWINGS = 20  # in a whole run, as many as a brief fact gets
@@ -147,17 +151,20 @@ def _fact_showings(preset: _Preset, counts: ExampleCounts) -> float:
     That is so where many lie among other rows, as in general instructions, whose answers the model mostly knows.
     """
     are_few = _LEAST_FACT_SHARE * counts.own <= counts.repeatable <= FEW_FACTS
-    if not (counts.repeatable and (are_few or counts.are_mostly_facts)):
+    if not (counts.repeatable and (are_few or counts.are_mostly_facts or counts.rewordings)):
         return 0
-    return preset.fact_showings * min(1, _MOST_FACTS_IN_FULL / counts.repeatable)
+    wordings = _WORDINGS_PER_FACT if counts.rewordings else 1
+    return preset.fact_showings * min(1 / wordings, _MOST_FACTS_IN_FULL / counts.repeatable)
 
 
 def _default_holdout(counts: ExampleCounts, steps: int | None, batch: int) -> float:
     """Return the share to hold out: a tenth, less where testing so many would slow the run, and none of facts.
 
-    A test set that the user gave takes its place.
+    A test set that the user gave takes its place. Where facts are asked in several ways, some of those ways do.
     """
     examples = counts.own
+    if counts.rewordings and not counts.tested:
+        return min(_REWORDED_SHARE, _MOST_REWORDINGS_TESTED / examples)
     others = examples - counts.facts  # among many facts, a few other rows are likely to be facts that were missed
     if (
         counts.tested

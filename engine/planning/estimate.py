@@ -12,7 +12,7 @@ from trickletune.engine.data.earlier import continued_run
 from trickletune.engine.data.order import Indices, oversampling_factor, repeats
 from trickletune.engine.data.prepare import Ingredients, Limits, NotPrepared, prepare
 from trickletune.engine.data.report import Report
-from trickletune.engine.data.split import MOST_TESTED
+from trickletune.engine.data.split import MOST_TESTED, REWORDING
 from trickletune.engine.data.store import TokenStore
 from trickletune.engine.data.summary import Summary
 from trickletune.engine.errors import UserError
@@ -117,11 +117,14 @@ def planned_split(planner: Planner, store: TokenStore) -> tuple[Indices, Indices
 
 def sides_text(planner: Planner, store: TokenStore) -> str:
     """Say how many examples a new run would learn, and how many it would only be tested on."""
-    learned, tested = (store.replayed[indices] for indices in planned_split(planner, store))
+    sides = planned_split(planner, store)
+    learned, tested = (store.replayed[indices] for indices in sides)
     if (~tested).any():
         text = (
             f"Examples learned: {(~learned).sum():,}. Kept aside to be tested on, and not learned: {(~tested).sum():,}."
         )
+        if (store.facts[sides[1]] == REWORDING).all():
+            text += " Those are rewordings, so every fact is still learned."
     else:
         text = f"Examples learned: {(~learned).sum():,}. None is kept aside to be tested on"
         states_facts = planner.settings.holdout is None and store.facts[~store.replayed & ~store.is_correction].any()

@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 from trickletune.engine.data.order import oversampling_factor, total_updates
 from trickletune.engine.data.packing import group_by_prefix, prefix_of_all
+from trickletune.engine.data.split import REWORDING
 from trickletune.engine.data.store import TokenStore
 from trickletune.engine.errors import UserError
 from trickletune.engine.hardware.cores import slowdown
@@ -106,6 +107,7 @@ class Planner:
             facts=int(np.count_nonzero(facts)),
             repeatable=int(store.repeatable.sum()),
             replayed=int(np.count_nonzero(store.replayed & ~store.in_test_set)),
+            rewordings=int(np.count_nonzero(facts == REWORDING)),
             tested=int(store.in_test_set.sum()),
             corrections=int(store.is_correction.sum()),
             oversampling=oversampling_factor(store.sources[is_own], self.settings.shares),
@@ -261,8 +263,7 @@ class Planner:
             saved = describe_adapter(adapter)
             adapts_outside_blocks = any(layer.is_of_a_table or layer.is_of_the_projection for layer in saved.layers)
             settings = replace(settings, rank=saved.rank, alpha=saved.alpha, rslora=saved.rslora)
-            if not (self.checkpoint and target_names(settings.targets)):  # a resumed run's own list is more exact
-                settings = replace(settings, targets=saved.targets)
+            settings = replace(settings, targets=saved.targets_given(settings.targets))
             settings, adapter_weights = replace(settings, train_tokens=saved.has_rows), saved.weights
         elif shape.model_type in FAMILIES and not settings.training_method.trains_base_weights:
             require_target_names(

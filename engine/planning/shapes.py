@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import TypeVar
 
 from pydantic import BaseModel
+from trickletune.engine.settings import comma_separated
 
 FP32_BYTES = 4
 DTYPE_BYTES = {"fp32": 4, "bf16": 2, "fp16": 2}
@@ -105,7 +106,7 @@ def family_of(model_type: str) -> Family:
 
 def target_names(targets: str) -> list[str]:
     """Return the layers that a value of the `targets` setting names one by one, if it does."""
-    return [] if targets in ("all", "attention") else targets.split(",")
+    return [] if targets in ("all", "attention") else comma_separated(targets)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,22 +3,13 @@
 Tensors are never split, so a checkpoint holds whole tensors, and any number of ranks can share them out afresh.
 """
 
-from collections.abc import Sequence
 from dataclasses import replace
 
+from trickletune.engine.balancing import balanced_ranks
 from trickletune.engine.planning.shapes import Block, ModelShape
 from trickletune.engine.planning.stages import training_stages
 from trickletune.engine.planning.workload import Shard, Workload
 from trickletune.engine.settings import Settings
-
-
-def assign_owners(sizes: Sequence[int], ranks: int) -> list[int]:
-    """Return the owner of each tensor. From the largest down, each goes to the rank that has the fewest weights."""
-    owners, loads = [0] * len(sizes), [0] * ranks
-    for index in sorted(range(len(sizes)), key=sizes.__getitem__, reverse=True):
-        owners[index] = loads.index(min(loads))
-        loads[owners[index]] += sizes[index]
-    return owners
 
 
 def with_shards(work: Workload, settings: Settings, ranks: int) -> Workload:
@@ -28,7 +19,7 @@ def with_shards(work: Workload, settings: Settings, ranks: int) -> Workload:
     for blocks in {shape.blocks[stage.start : stage.stop] for stage in training_stages(settings, shape.layers)}:
         sizes = [*outer, *(size for block in blocks for size in _tensor_sizes(block, shape))]
         loads = [0] * ranks
-        for size, owner in zip(sizes, assign_owners(sizes, ranks), strict=True):
+        for size, owner in zip(sizes, balanced_ranks(sizes, ranks), strict=True):
             loads[owner] += size
         owned = max(owned, *loads)
     in_transit = shape.max_over_blocks(lambda block: block.parameters) + sum(outer)

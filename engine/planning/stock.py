@@ -10,7 +10,7 @@ from typing import Any
 
 from trickletune.engine.methods import FULL, LORA, METHODS, QLORA
 from trickletune.engine.planning.shapes import NF4_BYTES, Linears, ModelShape
-from trickletune.engine.settings import setting, validate
+from trickletune.engine.rules import setting, validate
 from trickletune.engine.units import GIB, MIB
 
 _FP32, _HALF = 4, 2

@@ -65,8 +65,8 @@ GOALS = {
     "documents": Goal(
         "Documents",
         "lighthouse.txt",
-        "Documents teach style more reliably than facts: expect it to sound like them, not to recall them. "
-        "For many documents, choose the Elevator method on the Estimate tab; then teach it questions and answers.",
+        "Text alone teaches a style. To teach its facts, a model first writes questions and answers from it, and "
+        "the scorecard then says how many it recalls.",
         rank=32,
     ),
     "preferences": Goal(

@@ -29,6 +29,8 @@ class RunRecord(BaseModel):
     lr: float | None
     rows: int | None
     """The number of rows of data that it used, unless the summary of its examples is lost."""
+    written: int = 0
+    """The number of those rows that a model wrote from documents."""
     has_conversations: bool
     examples_checksum: str | None
     updates: int
@@ -60,6 +62,7 @@ def record_of(result: Result) -> RunRecord:
         method=settings.method,
         lr=settings.lr,
         rows=summary.report.used if summary else None,
+        written=summary.report.written if summary else 0,
         has_conversations=bool(summary and summary.has_conversations),
         examples_checksum=checksum,
         updates=last,

@@ -18,8 +18,10 @@ FORMAT_VERSION = 1
 FIELD = "field:"
 """The start of the name of a metric that is the accuracy of one field of JSON."""
 
-TaskKind = Literal["label", "number", "json", "tools", "text"]
+TaskKind = Literal["label", "number", "json", "tools", "facts", "text"]
 TASKS: tuple[TaskKind, ...] = get_args(TaskKind)
+CONVERSING_TASKS: tuple[TaskKind, ...] = ("facts", "text")
+"""The tasks whose model is also chatted with, so that it matters if it forgets general knowledge."""
 TestKind = Literal["held out", "file", "taught"]
 """Where the examples come from. A run that held none out is asked what it was taught."""
 Outcome = Literal["worked", "partly", "unclear", "failed", "worse"]
@@ -82,6 +84,8 @@ class Scorecard:
     tuned: dict[str, float]
     interval: tuple[float, float] | None
     """The 95% interval of the tuned model's accuracy or, for free text, of its gain in chrF."""
+    given_passage: float | None = None
+    """For questions on documents, the base model's accuracy when each comes with its passage."""
     verdict: Verdict
     general: Retention
     earlier: Retention | None = None

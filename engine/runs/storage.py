@@ -31,6 +31,8 @@ _CACHES = {
     "export-losses": "Measured losses of exports",
     "tokens": "Prepared examples",
     "answers": "Answers to files that are not finished",
+    "questions": "Replies of the models that wrote questions",
+    "paces": "Speeds of the models that wrote questions",
     "datasets": "Downloaded data sets",
     "unpacked": "Unpacked archives",
 }

@@ -1,8 +1,8 @@
 """Says at which strengths a run's adapter can be applied. The strength multiplies LoRA's low-rank update."""
 
 from trickletune.engine.errors import UserError
+from trickletune.engine.rules import Rule
 from trickletune.engine.runs.folder import Run
-from trickletune.engine.settings import Rule
 
 AS_TRAINED = 1.0
 STRENGTH = Rule(float, "How strongly the adapter applies: 0 is the base model, and 1 is as trained.", low=0, high=2)

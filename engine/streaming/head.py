@@ -145,7 +145,7 @@ class TiledHead:
         return logits
 
     def logits_by_tile(self, states: Tensor) -> Iterator[tuple[slice, slice, Tensor, Tensor]]:
-        """Yield the unadapted head's fp32 logits a tile at a time: its tokens, its ids, its logits and its rows."""
+        """Yield the fp32 logits, without any trained rows, a tile at a time: its tokens, ids, logits and rows."""
         with self.window.prefetching(self.units):
             for ids, tile in self._tiles(None):
                 assert isinstance(tile, Tensor)
@@ -264,15 +264,11 @@ class TiledHead:
         columns = self.more_columns
         assert columns is not None
         gradient = gradient_of(columns)
-        with self.window.prefetching(self.units):
-            for ids, tile in self._tiles(None):
-                tokens = torch.arange(ids.start, ids.stop, device=states.device)
-                for start in range(0, len(states), LOSS_TOKENS):
-                    part = slice(start, start + LOSS_TOKENS)
-                    logits = self._tile_logits(states[part], ids, tile)
-                    grad_logits = self._logits_gradient(logits, targets[part, None] == tokens, softmax, weights, part)
-                    gradient[ids] += grad_logits.T @ states[part, -columns.shape[1] :].float()
-                del tile
+        for part, ids, logits, tile in self.logits_by_tile(states):
+            del tile  # which may be the mapped file
+            is_target = targets[part, None] == torch.arange(ids.start, ids.stop, device=states.device)
+            grad_logits = self._logits_gradient(logits, is_target, softmax, weights, part)
+            gradient[ids] += grad_logits.T @ states[part, -columns.shape[1] :].float()
 
     def _logits_gradient(
         self, logits: Tensor, is_target: Tensor, softmax: _Softmax, weights: Tensor, part: slice

@@ -66,7 +66,7 @@ def embed(model: StreamedModel, groups: Sequence[PrefixGroup], context: ForwardC
     hidden = inputs.hidden.detach()
     if not inputs.hidden.requires_grad:  # then the embeddings need not outlive the first block
         inputs = inputs._replace(hidden=hidden.new_empty(0))
-    is_supervised = np.pad(packed(lambda sample: np.append(sample.loss_mask[1:], sample.is_open_ended)), (0, padding))
+    is_supervised = np.pad(packed(lambda sample: sample.wanted_states), (0, padding))
     positions = np.flatnonzero(is_supervised)
     needed_rows = np.argsort(~is_supervised, kind="stable")[: buckets.tokens(len(positions))]
     lengths = [(group.shared, group.lengths) for group in groups]

@@ -86,7 +86,7 @@ class Trainer:
 
         self._checkpoints, self.state = Checkpoints(folder), state or State()
         self._block_store = BlockStore(model, folder, self._checkpoints.folder(self.state.step))
-        order = store.training_order(settings)
+        self._order = order = store.training_order(settings)
         if settings.dtype == "int8":  # the check comes before the optimizer, whose memory it borrows
             first = store.read(next(order.updates(spec.batch, settings.skip_updates + self.state.step)))
             self.state.int8 = start_int8(Replica(*parts), self.state.int8, first, observer)
@@ -192,7 +192,9 @@ class Trainer:
         """Do what needs the model as it is before the first update."""
         if self._reference:
             show = phase(self._observer, "reference", "Noting how likely it finds each reply before training")
-            self._reference.measure(self._replica, self._planned, self._deadline, show)
+            self._reference.measure(
+                self._replica, (self._learned, self._held_out), self._order, self._planned, self._deadline, show
+            )
         self._evaluate("Testing the model before training", self._baseline)
 
     def _with_reference(self, samples: Sequence[Sample]) -> list[Sample]:

@@ -16,10 +16,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from trickletune.engine.balancing import balanced_ranks
 from trickletune.engine.errors import UserError
 from trickletune.engine.files import sync
 from trickletune.engine.objectives.objective import Totals, add_up
-from trickletune.engine.planning.sharding import assign_owners
 from trickletune.engine.training.checkpoints import optimizer_shard_file
 from trickletune.engine.training.process_group import LostContact, ProcessGroup
 from trickletune.engine.training.replica import Replica
@@ -67,7 +67,7 @@ class RankReplica(Replica):
     def _start_shard(self, optimizer: str, checkpoint: Path | None) -> None:
         """Share the parameters out, and make the optimizer for this rank's. All the ranks' must be of one kind."""
         model, rank, parameters = self.model, self.group.rank, self.model.parameters
-        owners = assign_owners([each.numel() for each in parameters.values()], rank.size if self._is_sharded else 1)
+        owners = balanced_ranks([each.numel() for each in parameters.values()], rank.size if self._is_sharded else 1)
         self._owners = dict(zip(parameters, owners, strict=True))
         self._keys_by_block = {index: model.master.keys_in(model.blocks[index]) for index in model.trained_blocks}
         if own := {key: parameters[key] for key, owner in self._owners.items() if owner == rank.number}:

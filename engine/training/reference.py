@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Self
 
 import numpy as np
-from trickletune.engine.data.order import Indices
+from trickletune.engine.data.order import Indices, Order
 from trickletune.engine.data.packing import Sample
 from trickletune.engine.data.store import TokenStore
 from trickletune.engine.evaluation.held_out import in_parts
@@ -68,12 +68,19 @@ class Reference:
         partner = None if sample.partner is None else self._attached(sample.partner)
         return replace(sample, partner=partner, reference=float(self._values[sample.key]))
 
-    def measure(self, replica: Replica, planned_updates: int, deadline: float, show: Progress) -> None:
-        """Measure the samples that a run of so many updates will meet."""
-        store, settings, batch = self._store, replica.spec.settings, replica.spec.batch
-        learned, held_out = store.split(settings.holdout or 0, settings.seed)
+    def measure(
+        self,
+        replica: Replica,
+        sides: tuple[Indices, Indices],
+        order: Order,
+        planned_updates: int,
+        deadline: float,
+        show: Progress,
+    ) -> None:
+        """Measure the samples that a run of so many updates will meet. `sides` are its learned and held-out ones."""
+        (learned, held_out), settings, batch = sides, replica.spec.settings, replica.spec.batch
         self.measure_tested(replica, held_out)
-        updates = islice(store.training_order(settings).updates(batch, settings.skip_updates), planned_updates)
+        updates = islice(order.updates(batch, settings.skip_updates), planned_updates)
         samples = min(len(learned), planned_updates * batch)
         self.measure_learned(replica, updates, samples, settings.minutes, deadline, show)
 

@@ -13,6 +13,7 @@ from trickletune.engine.places import own_folder
 
 _SERVICE_STORES = ("/usr/share/ollama/.ollama/models", "/var/lib/ollama/.ollama/models", "/var/lib/ollama")
 """Where Linux keeps the store when Ollama runs as a service, under an account of its own."""
+_LM_STUDIO_PORT = 1234
 _LAST_STORE_FILE = "ollama-store.json"
 
 
@@ -70,13 +71,27 @@ def remember_ollama_store(store: Path) -> None:
             write_json(own_folder() / _LAST_STORE_FILE, str(store))
 
 
-def lm_studio_folders() -> list[Path]:
-    """Return LM Studio's folders of models: the one in its settings, and its present and its older default."""
+def _lm_studio_homes() -> list[Path]:
     user = user_folder()
     homes = [user / ".lmstudio", user / ".cache" / "lm-studio"]
     with suppress(OSError, ValueError):
         homes.insert(0, _named_folder((user / ".lmstudio-home-pointer").read_text(encoding="utf-8-sig")) or homes[0])
-    chosen = []
+    return homes
+
+
+def lm_studio_port() -> int | None:
+    """Return the port of LM Studio's server, which need not be running, or None if LM Studio is not installed."""
+    for home in _existing(_lm_studio_homes()):
+        with suppress(UserError):
+            if isinstance(port := read_json_object(home / ".internal" / "http-server-config.json").get("port"), int):
+                return port
+        return _LM_STUDIO_PORT
+    return None
+
+
+def lm_studio_folders() -> list[Path]:
+    """Return LM Studio's folders of models: the one in its settings, and its present and its older default."""
+    homes, chosen = _lm_studio_homes(), []
     for home in homes:
         with suppress(UserError):
             chosen.append(_named_folder(read_json_object(home / "settings.json").get("downloadsFolder")))

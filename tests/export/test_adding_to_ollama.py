@@ -111,7 +111,7 @@ def test_each_family_goes_back_as_an_adapter_or_else_merged(tmp_path, server, mo
 
     asking = {"options": {"temperature": 0, "num_predict": 1}, "format": "json", "logprobs": True, "top_logprobs": 10}
     answer = server("/api/chat", model=f"{base}-tuned", messages=MESSAGES, stream=False, keep_alive=0, **asking)
-    ids = Prompter(run, manifest).ids(MESSAGES)
+    ids = Prompter.of_run(run, manifest).ids(MESSAGES)
     assert answer["prompt_eval_count"] == len(ids)
     theirs = [entry["logprob"] for entry in answer["logprobs"][0]["top_logprobs"]]
     tuned = PeftModel.from_pretrained(stock_base(tmp_path / "model"), run.adapter).eval()
@@ -150,7 +150,7 @@ def test_the_modelfile_makes_the_model_that_the_button_does(tmp_path, server, on
     run = untrained_run(tmp_path / "run", tmp_path / "base.gguf" if on_file else manifest, system_prompt="Two\nlines")
     add_here(run, f"{name}-button", tmp_path / "out")
     create_from_modelfile(tmp_path / "out", f"{name}-file")
-    prompter = Prompter(run, tmp_path / "base.gguf" if on_file else manifest)
+    prompter = Prompter.of_run(run, tmp_path / "base.gguf" if on_file else manifest)
     for way in ("button", "file"):
         assert rendered_by_ollama(server, f"{name}-{way}", MESSAGES) == prompter.format.encoder.decode(
             prompter.ids(MESSAGES)

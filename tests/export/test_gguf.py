@@ -138,7 +138,7 @@ def test_a_prompt_leaves_room_to_think_only_if_the_replies_did(tmp_path, thinkin
     reply = "<think>\nHm.\n</think>\n\n" * thinking + "Aye."
     data = write_jsonl(tmp_path / "rows.jsonl", [{"question": "Ready?", "answer": reply}])
     _, store, summary = count_tokens(Settings(model=str(model), data=str(data), holdout=0))
-    prompter = Prompter(untrained_run(tmp_path / "run", model, shared=summary.shared), model)
+    prompter = Prompter.of_run(untrained_run(tmp_path / "run", model, shared=summary.shared), model)
     [sample] = store.read([0])
     assert infer_template(prompter).render(["Ready?"]) == prompter.format.encoder.decode(
         sample.ids[~sample.loss_mask].tolist()

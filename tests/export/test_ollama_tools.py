@@ -36,7 +36,7 @@ TURNS = go_templates.TURNS | {
 def run_with(tmp_path, template, **options):
     model = save_chat_model(tmp_path / "model", template=template, vocabulary="qwen2")
     run = untrained_run(tmp_path / "run", model, chat_format="template" if template else "plain", **options)
-    return run, Prompter(run, model)
+    return run, Prompter.of_run(run, model)
 
 
 def chats(prompter, start, takes_several_calls=True):

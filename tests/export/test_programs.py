@@ -97,7 +97,7 @@ def test_llama_cpp_tokenises_as_training_did(tmp_path, kind):
     model = save_chat_model(tmp_path / "model", vocabulary=kind)
     run = untrained_run(tmp_path / "run", model)
     export_here(run, "gguf", tmp_path / "out")
-    encoder = Prompter(run, model).format.encoder
+    encoder = Prompter.of_run(run, model).format.encoder
     with llama_cpp(tmp_path / "out" / "tuned-f16.gguf") as post:
         for text in (AWKWARD, CORPUS[0], *TURNS):
             ids = post("/tokenize", content=text)["tokens"]
@@ -126,7 +126,7 @@ def test_each_ollama_template_renders_as_the_real_jinja_one(tmp_path, server, te
     run = untrained_run(tmp_path / "run", model)
     export_here(run, "gguf", tmp_path / "out")
     create_from_modelfile(tmp_path / "out", template)
-    prompter = Prompter(run, model)
+    prompter = Prompter.of_run(run, model)
     encoder = prompter.format.encoder
     for messages, _ in chats(prompter):
         taken = prompter.format.adapt(messages).messages
@@ -161,7 +161,7 @@ def test_both_programs_give_a_chat_the_tokens_of_training(tmp_path, server, temp
     create_from_modelfile(tmp_path / "out", f"{name}-file")
     add_to_ollama(Exported(**findings, path=tmp_path / "out", size=0), f"{name}-button")
     with llama_cpp(tmp_path / "out" / "tuned-f16.gguf") as post:
-        for messages, ids in chats(Prompter(run, model)):
+        for messages, ids in chats(Prompter.of_run(run, model)):
             texts = [rendered_by_ollama(server, f"{name}-{way}", messages) for way in ("file", "button")]
             for text in (*texts, post("/apply-template", messages=messages)["prompt"]):
                 assert post("/tokenize", content=text, add_special=True)["tokens"] == ids, text
@@ -196,7 +196,7 @@ def test_ollama_computes_it_too(tmp_path, server, name):
         logprobs=True,
         top_logprobs=10,
     )
-    ids = Prompter(run, model).ids(messages)
+    ids = Prompter.of_run(run, model).ids(messages)
     assert answer["prompt_eval_count"] == len(ids)
     theirs = [entry["logprob"] for entry in answer["logprobs"][0]["top_logprobs"]]
     assert theirs == pytest.approx(tuned_logprobs(run, ids)[0].topk(10).values.tolist(), abs=0.02)

@@ -61,7 +61,7 @@ def parameters_in_ollama(server, name):
 
 
 def as_trained(run, model, messages):
-    prompter = Prompter(run, model)
+    prompter = Prompter.of_run(run, model)
     return prompter.format.encoder.decode(prompter.ids(messages))
 
 
@@ -125,7 +125,9 @@ def test_ollama_and_llama_cpp_sort_the_last_message_at_a_temperature_of_0(model,
     assert len(set(answerer.answer(twice, 8, sampled))) == 2
 
     further = untrained_run(tmp_path / "further", tmp_path / "out" / "tuned-f16.gguf")
-    prompt, reply = Prompter(further, tmp_path / "out" / "tuned-f16.gguf").format.exchange_ids(CHAT[:1], CHAT[1], None)
+    prompt, reply = Prompter.of_run(further, tmp_path / "out" / "tuned-f16.gguf").format.exchange_ids(
+        CHAT[:1], CHAT[1], None
+    )
     assert load_encoder(model).decode(prompt + reply) == as_trained(run, model, CHAT[:1]) + "fish<|im_end|>"
 
 

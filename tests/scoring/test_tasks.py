@@ -50,7 +50,7 @@ def stored(tmp_path, monkeypatch):
         run = Run.create(settings)
         run.data_folder.mkdir()
         build(lambda done, total: None, run.data_folder, Ingredients(run.settings, model, Limits(2048, 128)))
-        return run, Prompter(run, model)
+        return run, Prompter.of_run(run, model)
 
     return store
 

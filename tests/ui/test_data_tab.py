@@ -71,7 +71,7 @@ def test_upload_correct_the_mapping_and_see_hostile_text_as_text(chat_model):
 def test_a_goal_pasted_text_a_typed_table_and_a_data_set_reach_the_run(chat_model, tmp_path, monkeypatch, gate):
     with stub_hub(hub_datasets(), monkeypatch, tmp_path / "cache"), data_tab(chat_model) as page:
         page.get_by_role("radio", name="Documents").check()
-        expect(page.get_by_text("Documents teach style more reliably than facts")).to_be_visible()
+        expect(page.get_by_text("To teach its facts, a model first writes questions")).to_be_visible()
         expect(page.locator("#preview")).to_contain_text("First of October")
 
         page.get_by_role("tab", name="Paste").click()

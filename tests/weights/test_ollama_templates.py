@@ -222,7 +222,7 @@ def test_the_tuned_model_is_asked_to_think_only_if_its_replies_did(tmp_path, ser
     run = untrained_run(tmp_path / "run", manifests / name / "latest", shared={"thinking": thinks})
     export_here(run, "gguf-adapter", tmp_path / "out")
     create_from_modelfile(tmp_path / "out", f"{name}-tuned")
-    prompter = Prompter(run, manifests / name / "latest")
+    prompter = Prompter.of_run(run, manifests / name / "latest")
     trained = prompter.format.encoder.decode(prompter.ids([QUESTION]))
     assert rendered_by_ollama(post, f"{name}-tuned", [QUESTION]) == trained
     assert ending in trained

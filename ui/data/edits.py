@@ -13,7 +13,8 @@ from trickletune.engine.data.names import normalised_name
 from trickletune.engine.data.preview import preview
 from trickletune.engine.errors import UserError
 from trickletune.engine.objective_traits import OBJECTIVES, SFT
-from trickletune.engine.projects.goals import GOALS, is_sample
+from trickletune.engine.projects.goals import GOALS
+from trickletune.engine.projects.questions import comes_with_the_app
 from trickletune.engine.settings import Source
 from trickletune.ui.data import shares
 from trickletune.ui.data.objective import CHOOSE
@@ -52,7 +53,11 @@ Edit = Callable[..., Edited]
 
 def with_goal(sources: list[Source], index: int, goal: str) -> Edited:
     """Switch to the goal's sample, if a sample is what the project has."""
-    return with_sample(sources, index, goal) if sources and all(map(is_sample, sources)) else Edited(sources, index)
+    return (
+        with_sample(sources, index, goal)
+        if sources and all(map(comes_with_the_app, sources))
+        else Edited(sources, index)
+    )
 
 
 def with_sample(sources: list[Source], index: int, goal: str, objective: str = SFT.name) -> Edited:

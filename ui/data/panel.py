@@ -7,6 +7,7 @@ import gradio as gr
 from trickletune.engine.data.preview import Preview
 from trickletune.engine.objective_traits import Reads
 from trickletune.engine.projects.goals import is_sample
+from trickletune.engine.projects.questions import questions_source
 from trickletune.engine.settings import Source
 from trickletune.ui import markup
 from trickletune.ui.data import edits, offers, replacing, shares
@@ -157,6 +158,8 @@ def _label(source: Source) -> str:
         return f"{source.name} (a model-written sample; your own data replaces it)"
     if source.corrections:
         return f"{source.name} (your corrections)"
+    if questions_source([source]):
+        return f"{source.name} (model-written)"
     if source.held_out:
         return f"{source.name} (test file)"
     return f"{source.name} ({shares.percentage(source.share)}%)" if source.share else source.name

@@ -9,8 +9,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from trickletune.engine.data.preview import preview
-from trickletune.engine.projects.goals import is_sample
 from trickletune.engine.projects.labels import listed
+from trickletune.engine.projects.questions import comes_with_the_app
 from trickletune.engine.settings import Source
 from trickletune.ui.data.edits import Edited, Undo, without_lost_columns
 
@@ -29,8 +29,8 @@ def added(sources: list[Source], index: int, new: list[Source]) -> Edited:
     """Add some sources, which replace the sample and their own earlier versions."""
     if not new:
         return Edited(sources, index)
-    own = {identity(source): source for source in sources if not is_sample(source)}
-    result = [source for source in sources if not is_sample(source)]
+    result = [source for source in sources if not comes_with_the_app(source)]
+    own = {identity(source): source for source in result}
     gone, remarks, refusals, shown = [], [], [], []
     for source in new:
         old = own.pop(identity(source), None)  # two files that are dropped together never replace each other

@@ -20,6 +20,8 @@ from trickletune.ui.data.counting import Count, Counter
 from trickletune.ui.data.editing import SourceList
 from trickletune.ui.data.objective import ObjectiveChoice
 from trickletune.ui.data.panel import SourcePanel
+from trickletune.ui.documents.panel import QuestionsPanel
+from trickletune.ui.documents.review import PairReview
 from trickletune.ui.events import Page
 from trickletune.ui.form import Values
 from trickletune.ui.frame import Frame
@@ -41,6 +43,7 @@ class DataTab:
             self._use_sample = gr.Button("Use a sample instead", visible=False, **ACTION)
             self._next = next_step("choose a model", "estimate", visible=False)
         self._sources = SourceList(frame)
+        self._questions = QuestionsPanel(frame, self._sources, self._next)
         self._use_limit = gr.Button(visible=False)
         self._limit = gr.State(None)
         self.goal = gr.Radio(
@@ -58,6 +61,7 @@ class DataTab:
             with gr.Column(scale=6, visible=False) as self._source_column:
                 self._panel = SourcePanel(self._sources)
                 self._objective = ObjectiveChoice(frame.form)
+        self._review = PairReview(self._sources)
         self._examples = ExampleTable(self._sources)
 
     def connect(self, tab: gr.Tab, refilled: list[Any]) -> None:
@@ -79,7 +83,10 @@ class DataTab:
         advanced += self._objective.connect(self._verdict)
         for changed in (*refilled, self._use_limit.click(str, self._limit, form["seq_len"]).then):
             changed(lambda: time.time_ns(), outputs=self._outdated, show_progress="hidden")
-        self._refresh_on(sources.edited.change, self._outdated.change, tab.select, self._panel.file.select, *advanced)
+        changes = [sources.edited.change, self._outdated.change, tab.select]
+        self._questions.connect(goal, changes)
+        self._review.connect(self._visit, changes, self._questions.is_writing)
+        self._refresh_on(*changes, self._panel.file.select, *advanced)
 
     def _refresh_on(self, *triggers: Any) -> None:
         """Preview the selected source whenever one of the triggers fires, and then count every source."""

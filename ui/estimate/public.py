@@ -13,7 +13,7 @@ from trickletune.engine.planning.outlook import EXAMPLES, LENGTH
 from trickletune.engine.planning.plan import Plan
 from trickletune.engine.planning.planner import Planner
 from trickletune.engine.projects.goals import FIRST_MODEL
-from trickletune.engine.settings import Rule
+from trickletune.engine.rules import Rule
 from trickletune.ui.estimate.panel import Estimator
 from trickletune.ui.events import on_any
 from trickletune.ui.form import Form, Values

@@ -11,7 +11,8 @@ from trickletune.engine.planning.outlook import EXAMPLES, by_budget, by_size_and
 from trickletune.engine.planning.plan import Plan, speed_text
 from trickletune.engine.planning.planner import Planner
 from trickletune.engine.planning.stock import Stack, stock_plan
-from trickletune.engine.settings import rules_of
+from trickletune.engine.rules import rules_of
+from trickletune.engine.settings import comma_separated
 from trickletune.engine.units import GIB, duration_text, size_text
 from trickletune.ui import markup
 from trickletune.ui.charts import ORANGE, TEAL, Figure, figure
@@ -65,7 +66,10 @@ def comparison(planner: Planner) -> str:
         time = duration_text(job_seconds(plan)) if plan.seconds else ""
         rows.append(_comparison_row("Trickletune", name, least_gib, plan.fits, time))
     dtype = "fp16" if planner.target.fast_dtype == "fp16" else "bf16"
-    in_attention = set(settings.targets.split(",")) <= {"attention", *planner.shape.layer_names(attention_only=True)}
+    in_attention = set(comma_separated(settings.targets)) <= {
+        "attention",
+        *planner.shape.layer_names(attention_only=True),
+    }
     targets = "attention" if in_attention else "all"
     for name in rules_of(Stack)["method"].choices:
         stack = Stack(method=name, seq_len=longest, rank=settings.rank, targets=targets, dtype=dtype)

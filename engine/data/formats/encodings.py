@@ -64,6 +64,7 @@ def _detect(path: Path, version: Version) -> str:
     found = chardet.detect(head, max_bytes=_BYTES_WEIGHED, include_encodings=candidates, compat_names=False)
     if found["encoding"] is None:
         raise UserError(
-            f"{path.name} holds binary data, not text. Export it as CSV, JSON or plain text, or name its encoding."
+            f"{path.name} holds binary data, or control codes such as a terminal's colours. Export it as CSV, JSON or "
+            "plain text, or name its encoding."
         )
     return "utf-8" if found["encoding"] == "ascii" else found["encoding"]

@@ -53,6 +53,8 @@ def read_odt(path: Path, source: Source, ledger: Ledger) -> Iterator[Record]:
         if document.body.get_elements("//draw:image[not(../draw:object)]"):
             name_pictures(ledger)
         paragraphs = list(_blocks(document.body))
+        for heading in document.body.get_elements("//text:h"):
+            ledger.note_heading(heading.inner_text, heading.get_attribute_integer("text:outline-level") or 1)
         asides = {name: _blocks_at(document.body, query) for name, query in _ASIDES.items()}
         if "styles.xml" in names:
             asides |= {name: _blocks_at(document.styles.root, query) for name, query in _MARGINS.items()}

@@ -104,6 +104,8 @@ def _words(markup: str, ledger: Ledger) -> str:
         name_pictures(ledger)
         etree.strip_elements(page, *_PICTURES, with_tail=False)
     _keep_layout(page)
+    for heading in page.iter("h1", "h2", "h3", "h4", "h5", "h6"):
+        ledger.note_heading(heading.text_content(), int(heading.tag[1]))
     lines = html_text.NEWLINE_TAGS | _BLOCKS
     inline = {element.tag for element in page.iterdescendants()} - lines - html_text.DOUBLE_NEWLINE_TAGS
     etree.strip_tags(page, *inline)

@@ -13,6 +13,7 @@ from trickletune.engine.settings import Source
 
 # Text that was deleted or moved away, and the second copy that Word keeps of a text box.
 _NOT_SHOWN = ("del", "moveFrom", "Fallback")
+_HEADING_LEVELS = {"title": 0} | {f"heading {level}": level for level in range(1, 10)}
 # These two are by the last word of a relationship's type.
 _ASIDES = {
     "footnotes": "footnotes",
@@ -41,6 +42,7 @@ def read_word(path: Path, source: Source, ledger: Ledger) -> Iterator[Record]:
         document = docx.Document(as_transitional(path))
         _drop_hidden_runs(document, ledger)
         paragraphs = list(_blocks(document.element.body))
+        _note_headings(document, ledger)
         for link in document.part.rels.values():
             kind = link.reltype.rpartition("/")[2]
             if kind in _ASIDES:
@@ -50,6 +52,15 @@ def read_word(path: Path, source: Source, ledger: Ledger) -> Iterator[Record]:
         if document.element.xpath("//w:sym"):
             ledger.cannot_use("part", "symbols", "they are drawn from a symbol font, and are not letters")
     yield from document_records([*paragraphs, *admitted(asides, ledger)], ledger)
+
+
+def _note_headings(document: Any, ledger: Ledger) -> None:
+    """Note the paragraphs in Word's own styles for headings, whose names are stored in English in every language."""
+    styles = (style for style in document.styles.element.xpath("w:style") if style.name_val)
+    levels = {style.styleId: _HEADING_LEVELS.get(style.name_val.lower()) for style in styles}
+    for paragraph in document.element.xpath("//w:p[w:pPr/w:pStyle]"):
+        if (level := levels.get(paragraph.style)) is not None:
+            ledger.note_heading("".join(_inline(paragraph, [])), level)
 
 
 def _drop_hidden_runs(document: Any, ledger: Ledger) -> None:

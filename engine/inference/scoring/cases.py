@@ -3,6 +3,7 @@
 Using this module imports transformers, so only tasks may do so.
 """
 
+import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -16,6 +17,7 @@ from trickletune.engine.data.report import Report
 from trickletune.engine.data.split import family_ranks
 from trickletune.engine.data.store import TokenStore
 from trickletune.engine.data.tokenise import Tokeniser
+from trickletune.engine.data.written import origin_in
 from trickletune.engine.errors import UserError
 from trickletune.engine.inference.layout import laid_out_like_training
 from trickletune.engine.inference.prompts import Prompter
@@ -52,12 +54,17 @@ def own_test(run: Run, prompter: Prompter, task: Task) -> Test:
     """Return the run's held-out examples or, if it has none, some of those that it was taught."""
     store = TokenStore(run.data_folder)
     teaches_the_task = store.is_good & ~store.replayed & ~np.isin(store.sources, list(task.other_sources))
+    passages = _passages(store) if task.kind == "facts" else {}
+    if passages:
+        teaches_the_task &= np.isin(np.arange(len(store)), list(passages))
     learned, held_out = (indices[teaches_the_task[indices]] for indices in sides(run, store))
     chosen, most = (held_out, MOST_CASES) if len(held_out) else (learned, _MOST_TAUGHT)
     drawn = np.sort(chosen[family_ranks(store.groups[chosen], seed=0).argsort(kind="stable")[:most]])
     maker = _CaseMaker(prompter, task)
     cases = [
-        replace(case, family=int(store.families[sample.key])) for sample in store.read(drawn) for case in maker(sample)
+        replace(case, family=int(store.families[sample.key]), passage=passages.get(sample.key, ""))
+        for sample in store.read(drawn)
+        for case in maker(sample)
     ]
     if not cases:
         raise UserError("None of the run's examples has a whole reply to compare with. Score it on a test file.")
@@ -65,6 +72,12 @@ def own_test(run: Run, prompter: Prompter, task: Task) -> Test:
     if len(held_out):
         return Test("held out", marked_if_learned(_earlier_runs(run), cases), notes)
     return Test("taught", cases, notes)
+
+
+def _passages(store: TokenStore) -> dict[int, str]:
+    """Return the passage of each sample that is a written question on a fact."""
+    origins = enumerate(origin_in(details.columns) for details in store.details())
+    return {index: sys.intern(each.source.with_title) for index, each in origins if each and each.fact is not None}
 
 
 def file_test(run: Run, prompter: Prompter, task: Task, path: Path, context: int) -> Test:
@@ -119,7 +132,7 @@ def learned_samples(run: Run, store: TokenStore) -> Iterator[Sample]:
 
 def last_replies(run: Run) -> Iterator[str | None]:
     """Yield the text of each stored sample's last reply, or None for plain text."""
-    store, chat_format = TokenStore(run.data_folder), Prompter(run, model_folder(run)).format
+    store, chat_format = TokenStore(run.data_folder), Prompter.of_run(run, model_folder(run)).format
     for index in range(len(store)):
         [sample] = store.read([index])
         start, end = _reply_spans(sample)[-1]

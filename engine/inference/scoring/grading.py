@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
 
+from trickletune.engine.data.content_words import content_words, names_and_numbers
 from trickletune.engine.data.examples import Message
 from trickletune.engine.data.reply_parsing import (
     ToolCall,
@@ -24,8 +25,16 @@ from trickletune.engine.inference.scoring.task import Task
 from trickletune.engine.runs.scorecard import FIELD
 
 _MOST_FIELDS = 30
+_ENOUGH_OF_A_FACT = 2 / 3
 _LONGEST_REPLY = 1024
-_SPARE_TOKENS = {"label": 8, "text": 8, "json": 48, "tools": 48, "number": 192}  # a base model explains first
+_SPARE_TOKENS = {
+    "label": 8,
+    "text": 8,
+    "facts": 32,
+    "json": 48,
+    "tools": 48,
+    "number": 192,
+}  # a base model explains first
 _PHRASE_CHARACTERS, _SHORTEST_LOOP = 12, 60
 
 
@@ -43,6 +52,8 @@ class Case:
     is_document: bool = False
     """Whether the model is to continue a text, which has no end at which it should stop."""
     was_learned: bool = False
+    passage: str = ""
+    """The text that a written question was made from."""
     family: int | None = None
     """Its family of near-twins, where that is known. Twins are right or wrong together, and so are less evidence."""
 
@@ -77,7 +88,7 @@ class Graded:
 
 
 def grade(task: Task, cases: Sequence[Case], answers: Sequence[Answer]) -> Graded:
-    grades = [_grade(task, case.expected, answer) for case, answer in zip(cases, answers, strict=True)]
+    grades = [_grade(task, case, answer) for case, answer in zip(cases, answers, strict=True)]
     expected, given = [case.expected for case in cases], [each.answer for each in grades]
     metrics = {}
     if task.kind == "text":
@@ -147,8 +158,8 @@ def is_repeating(text: str) -> bool:
     return len(text) >= _SHORTEST_LOOP and 2 * len(set(phrases)) < len(phrases)
 
 
-def _grade(task: Task, expected: str, answer: Answer) -> Grade:
-    reply = without_reasoning(answer.text)
+def _grade(task: Task, case: Case, answer: Answer) -> Grade:
+    expected, reply = case.expected, without_reasoning(answer.text)
     match task.kind:
         case "label":
             return _grade_label(expected_label(expected, task), reply, answer.label, task.labels)
@@ -159,6 +170,8 @@ def _grade(task: Task, expected: str, answer: Answer) -> Grade:
             return _grade_json(expected, reply)
         case "tools":
             return _grade_calls(expected, reply)
+        case "facts":
+            return _grade_fact(case, reply)
         case "text":
             return Grade(
                 reply, reply.split() == expected.split(), _chrf().sentence_score(reply, [expected]).score / 100
@@ -171,6 +184,14 @@ def _grade_label(expected: str, reply: str, likeliest: str | None, labels: Seque
     given = likeliest or written or reply
     checks = {"written_accuracy": written == expected, "known_label": written is not None}
     return Grade(given, given == expected, given == expected, checks)
+
+
+def _grade_fact(case: Case, reply: str) -> Grade:
+    """Judge by what the expected answer adds to its question: all its names and numbers, and most of its words."""
+    given, asked = content_words(reply), content_words(case.question)
+    wanted = content_words(case.expected) - asked or content_words(case.expected)
+    share = len(wanted & given) / len(wanted) if wanted else float(reply.casefold() == case.expected.casefold())
+    return Grade(reply, share >= _ENOUGH_OF_A_FACT and names_and_numbers(case.expected) - asked <= given, share)
 
 
 def _grade_json(expected: str, reply: str) -> Grade:

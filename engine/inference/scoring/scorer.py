@@ -36,6 +36,7 @@ from trickletune.engine.runs.result import Result
 from trickletune.engine.runs.scorecard import Retention, Scorecard, ScoredExample, scores_folder, weights_key
 from trickletune.engine.tasks import Publish
 
+_OPEN_BOOK = "{passage}\n\nAnswer briefly, from the text above. {question}"
 _POOR_CHRF = 0.2
 _MOST_EARLIER_CASES = 100
 _REASONING_TOKENS = 256  # a model that was taught to reason gets so many more for a general question
@@ -67,7 +68,8 @@ class Scorer:
         quiz_limit = forgetting.QUIZ_REPLY_TOKENS + _REASONING_TOKENS * prompter.thinking
         asked = [_question(case, base, limit) for base in (True, False) for case in test.cases]
         general = [Question(ids, base, quiz_limit) for base in (True, False) for ids in quiz]
-        answers = self._answer(task.labels, asked, general)
+        open_book = self._with_passages(test.cases, limit)
+        answers = self._answer(task.labels, asked, general + open_book)
         base, tuned = (list(islice(answers, len(test.cases))) for _ in range(2))
         kept = forgetting.quiz_retention(*(list(islice(answers, len(quiz))) for _ in range(2)))
         notes = [*test.notes, *_notes_on(test, task)]
@@ -77,12 +79,22 @@ class Scorer:
             cases=test.cases,
             base=self._graded(task, test.cases, base),
             tuned=self._graded(task, test.cases, tuned),
+            given_passage=grade(task, test.cases, list(answers)) if open_book else None,
             general=kept,
             earlier=self._earlier_retention(notes),
             is_more_of_the_same=self._is_more_of_the_same,
             training=training_of(self._result),
         )
         return self._card(evidence, tuned, notes)
+
+    def _with_passages(self, cases: list[Case], limit: int) -> list[Question]:
+        """Return each question for the base model, after its passage. If any has none that fits, return nothing."""
+        if not all(case.passage for case in cases):
+            return []
+        texts = (_OPEN_BOOK.format(passage=case.passage, question=case.question) for case in cases)
+        prompts = [self._chat.prompter.ids([{"role": "user", "content": text}]) for text in texts]
+        fits = max(map(len, prompts)) + limit <= load_shape(str(self._chat.folder)).context
+        return [Question(ids, True, limit) for ids in prompts] if fits else []
 
     def _answer(self, labels: tuple[str, ...], asked: list[Question], others: list[Question]) -> Iterator[Answer]:
         """Yield the answers to `asked`, each with its likeliest label if the task has labels, and then to `others`."""
@@ -166,6 +178,7 @@ class Scorer:
             base=own[0] | evidence.base.metrics,
             tuned=own[1] | evidence.tuned.metrics,
             interval=evidence.interval,
+            given_passage=evidence.given_passage and evidence.given_passage.metrics["accuracy"],
             verdict=judge(evidence),
             general=evidence.general,
             earlier=evidence.earlier,
@@ -185,6 +198,8 @@ def _question(case: Case, base: bool, limit: int) -> Question:
 
 
 def _notes_on(test: Test, task: Task) -> Iterator[str]:
+    if test.kind == "held out" and any(case.passage for case in test.cases):
+        yield "The questions are model-written. It was taught each fact in other words, and never in these."
     if learned := sum(case.was_learned for case in test.cases):
         yield f"It was trained on {learned:,} of these {len(test.cases):,} examples, which flatters its score."
     if unknown := sorted({expected_label(case.expected, task) for case in test.cases if task.labels} - {*task.labels}):

@@ -9,6 +9,7 @@ from trickletune.engine.data.labels import MOST_LABELS, are_labels, could_be_a_l
 from trickletune.engine.data.reply_parsing import ends_in_a_number, final_number, json_in, written_label
 from trickletune.engine.data.store import DETAILS_FILE, TokenStore
 from trickletune.engine.data.summary import Summary
+from trickletune.engine.data.written import origin_in
 from trickletune.engine.errors import UserError
 from trickletune.engine.files import write_json
 from trickletune.engine.inference.scoring.tasks import decode_replies
@@ -50,7 +51,14 @@ def task_of(run: Run, kind: str | None = None) -> Task:
         return Task("tools")
     store, named_labels = TokenStore(run.data_folder), {label for label, _ in summary.report.labels}
     replies = _replies_by_source(run, store)
-    kinds = {source: _kind_of(counts, named_labels) for source, counts in replies.items()}
+    kinds: dict[int, TaskKind] = {source: _kind_of(counts, named_labels) for source, counts in replies.items()}
+    if summary.report.written:
+        written = (
+            source
+            for source, each in zip(store.sources.tolist(), store.details(), strict=True)
+            if origin_in(each.columns)
+        )
+        kinds |= dict.fromkeys(written, "facts")
     own_sources = Counter(store.sources[~store.replayed & ~store.in_test_set].tolist())
     examples: Counter[TaskKind] = Counter()
     for source, count in own_sources.items():
@@ -94,6 +102,8 @@ def _what_replies_lack(run: Run, kind: TaskKind) -> str:
     """Name what this kind of task grades, unless at least half of some source's replies have it."""
     if kind == "tools":
         return "" if Summary.open(run.data_folder).report.tool_calls else "tool calls"
+    if kind == "facts":
+        return "" if Summary.open(run.data_folder).has_conversations else "questions"
     if kind not in ("number", "json"):
         return ""
     graded_part, name = (final_number, "final number") if kind == "number" else (json_in, "JSON")

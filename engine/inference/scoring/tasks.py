@@ -42,7 +42,7 @@ def read_test(folder: Path) -> "list[Case]":
     from trickletune.engine.runs.fingerprint import model_folder
 
     run = Run(folder)
-    return own_test(run, Prompter(run, model_folder(run)), task_of(run)).cases
+    return own_test(run, Prompter.of_run(run, model_folder(run)), task_of(run)).cases
 
 
 def decode_replies(folder: Path) -> list[str | None]:

@@ -10,7 +10,7 @@ from trickletune.engine.inference.scoring.evidence import clearly_beats, gain_in
 from trickletune.engine.inference.scoring.feedback_verdict import FeedbackFinding
 from trickletune.engine.inference.scoring.grading import Case, Graded, expected_label, right_answer
 from trickletune.engine.inference.scoring.task import Task
-from trickletune.engine.runs.scorecard import FIELD, Outcome, Remedy, Retention, TestKind, Verdict
+from trickletune.engine.runs.scorecard import CONVERSING_TASKS, FIELD, Outcome, Remedy, Retention, TestKind, Verdict
 
 _GOOD_ACCURACY = 0.7
 _GOOD_RECALL = 0.8  # of what it was taught, where nothing was held out
@@ -31,12 +31,14 @@ _DEEDS = {
     "number": "gets the final number right for {}",
     "json": "writes exactly the expected JSON for {}",
     "tools": "uses the tools correctly for {}",
+    "facts": "answers {}",
 }
 _EXAMPLES: dict[TestKind, str] = {
     "held out": "unseen examples",
     "file": "examples of the test file",
     "taught": "taught examples",
 }
+_QUESTIONS = {"held out": "questions about your documents", "taught": "taught questions about your documents"}
 _OPENINGS: dict[Outcome, str] = {
     "worked": "It worked",
     "partly": "It worked only in part",
@@ -71,6 +73,8 @@ class Evidence:
     cases: list[Case]
     base: Graded
     tuned: Graded
+    given_passage: Graded | None = None
+    """The base model's grades when each question comes with the passage that it was written from."""
     general: Retention
     earlier: Retention | None
     training: Training
@@ -106,6 +110,10 @@ class Evidence:
         return clearly_beats([lead > 0 for lead in leads], [lead < 0 for lead in leads])
 
     @property
+    def asks_about_documents(self) -> bool:
+        return all(case.passage for case in self.cases)
+
+    @property
     def are_documents(self) -> bool:
         return all(case.is_document for case in self.cases)
 
@@ -137,6 +145,8 @@ def judge(evidence: Evidence) -> Verdict:
     remedy, advice = _next_step(evidence, outcome)
     better_step = evidence.training.better_step if remedy == "earlier checkpoint" else None
     sentence = f"{_OPENINGS[outcome]}: {finding}."
+    if evidence.given_passage:
+        sentence += f" Given the passage, the base model answers {sum(evidence.given_passage.are_right):,}."
     return Verdict(outcome=outcome, sentence=sentence, remedy=remedy, advice=advice, better_step=better_step)
 
 
@@ -180,7 +190,8 @@ def _judge_accuracy(evidence: Evidence) -> tuple[Outcome, str]:
     tuned, base, guess = evidence.tuned.are_right, evidence.base.are_right, evidence.commonest_is_right
     assert evidence.interval
     low, high = (f"{share:.0%}" for share in evidence.interval)
-    deed = _DEEDS[evidence.task.kind].format(f"{sum(tuned):,} of {len(tuned):,} {_EXAMPLES[evidence.test]}")
+    asked = _QUESTIONS[evidence.test] if evidence.asks_about_documents else _EXAMPLES[evidence.test]
+    deed = _DEEDS[evidence.task.kind].format(f"{sum(tuned):,} of {len(tuned):,} {asked}")
     likely = "" if evidence.is_mostly_learned else f" (expect {low} to {high} on others like them)"
     finding = f"it {deed}, {_change(sum(base), sum(tuned))}{likely}"
     rivals = [base, guess] if sum(guess) > 1 else [base]
@@ -255,7 +266,7 @@ def _flaw(evidence: Evidence) -> str:
     """Name what spoils a gain. A model that is only meant to sort or to fill in fields need not make conversation."""
     if evidence.earlier and evidence.earlier.has_forgotten:
         return "it has lost some of what the earlier run taught"
-    if evidence.task.kind != "text":
+    if evidence.task.kind not in CONVERSING_TASKS:
         return ""
     if evidence.general.has_forgotten:
         return "it has forgotten general knowledge"
@@ -271,7 +282,11 @@ def _repeats_itself(evidence: Evidence) -> bool:
 
 
 def _recites(evidence: Evidence) -> bool:
-    return evidence.test != "taught" and evidence.tuned.metrics.get("copied", 0) > _MOST_COPIED
+    return (
+        evidence.test != "taught"
+        and evidence.task.kind != "facts"
+        and evidence.tuned.metrics.get("copied", 0) > _MOST_COPIED
+    )
 
 
 def _next_step(evidence: Evidence, outcome: Outcome) -> tuple[Remedy, str]:
@@ -289,8 +304,15 @@ def _next_step(evidence: Evidence, outcome: Outcome) -> tuple[Remedy, str]:
         return "train longer", "That was a short run. Train longer: choose Balanced, and click Train more."
     if evidence.earlier and evidence.earlier.has_forgotten:
         return "check data", "Train it again with replay on, which mixes in the earlier run's examples."
-    if evidence.general.has_forgotten and evidence.task.kind == "text":
+    if evidence.general.has_forgotten and evidence.task.kind in CONVERSING_TASKS:
         return "mix in", "Train again with some of the base model's own answers mixed in, so that it keeps them."
+    if outcome == "worked" and evidence.are_documents:
+        return "use it", (
+            "That shows their style, and not that it knows their facts. For those, choose Documents on the Data tab, "
+            "and have questions written."
+        )
+    if outcome != "worked" and evidence.asks_about_documents:
+        return "train longer", "Check the questions on the Data tab. Then click Train more, or choose a larger model."
     if outcome == "unclear" and evidence.are_documents:
         return (
             "test more",
@@ -309,6 +331,8 @@ def _next_step(evidence: Evidence, outcome: Outcome) -> tuple[Remedy, str]:
         reading = "Read its replies below, or score" if evidence.task.kind == "text" else "Score"
         few = "more examples" if len(evidence.cases) >= _FEW_EXAMPLES else "50 examples or more"
         return "test more", f"{reading} it on a test file of {few}."
+    if evidence.asks_about_documents and not is_done:
+        return "use it", "Try it with questions of your own, and correct any mistakes below."
     if is_done:
         return "use it", "Next, try it yourself, or put it to work on a file."
     if weakness := _weakness(evidence):

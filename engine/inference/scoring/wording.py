@@ -1,12 +1,13 @@
 """Puts a scorecard's figures into words, for the page, the command and the model card alike."""
 
-from trickletune.engine.runs.scorecard import FIELD, Retention, Scorecard, ScoredExample, TaskKind
+from trickletune.engine.runs.scorecard import CONVERSING_TASKS, FIELD, Retention, Scorecard, ScoredExample, TaskKind
 
 TASK_NAMES: dict[TaskKind, str] = {
     "label": "Sorting into labels",
     "number": "A final number",
     "json": "JSON",
     "tools": "Tool calls",
+    "facts": "Short factual answers",
     "text": "Free text",
 }
 _SHARES = {
@@ -44,6 +45,8 @@ def metric_rows(card: Scorecard, with_fields: bool = True) -> list[tuple[str, st
             name += f" (yours have {card.tuned['expected_words']:.0f})"
         if name:
             rows.append((name, pattern.format(card.base[key]), pattern.format(card.tuned[key])))
+    if card.given_passage is not None:
+        rows.insert(1, ("Right when it is given the passage", f"{card.given_passage:.0%}", "not asked"))
     rows.append(_retention_row(f"Knows {card.general.examples} general questions (model-written)", card.general))
     if card.earlier:
         name = f"The earlier run's test of {card.earlier.examples:,} (before is that run)"
@@ -63,7 +66,7 @@ def forgetting_sentence(card: Scorecard) -> str:
         return ""
     before, after = (round(share * kept.examples) for share in (kept.before, kept.after))
     found = f"It now answers {after} of {kept.examples} general questions, down from {before}."
-    return found if card.task == "text" else f"{found} That matters only if it should also chat."
+    return found if card.task in CONVERSING_TASKS else f"{found} That matters only if it should also chat."
 
 
 def mistakes(card: Scorecard) -> list[int]:
