@@ -19,7 +19,7 @@ _TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
 _NUMBERS = {word: value for value, word in enumerate(f"{_UNITS} seventeen eighteen nineteen".split())}
 _NUMBERS |= {word: 10 * tens for tens, word in enumerate(_TENS.split(), 2)}
 _COMPOUND = regex.compile(rf"\b({_TENS.replace(' ', '|')})[- ]({'|'.join(_UNITS.split()[1:10])})\b")
-_NAME_OR_NUMBER = regex.compile(r"(?<=[\w,;] +[\p{Pi}'\"]?)\p{Lu}\w+|\b\d+(?:[.,]\d+)*\w*")
+_NAME = regex.compile(r"(?<=[\w,;] +[\p{Pi}'\"]?)\p{Lu}\w+")
 
 
 def content_words(text: str) -> set[str]:
@@ -37,7 +37,12 @@ def _plain(word: str) -> str:
     return word.removesuffix("s") if len(word) > 3 else word
 
 
+def names_in(text: str) -> list[str]:
+    """Return the capitalised words of a text, as they are written. A capital that opens a sentence makes no name."""
+    return list(_NAME.findall(text))
+
+
 def names_and_numbers(text: str) -> set[str]:
-    """Return the content words that no other word can stand in for. A capital that opens a sentence makes no name."""
+    """Return the content words that no other word can stand in for."""
     numbers = {word for word in content_words(text) if word[0].isdecimal()}
-    return numbers | content_words(" ".join(_NAME_OR_NUMBER.findall(text)))
+    return numbers | content_words(" ".join(names_in(text)))

@@ -7,7 +7,8 @@ from statistics import fmean
 import numpy as np
 from trickletune.engine.cache import recall, remember
 from trickletune.engine.hardware.target import find_target
-from trickletune.engine.inference.questions.prompts import FACTS, Request
+from trickletune.engine.inference.questions.prompts import SHORT
+from trickletune.engine.inference.questions.requests import Request
 from trickletune.engine.inference.questions.writers import Writer
 from trickletune.engine.planning.catalogue import load_shape
 from trickletune.engine.planning.generation import GenerationFitter
@@ -53,7 +54,7 @@ def _on_a_server(writer: Writer, settings: Settings) -> float | None:
 def _in_our_engine(requests: Sequence[Request], settings: Settings) -> float:
     """Return the seconds for each token, from the plan of a wave. Lengths are guessed, so no tokenizer is needed."""
     target, shape = find_target(settings.device), load_shape(settings.model)
-    opening = sum(len(turn["content"]) for turn in FACTS.opening) // _BYTES_PER_TOKEN
+    opening = sum(len(turn["content"]) for turn in SHORT.opening) // _BYTES_PER_TOKEN
     own = fmean(len(request.text.encode()) for request in requests) / _BYTES_PER_TOKEN
     lengths = np.full(min(WAVE, len(requests)), round(opening + own))
     settings = replace(settings, seq_len=min(int(lengths[0]), shape.context))
@@ -65,8 +66,8 @@ def _in_our_engine(requests: Sequence[Request], settings: Settings) -> float:
         reply_tokens=max(each.kind.most_tokens for each in requests),
         shared_prefix=opening,
     )
-    plan, typical = planner.require_fit(), replace(planner, reply_tokens=FACTS.typical_tokens).fitter()
+    plan, typical = planner.require_fit(), replace(planner, reply_tokens=SHORT.typical_tokens).fitter()
     assert isinstance(typical, GenerationFitter)
     rates = target.rates or target.traits.typical_rates
     seconds = rates.correction_for(plan.kind_of_work) * typical.seconds_at(plan.layout, rates)
-    return seconds / len(lengths) / FACTS.typical_tokens
+    return seconds / len(lengths) / SHORT.typical_tokens

@@ -5,23 +5,19 @@ obeyed an instruction in the text.
 """
 
 import re
-from difflib import get_close_matches
 
 from trickletune.engine.data.content_words import content_words, names_and_numbers
 from trickletune.engine.data.passages import Passage
-from trickletune.engine.data.written import DONT_KNOW
-from trickletune.engine.inference.questions.prompts import Draft, Request
+from trickletune.engine.inference.questions.requests import Draft, Request
 
 UNSUPPORTED = "the passage does not support the answer"
 TOO_LONG = "the answer is not short"
 NOT_ALONE = "the question does not stand alone"
 GIVEN_AWAY = "the question contains its answer"
 DUPLICATE = "the question has been asked already"
-MAY_BE_ANSWERED = "the documents may answer it after all"
 
 _LONGEST_ANSWER, _LONGEST_QUESTION = 200, 300  # characters
 _LEAST_SUPPORTED = 0.75  # of an answer's words, which leaves room for a change of tense
-_MISSPELT = 0.85  # the similarity from which a name is taken for another spelling of a word
 _ABOUT_THE_TEXT = re.compile(
     r"\b(?:(?:the|this|that|given|above) (?:text|passage|document|sentence|statement|paragraph|excerpt|background)"
     r"|(?:is|are|was|were) (?:mentioned|discussed|stated)|(?:der|dem|im|le|du|el|del) text[eo]?)\b",
@@ -36,6 +32,8 @@ def flaw_of_fact(draft: Draft, request: Request) -> str | None:
         return TOO_LONG
     answer, sentence = content_words(draft.answer), content_words(request.sentence)
     shown = sentence | content_words(" ".join([request.passage.title, *request.background]))
+    if answer and answer <= content_words(draft.questions[0]):  # its rewordings have the wrong answer too
+        return GIVEN_AWAY
     is_in_the_text = len(answer & shown) >= _LEAST_SUPPORTED * len(answer) and names_and_numbers(draft.answer) <= shown
     is_about_the_sentence = (answer | content_words(draft.questions[0])) & sentence
     return None if answer and is_in_the_text and is_about_the_sentence else UNSUPPORTED
@@ -52,11 +50,4 @@ def flaw_of_question(question: str, answer: str, passage: Passage) -> str | None
     subject = asked & known - content_words(answer)
     if len(subject) < (2 if _POINTS_ELSEWHERE.search(question) else 1) or len(question) > _LONGEST_QUESTION:
         return NOT_ALONE
-    return None if names <= known or answer == DONT_KNOW else UNSUPPORTED
-
-
-def flaw_of_gap(question: str, vocabulary: set[str]) -> str | None:
-    """Return why a question is not given the reply "I don't know". It needs a name that no document has."""
-    unknown = {name for name in names_and_numbers(question) - vocabulary if name.isalpha()}
-    is_invented = any(not get_close_matches(name, vocabulary, 1, _MISSPELT) for name in unknown)
-    return None if is_invented else MAY_BE_ANSWERED
+    return None if names <= known else UNSUPPORTED

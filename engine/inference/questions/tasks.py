@@ -12,7 +12,8 @@ from trickletune.engine.inference.answerer import Answerer
 from trickletune.engine.inference.answers import Answer, AnswerLog
 from trickletune.engine.inference.progress import Working, holding_device, stage
 from trickletune.engine.inference.questions.forecast import WAVE, record_pace, reply_tokens
-from trickletune.engine.inference.questions.prompts import FACTS, GAPS, MORE_FACTS, Kind, Request
+from trickletune.engine.inference.questions.prompts import LONG, SHORT, Kind
+from trickletune.engine.inference.questions.requests import Request, drafts_in
 from trickletune.engine.inference.questions.workbook import log_file
 from trickletune.engine.inference.questions.writers import Writer
 from trickletune.engine.inference.server_answerer import OllamaServerAnswerer, ServerAnswerer
@@ -69,7 +70,7 @@ class _Asking:
         for first in range(0, len(self._requests), WAVE):
             wave = self._requests[first : first + WAVE]
             for sampling in (GREEDY, _SECOND_TRY):
-                for kind in (FACTS, MORE_FACTS, GAPS):
+                for kind in (SHORT, LONG):
                     if batch := [each for each in self._lacking(wave) if each.kind is kind]:
                         self._ask(answerer_for(kind), batch, sampling)
             if len(self._lacking(wave)) == len(wave) >= _FEWEST_TO_GIVE_UP_ON:
@@ -84,7 +85,7 @@ class _Asking:
 
     def _ask(self, answerer: Answerer, batch: list[Request], sampling: Sampling) -> None:
         def on_reply(index: int, reply: str) -> None:
-            if batch[index].drafts_in(reply):
+            if drafts_in(reply):
                 self._log.add({batch[index].id: Answer(reply)})
                 self._done += batch[index].kind.typical_tokens
                 self._advance_to(self._done)

@@ -15,11 +15,11 @@ from trickletune.engine.data.content_words import content_words
 from trickletune.engine.data.formats.records import excerpt
 from trickletune.engine.data.library import Library
 from trickletune.engine.data.passages import Passage
-from trickletune.engine.data.twins import plain_words
+from trickletune.engine.data.twins import Words, plain_words
 from trickletune.engine.data.written import DONT_KNOW, Origin, Pair, PairsFile
 from trickletune.engine.inference.answers import AnswerLog
-from trickletune.engine.inference.questions import support
-from trickletune.engine.inference.questions.prompts import GAPS, Request, requests_for
+from trickletune.engine.inference.questions import derived, support
+from trickletune.engine.inference.questions.requests import Draft, Request, drafts_in, requests_for
 from trickletune.engine.inference.questions.writers import Writer
 
 _MOST_PASSAGES_NAMED = 20
@@ -93,16 +93,10 @@ class Workbook:
         for request in current.values():
             if request.id in self._kept:
                 pairs += self._carried_over(request)
-                continue
-            for pair, flaw in self._drafted(request, replies[request.id].text) if request.id in replies else ():
-                if flaw := flaw or (support.DUPLICATE if plain_words(pair.question) in asked else None):
-                    dropped[flaw] += 1
-                else:
-                    pairs.append(pair)
-                    asked.add(plain_words(pair.question))
-        answered = {pair.origin.request for pair in pairs if pair.origin.fact is not None}
+            elif request.id in replies:
+                pairs += self._pairs_from(request, replies[request.id].text, asked, dropped)
+        answered = {pair.origin.request for pair in pairs}
         covered = {request.passage for request in self._requests if request.id in answered}
-        pairs = [pair for pair in pairs if pair.origin.source in covered]  # "I don't know" must not be all that it has
         return Written(
             content=PairsFile(pairs + of_other_documents, self._earlier.other_lines),
             pairs=len(pairs),
@@ -120,39 +114,49 @@ class Workbook:
     def _vocabulary(self) -> set[str]:
         return set().union(*(content_words(passage.with_title) for passage in self.passages))
 
-    def _carried_over(self, request: Request) -> Iterator[Pair]:
-        """Yield the earlier pairs of a request, beside the passage as it is now. An edit may have filled a gap."""
-        passage = request.passage
-        for pair in self._kept[request.id]:
-            if (
-                request.kind is not GAPS
-                or pair.origin.edited
-                or not support.flaw_of_gap(pair.question, self._vocabulary)
-            ):
-                origin = replace(pair.origin, document=passage.document, title=passage.title, passage=passage.text)
-                yield replace(pair, origin=origin)
+    def _carried_over(self, request: Request) -> list[Pair]:
+        """Return the earlier pairs of a request, beside the passage as it is now."""
+        now = self._origin(request, None)
+        return [
+            replace(pair, origin=replace(pair.origin, document=now.document, title=now.title, passage=now.passage))
+            for pair in self._kept[request.id]
+        ]
 
-    def _drafted(self, request: Request, reply: str) -> Iterator[tuple[Pair, str | None]]:
-        """Yield each pair of a reply, with the reason to drop it if there is one."""
-        passage, is_gap = request.passage, request.kind is GAPS
-        for number, draft in enumerate(request.drafts_in(reply)):
-            origin = Origin(
-                document=passage.document,
-                title=passage.title,
-                passage=passage.text,
-                request=request.id,
-                fact=None if is_gap else number,
-                writer=self.writer.name,
-            )
-            if is_gap:
-                flaw = support.flaw_of_gap(draft.questions[0], self._vocabulary)
-            else:
-                flaw = support.flaw_of_fact(draft, request)
+    def _pairs_from(self, request: Request, reply: str, asked: set[Words], dropped: Counter[str]) -> list[Pair]:
+        """Return the pairs that are kept of a reply, and those that follow from them. Their questions join `asked`."""
+
+        def is_new(question: str) -> bool:
+            was_asked = plain_words(question) in asked
+            asked.add(plain_words(question))
+            return not was_asked
+
+        by_answer: dict[Words, Draft] = {}  # a writer may give one fact twice, in further wordings
+        for draft in drafts_in(reply):
             for question in draft.questions:
-                yield (
-                    Pair(question, draft.answer, origin),
-                    flaw or support.flaw_of_question(question, draft.answer, passage),
+                flaw = support.flaw_of_fact(draft, request) or support.flaw_of_question(
+                    question, draft.answer, request.passage
                 )
+                if flaw or not is_new(question):
+                    dropped[flaw or support.DUPLICATE] += 1
+                else:
+                    by_answer.setdefault(plain_words(draft.answer), Draft([], draft.answer)).questions.append(question)
+        if not (kept := list(by_answer.values())):
+            return []
+        facts: dict[int | None, Draft] = dict(enumerate(kept))
+        gap = derived.unanswerable(request, kept, self._vocabulary) if request.wants_gap else None
+        for number, made in ((len(kept), derived.from_the_other_end(request, kept)), (None, gap)):
+            if made:
+                facts[number] = Draft(list(filter(is_new, made.questions)), made.answer)
+        return [
+            Pair(question, draft.answer, self._origin(request, number))
+            for number, draft in facts.items()
+            for question in draft.questions
+        ]
+
+    def _origin(self, request: Request, fact: int | None) -> Origin:
+        passage = request.passage
+        where = {"document": passage.document, "title": passage.title, "passage": passage.text}
+        return Origin(**where, request=request.id, fact=fact, writer=self.writer.name, edited=False)
 
     @staticmethod
     def _notes(not_current: int, of_other_documents: list[Pair]) -> Iterator[str]:
