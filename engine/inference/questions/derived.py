@@ -1,7 +1,7 @@
 """Makes two kinds of pair by rule from those that a writer wrote, because a small writer cannot make them itself.
 
-Asked to turn a question round, SmolLM2-1.7B asks the same one again. Asked for a question that the text does not answer,
-it asks one that the text does answer, and teaching "I don't know" for that would do real harm.
+Asked to turn a question round, SmolLM2-1.7B asks the same one again. Asked for a question that the text does not
+answer, it asks one that the text does, and teaching "I don't know" for that would do real harm.
 """
 
 import random
