@@ -44,7 +44,7 @@ def trained(out: Path, data: list[Path], changes: dict[str, Any]) -> Run:
     if not (out.exists() and Run(out).is_finished):
         goal = GOALS["documents"].page_settings
         chosen = {"model": STUDENT, "rank": goal.rank, "dtype": goal.dtype, "sources": data, "out": out} | changes
-        TrainingJob(Settings(**chosen)).train()
+        TrainingJob(Settings.from_json(chosen)).train()
     return Run(out)
 
 

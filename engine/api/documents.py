@@ -61,8 +61,12 @@ class Writing:
 
     def __init__(self, library: Library, writer: Writer, earlier: Path | None, **settings: Any) -> None:
         """The pairs in `earlier` are kept where their text is unchanged. `settings` give the device and the memory."""
-        self.workbook = Workbook(library, writer, PairsFile.read(earlier) if earlier else PairsFile([], []))
-        self._writer, self._settings = writer, Settings(model=writer.model, **settings)
+        self._library, self._writer, self._earlier = library, writer, earlier
+        self._settings, self.workbook = Settings(model=writer.model, **settings), self._opened()
+
+    def _opened(self) -> Workbook:
+        earlier = PairsFile.read(self._earlier) if self._earlier else PairsFile([], [])
+        return Workbook(self._library, self._writer, earlier)
 
     def plan(self) -> WritingPlan:
         writer, requests = self._writer, self.workbook.to_do()
@@ -80,7 +84,7 @@ class Writing:
         try:
             self._ask(on_working, in_background)
         finally:
-            if (written := self.workbook.written()).pairs:
+            if (written := self._opened().written()).pairs:  # the earlier file may have been edited meanwhile
                 written.content.write(out)
         if not written.pairs:
             reasons = " ".join(f"{count:,} were dropped: {reason}." for reason, count in written.dropped.items())

@@ -8,17 +8,21 @@ import unicodedata
 import regex
 
 # A number with its separators, one character of a script that has no spaces, or a word.
-_WORD = regex.compile(r"\d+(?:[.,]\d+)+|[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}]|[\w--\p{Han}]+", regex.V1)
+_WORD = regex.compile(
+    r"(?<![^\s(])-\d+(?:[.,]\d+)*|\d+(?:[.,]\d+)+|[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}]|[\w--\p{Han}]+", regex.V1
+)
 _THOUSANDS = regex.compile(r"\d{1,3}(,\d{3})+(\.\d+)?")
 _FUNCTION_WORDS = regex.compile(
     r"an?|the|of|in|on|at|to|by|for|from|with|as|and|or|is|are|was|were|be|been|has|have|had|do|does|did|s|it|its|he|"
-    r"his|him|she|her|they|their|them|this|that|these|those|there|what|which|who|whom|whose|when|where|why|how|me|you"
+    r"his|him|she|her|they|their|them|this|that|these|those|there|what|which|who|whom|whose|when|where|why|how|me|you|"
+    r"dr|mrs?"
 )
 _UNITS = "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen"
 _TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
 _NUMBERS = {word: value for value, word in enumerate(f"{_UNITS} seventeen eighteen nineteen".split())}
 _NUMBERS |= {word: 10 * tens for tens, word in enumerate(_TENS.split(), 2)}
 _COMPOUND = regex.compile(rf"\b({_TENS.replace(' ', '|')})[- ]({'|'.join(_UNITS.split()[1:10])})\b")
+NEGATIONS = {"no", "not", "never"}
 _NAME = regex.compile(r"(?<=[\w,;] +[\p{Pi}'\"]?)\p{Lu}\w+")
 
 
@@ -43,6 +47,6 @@ def names_in(text: str) -> list[str]:
 
 
 def names_and_numbers(text: str) -> set[str]:
-    """Return the content words that no other word can stand in for."""
-    numbers = {word for word in content_words(text) if word[0].isdecimal()}
+    """Return the content words that no other word can stand in for: names, numbers and negations."""
+    numbers = {word for word in content_words(text) if word.lstrip("-")[0].isdecimal() or word in NEGATIONS}
     return numbers | content_words(" ".join(names_in(text)))

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from trickletune.engine.data.formats.opening import DOCUMENT_SUFFIXES
 from trickletune.engine.data.passages import Passage, split_document
+from trickletune.engine.data.private import masked
 from trickletune.engine.data.sources import DataFile, open_source
 from trickletune.engine.data.written import first_pair
 from trickletune.engine.errors import UserError
@@ -26,8 +27,18 @@ class Document:
         return list(split_document(self.name, self.text, self.headings))
 
     @cached_property
-    def on_one_line(self) -> str:
-        return " ".join(self.text.split())
+    def _titles_and_text(self) -> tuple[set[str], str]:
+        return set(map(_comparable, {passage.title for passage in self.passages})), _comparable(self.text)
+
+    def holds(self, passage: Passage) -> bool:
+        """Return whether it still has a passage's text and its headings, wherever its own passages are cut now."""
+        titles, text = self._titles_and_text
+        return _comparable(passage.title) in titles and _comparable(passage.text) in text
+
+
+def _comparable(text: str) -> str:
+    """Return a text as it is whether or not it was masked, and however its lines were broken."""
+    return " ".join(masked(text).split())
 
 
 @dataclass
@@ -64,8 +75,8 @@ class Library:
 
     def has_changed(self, passage: Passage) -> bool:
         """Return whether a passage's document is here, and no longer holds it."""
-        text, namesakes = " ".join(passage.text.split()), self._by_name.get(passage.document, [])
-        return bool(namesakes) and not any(text in document.on_one_line for document in namesakes)
+        namesakes = self._by_name.get(passage.document, [])
+        return bool(namesakes) and not any(document.holds(passage) for document in namesakes)
 
 
 def _files(sources: Iterable[Source], passed_over: list[str]) -> Iterator[DataFile]:

@@ -7,7 +7,7 @@ section's start (content-defined chunking). So an edit moves no cut that lies fa
 import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import PurePath
 from typing import NamedTuple
@@ -22,7 +22,7 @@ _LEAST_BETWEEN_CUTS = 400
 _LONGEST_SENTENCE = 600
 _LONGEST_HEADING = 80
 _SHORT_LINE = 45  # a shorter line was ended by its writer, and not by the page's margin
-_CLOSERS = r"[\p{Pe}\p{Pf}\"'*]*"
+_CLOSERS = r"[\p{Pe}\p{Pf}\"'*]{0,4}"
 _ABBREVIATION = r"\b(?:\p{Lu}|Dr|Mrs?|Ms|Prof|St|Mt|No|Fig|vs|e\.g|i\.e)\.|^[ \t]*\d{1,2}\."
 _LIST_ITEM = r"(?:[-*+\u2022\u25aa|]|\d{1,2}[.)])\s"
 _SENTENCE_GAP = regex.compile(
@@ -42,6 +42,8 @@ class Passage:
     title: str
     """The headings above it, from the outermost in."""
     text: str
+    header: str = field(default="", compare=False)
+    """If it begins in the middle of a table, that table's first row."""
 
     @property
     def place(self) -> str:
@@ -56,6 +58,18 @@ class Passage:
         """Its sentences, list items and table rows, each on one line."""
         return [re.sub(r" *\n *", " ", self.text[start:end]).strip() for start, end in _sentence_spans(self.text)]
 
+    @property
+    def headers(self) -> list[str]:
+        """For each sentence, the first row of the table that it is a row of, or nothing."""
+        headers, header = [], self.header
+        for sentence in self.sentences:
+            headers.append(header := (header or sentence) if is_a_table_row(sentence) else "")
+        return headers
+
+
+def is_a_table_row(sentence: str) -> bool:
+    return "\t" in sentence or sentence.startswith("|")
+
 
 class _Heading(NamedTuple):
     lines: range
@@ -69,14 +83,17 @@ def split_document(name: str, text: str, marked: Mapping[str, int]) -> Iterator[
     headings = _headings(lines, marked)
     stem = PurePath(name).stem.replace("_", " ")
     has_own_title = bool(headings) and all(headings[0].level < other.level for other in headings[1:])
-    # A name such as scan0001 says nothing about the subject.
-    above = {} if has_own_title or any(map(str.isdigit, stem)) else {-1: stem}
+    # A name such as scan0001 says nothing about the subject, and one with an @ may be private.
+    above = {} if has_own_title or re.search(r"[\d@]", stem) else {-1: stem}
     start, has_begun = 0, False
     for heading in [*headings, _Heading(range(len(lines), len(lines)), 0, "")]:
         body = "\n".join(lines[start : heading.lines.start]).strip()
         if not body and has_begun and heading.level <= max(above):  # a heading with nothing below it is itself text
             body = above.pop(max(above))
-        yield from (Passage(name, " > ".join(above.values()), part) for part in _parts(body))
+        header = ""
+        for part in _parts(body):
+            yield (passage := Passage(name, " > ".join(above.values()), part, header))
+            header = passage.headers[-1]
         above = {level: title for level, title in above.items() if level < heading.level}
         above[heading.level], start, has_begun = heading.text, heading.lines.stop, True
 

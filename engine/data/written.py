@@ -94,7 +94,7 @@ def _pair_in(line: bytes) -> Pair | None:
     with suppress(ValueError, RecursionError):
         match row := json.loads(line):
             case {"messages": [{"role": "user", "content": str(asked)}, {"role": "assistant", "content": str(said)}]}:
-                return (origin := origin_in(row)) and Pair(asked, said, origin)
+                return Pair(asked, said, origin) if (origin := origin_in(row)) else None
     return None
 
 

@@ -6,6 +6,7 @@ sent again. A busy or slow server is waited for by urllib3's `Retry`, which heed
 
 import ipaddress
 import re
+import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import suppress
@@ -22,6 +23,7 @@ from trickletune.engine.data.reply_parsing import without_reasoning
 from trickletune.engine.errors import UserError
 from trickletune.engine.generation.options import GREEDY, Sampling
 from trickletune.engine.inference.answerer import OnReply, unheeded
+from urllib3.exceptions import InvalidHeader
 from urllib3.util import Retry
 
 _AT_ONCE = 4  # llama-server batches so many, and a server that does not lets them wait
@@ -29,6 +31,18 @@ _CONNECTING_S = 10
 _REASONING_TOKENS = 4096
 _BUSY = (408, 429, 500, 502, 503, 504)
 _LONGEST_WAIT_S = 120
+
+
+class _Rejected(UserError):
+    """The server refuses one request whatever its fields, as a content filter does."""
+
+
+class _Retry(Retry):
+    def parse_retry_after(self, retry_after: str) -> float:
+        """Take a fraction of a second too, which HTTP does not allow and some servers send."""
+        with suppress(InvalidHeader):
+            return super().parse_retry_after(re.sub(r"^(\d+)\.\d+$", lambda found: str(int(found[1]) + 1), retry_after))
+        return 0
 
 
 class _Request(NamedTuple):
@@ -77,7 +91,7 @@ class Server:
             return ipaddress.ip_address(name).is_loopback or ipaddress.ip_address(name).is_unspecified
         return name == "localhost"
 
-    def request(self, url: str, body: object, timeout_s: float, retry: Retry | int = 0) -> requests.Response:
+    def request(self, url: str, body: Any, timeout_s: float, retry: Retry | int = 0) -> requests.Response:
         """Post a body, or without one get the URL. No redirect, nor for this computer a proxy, leads elsewhere."""
 
         def with_key(prepared: requests.PreparedRequest) -> requests.PreparedRequest:
@@ -104,6 +118,8 @@ class ServerAnswerer:
     backoff_s: float = 1
     refused: set[str] = field(default_factory=set)
     """The fields that the server has refused."""
+    has_replied: threading.Event = field(default_factory=threading.Event)
+    """Once this is set, a request that is rejected gets an empty reply, and does not end the work."""
 
     def answer(
         self,
@@ -112,13 +128,13 @@ class ServerAnswerer:
         sampling: Sampling = GREEDY,
         on_reply: OnReply = unheeded,
     ) -> list[str]:
-        replies, failures = [""] * len(conversations), list[UserError]()
+        replies, failures, rejections = [""] * len(conversations), list[UserError](), list[UserError]()
 
         def ask(place: int) -> str | None:
             try:
                 return None if failures else self._reply(conversations[place], max_new_tokens, sampling, place)
             except UserError as error:
-                failures.append(error)
+                (rejections if isinstance(error, _Rejected) else failures).append(error)
                 return None
 
         with ThreadPoolExecutor(_AT_ONCE) as threads:
@@ -127,8 +143,8 @@ class ServerAnswerer:
                 if (reply := asked.result()) is not None:
                     replies[places[asked]] = reply
                     on_reply(places[asked], reply)
-        if failures:
-            raise failures[0]
+        if failures or (rejections and not self.has_replied.is_set()):
+            raise [*failures, *rejections][0]
         return replies
 
     def _reply(self, messages: list[Message], max_new_tokens: int, sampling: Sampling, place: int) -> str:
@@ -150,10 +166,10 @@ class ServerAnswerer:
                 break
         return text
 
-    def _request(self, limit: int, options: dict[str, Any]) -> _Request:
+    def _request(self, limit: int, options: dict[str, Any], refused: set[str]) -> _Request:
         held_to = {"type": "json_schema", "json_schema": {"name": "reply", "strict": True, "schema": self.schema}}
         without_thinking = {"reasoning_effort": "none", "chat_template_kwargs": {"enable_thinking": False}}
-        limit_name = "max_completion_tokens" if "max_tokens" in self.refused else "max_tokens"
+        limit_name = "max_completion_tokens" if "max_tokens" in refused else "max_tokens"
         optional = without_thinking | options | {"response_format": self.schema and held_to}
         return _Request(f"{self.server.address}/chat/completions", {limit_name: limit}, optional)
 
@@ -162,7 +178,7 @@ class ServerAnswerer:
         return body["choices"][0]["message"]["content"], body["choices"][0].get("finish_reason")
 
     def _post(self, messages: list[Message], limit: int, options: dict[str, Any]) -> requests.Response:
-        retry = Retry(
+        retry = _Retry(
             total=5,
             connect=2,
             read=2,
@@ -172,21 +188,26 @@ class ServerAnswerer:
             raise_on_status=False,
             retry_after_max=_LONGEST_WAIT_S,
         )
+        refused = set(self.refused)
         while True:
-            url, required, optional = self._request(limit, options)
-            sent = {name: value for name, value in optional.items() if value is not None and name not in self.refused}
+            url, required, optional = self._request(limit, options, refused)
+            sent = {name: value for name, value in optional.items() if value is not None and name not in refused}
             body = {"model": self.model, "messages": messages, **required, **sent}
             try:
                 response = self.server.request(url, body, self.timeout_s, retry)
             except requests.RequestException as error:
                 raise self._unreachable(error) from None
             if response.status_code == HTTPStatus.OK:
+                self.refused |= refused
+                self.has_replied.set()
                 return response
             named = [name for name in (*sent, "max_tokens") if name in body and name in response.text]
             suspects = named or list(sent)
-            if response.status_code not in (HTTPStatus.BAD_REQUEST, HTTPStatus.UNPROCESSABLE_ENTITY) or not suspects:
-                raise self._refusal(response)
-            self.refused.add(suspects[0])
+            if response.status_code not in (HTTPStatus.BAD_REQUEST, HTTPStatus.UNPROCESSABLE_ENTITY):
+                raise UserError(self._refusal(response))
+            if not suspects:
+                raise _Rejected(self._refusal(response))
+            refused.add(suspects[0])
 
     def _unreachable(self, error: requests.RequestException) -> UserError:
         server = f"The server at {self.server.host}"
@@ -198,7 +219,7 @@ class ServerAnswerer:
             return UserError(f"{server} took over {self.timeout_s:g} s to reply. Choose a smaller model, or try later.")
         return UserError(f"{server} cannot be reached. Check its address, and that it is running.")
 
-    def _refusal(self, response: requests.Response) -> UserError:
+    def _refusal(self, response: requests.Response) -> str:
         said = response.text
         with suppress(ValueError, LookupError, TypeError, RecursionError):
             error = response.json()["error"]
@@ -208,13 +229,13 @@ class ServerAnswerer:
         if response.status_code in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
             remedy = "Check the key." if self.server.key else "It needs a key."
         shown = "".join(filter(str.isprintable, said)) or response.reason
-        return UserError(f"The server at {self.server.host} refused ({response.status_code}: {shown}). {remedy}")
+        return f"The server at {self.server.host} refused ({response.status_code}: {shown}). {remedy}"
 
 
 class OllamaServerAnswerer(ServerAnswerer):
     """Asks Ollama by its own route. Its OpenAI route always has a repetition penalty, which misspells copied names."""
 
-    def _request(self, limit: int, options: dict[str, Any]) -> _Request:
+    def _request(self, limit: int, options: dict[str, Any], refused: set[str]) -> _Request:
         given = {name: value for name, value in options.items() if value is not None}
         required = {"stream": False, "options": {"num_predict": limit, "presence_penalty": 0, **given}}
         return _Request(f"{self.server.root}/api/chat", required, {"think": False, "format": self.schema})

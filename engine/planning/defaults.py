@@ -63,6 +63,7 @@ _MOSTLY_FACTS = 0.9
 _LEAST_FACT_SHARE = 0.05  # fewer than this among other rows are more likely to be wrong guesses
 _MOST_FACTS_IN_FULL = 1000  # more than this share the showings that so many would get, to bound the run's time
 _WORDINGS_PER_FACT = 3  # of written pairs, which share the fact's showings
+_MOSTLY_REWORDED = 0.1  # with fewer spare rewordings than this, most facts have a wording or two
 _REWORDED_SHARE, _MOST_REWORDINGS_TESTED = 0.15, 50
 _FEWEST_OTHER_ROWS = 30
 _FACT_BATCH_FACTOR = 6  # with so many showings, an epoch needs fewer updates, and larger ones are quicker
@@ -153,7 +154,7 @@ def _fact_showings(preset: _Preset, counts: ExampleCounts) -> float:
     are_few = _LEAST_FACT_SHARE * counts.own <= counts.repeatable <= FEW_FACTS
     if not (counts.repeatable and (are_few or counts.are_mostly_facts or counts.rewordings)):
         return 0
-    wordings = _WORDINGS_PER_FACT if counts.rewordings else 1
+    wordings = _WORDINGS_PER_FACT if counts.rewordings >= _MOSTLY_REWORDED * counts.repeatable else 1
     return preset.fact_showings * min(1 / wordings, _MOST_FACTS_IN_FULL / counts.repeatable)
 
 

@@ -45,18 +45,35 @@ def with_questions(sources: Sequence[Source], content: PairsFile) -> list[Source
 
 
 @contextmanager
-def next_questions_file(project: Project) -> Iterator[Path]:
-    """Yield where to write a project's questions. However the block ends, what is there joins the project's data."""
-    path = _new_version(project.settings.sources)
+def next_questions_file(project: Project, before: Sequence[Source]) -> Iterator[Path]:
+    """Yield where to write questions on a project's sources. However the block ends, what is there joins its data.
+
+    It does not if the user has meanwhile replaced or removed the questions, or all that they were written from.
+    """
+    path = _new_version(before)
     try:
         yield path
     finally:
         with projects_locked():
-            if path.exists():
+            if path.exists() and project.file.exists():
                 settings = project.settings
-                project.choose(replace(settings, sources=_with_version(settings.sources, path)))
+                remaining = {each.name for each in before} & {each.name for each in settings.sources} - {path.name}
+                if remaining and questions_file(settings.sources) == questions_file(before):
+                    project.choose(replace(settings, sources=_with_version(settings.sources, path)))
             with suppress(UserError, OSError):  # Storage then lists it as data that no project uses
                 delete_unless_used([path.parent])
+
+
+def with_stored_questions(sources: list[Source], stored: Sequence[Source]) -> list[Source]:
+    """Return a page's sources with the project's latest questions, of which the page may not have heard yet."""
+    if not (latest := questions_source([each for each in stored if each.name == _FILE_NAME])):
+        return sources
+    if any(each.path == latest.path for each in sources):
+        return sources
+    for held in (each for each in sources if each.name == _FILE_NAME):
+        if first_pair(path := Path(held.path or "")) or not path.exists():  # or it is the user's own file of that name
+            return [replace(each, path=latest.path) if each is held else each for each in sources]
+    return [*_with_room_for_a_share(sources), latest]
 
 
 def _new_version(sources: Sequence[Source]) -> Path:
@@ -68,7 +85,14 @@ def _new_version(sources: Sequence[Source]) -> Path:
 def _with_version(sources: Sequence[Source], path: Path) -> list[Source]:
     if old := questions_source(sources):
         return [replace(each, path=str(path)) if each is old else each for each in sources]
-    learned = [each for each in sources if each.is_mixed_by_share]
-    if all(each.share for each in learned):  # which would leave the questions no share
-        sources = [replace(each, share=None) for each in sources]
-    return [*sources, Source(path=str(path))]
+    is_masked = any(each.mask_private for each in sources)
+    return [*_with_room_for_a_share(sources), Source(path=str(path), mask_private=is_masked or None)]
+
+
+def leaves_no_share(sources: Sequence[Source]) -> bool:
+    """Return whether the user has given every source a share, so that adding the questions must reset those."""
+    return all(each.share for each in sources if each.is_mixed_by_share)
+
+
+def _with_room_for_a_share(sources: Sequence[Source]) -> list[Source]:
+    return [replace(each, share=None) for each in sources] if leaves_no_share(sources) else list(sources)

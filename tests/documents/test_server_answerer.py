@@ -7,6 +7,7 @@ from trickletune.engine.errors import UserError
 from trickletune.engine.inference.server_answerer import Server, ServerAnswerer
 
 from tests.support.ports import UNUSED_PORT
+from tests.support.waiting import wait_until
 from tests.support.writer_server import completion, writer_server
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -53,17 +54,22 @@ def test_a_busy_server_is_asked_again_and_then_given_up_on(status):
 def test_retry_after_is_heeded_up_to_a_limit(monkeypatch):
     waits = []
     monkeypatch.setattr("urllib3.util.retry.time.sleep", waits.append)
-    replies = {1: (429, "", ("Retry-After", "7")), 2: (429, "", ("Retry-After", "86400")), 3: completion("Hi")}
+    replies = {
+        1: (429, "", ("Retry-After", "7")),
+        2: (429, "", ("Retry-After", "86400")),
+        3: (429, "", ("Retry-After", "0.5")),
+        4: completion("Hi"),
+    }
     with writer_server(lambda body, number: replies[number]) as server:
         assert ask(server) == ["Hi"]
-    assert waits == [7, 120]
+    assert waits == [7, 120, 1]
 
 
 def test_a_server_that_never_replies_times_out():
     with writer_server(lambda body, number: server.closing.wait() and None) as server:
         with pytest.raises(UserError, match=r"took over 0\.2 s"):
             ask(server, timeout_s=0.2)
-        assert server.closing.is_set() is False
+        wait_until(lambda: len(server.bodies) == 3, "the server to have seen two more tries")
 
 
 def test_a_server_that_is_down_is_named():
@@ -92,6 +98,14 @@ def test_structured_output_outlasts_other_fields_when_the_server_does_not_say_wh
     with writer_server(lambda body, n: (400, "No") if "repeat_penalty" in body else completion("Hi")) as server:
         assert ask(server) == ["Hi"]
     assert server.bodies[-1]["response_format"]["json_schema"]["schema"] == {"type": "object"}
+
+
+def test_one_rejected_request_neither_ends_the_work_nor_costs_the_others_a_field():
+    with writer_server(lambda body, n: completion("Hi") if body["messages"] == HELLO else (400, "Filtered")) as server:
+        answerer, rude = ServerAnswerer(Server.at(server.address), "m"), [{"role": "user", "content": "Bah"}]
+        with pytest.raises(UserError, match="400: Filtered"):
+            answerer.answer([rude], 10)
+        assert (answerer.answer([rude, HELLO], 10), answerer.refused) == (["", "Hi"], set())
 
 
 def test_a_model_that_spends_its_tokens_on_reasoning_gets_more():

@@ -43,8 +43,9 @@ def test_only_rewordings_are_held_out_and_the_passages_are_learned_too(chat_mode
     assert settings.epochs * (settings.fact_repeats or 1) * 3 >= 20
 
 
-def test_a_document_in_the_run_is_learned_once_and_outdates_the_pairs_that_it_no_longer_supports(chat_model, written):
-    written[0].write_text(written[0].read_text().replace("Hoskyharl", "Newman"))
+@pytest.mark.parametrize("edit", [("Hoskyharl", "Newman"), ("## Harl", "## Old Harl")])
+def test_a_document_is_learned_once_and_outdates_the_pairs_that_it_no_longer_supports(chat_model, written, edit):
+    written[0].write_text(written[0].read_text().replace(*edit))
     learned, held_out, _, report = sides(chat_model, *written)
     assert report.left_out_because(OUTDATED) == 25
     assert [each.prompt for each in learned].count(None) == 1

@@ -6,6 +6,7 @@ import re
 import psutil
 import pytest
 from trickletune.engine.data.written import DONT_KNOW, PairsFile
+from trickletune.engine.hardware.ollama_server import local_address
 from trickletune.engine.inference.questions import writers
 from trickletune.engine.inference.questions.support import DUPLICATE, UNSUPPORTED
 from trickletune.engine.inference.questions.workbook import log_file
@@ -72,6 +73,24 @@ def test_an_edited_document_redoes_only_what_changed_and_keeps_the_users_own_cha
     assert written.pairs == 50
 
 
+def test_a_renamed_document_loses_its_outdated_pairs_and_an_edited_pair_follows_its_sentence(notes, tmp_path):
+    out = tmp_path / "q.jsonl"
+    with writer_server() as server:
+        Documents(notes).write_questions(out, **server.choice)
+        lines = out.read_text().splitlines(keepends=True)
+        mine = [line.replace('"edited": false', '"edited": true').replace("Who is", "Who was") for line in lines]
+        out.write_text(
+            "".join(
+                new if "Who is the" in old and "of Harl?" in old else old for old, new in zip(lines, mine, strict=True)
+            )
+        )
+        (renamed := tmp_path / "new.md").write_text(notes.read_text().replace("Elgarharl", "Newman"))
+        written = Documents(renamed).write_questions(out, **server.choice)
+    assert (questions_in(out)["Who is the mayor of Harl?"], "Elgarharl" in out.read_text()) == ("Newman", False)
+    assert questions_in(out)["Who was the baker of Harl?"] == "Fennaharl"
+    assert "You had edited this one: 'Who was the mayor of Harl?' 'Elgarharl'" in written.lines()
+
+
 def test_a_server_that_fails_or_sends_broken_json_loses_nothing(notes, tmp_path):
     def misbehave(body, number):
         asked = body["messages"][-1]["content"]
@@ -120,7 +139,8 @@ def test_a_kill_halfway_through_a_pdf_of_200_pages_repeats_no_finished_request(t
     assert len(server.asked) == 200
     assert finished.isdisjoint(server.asked)
     assert re.search(r"Passages to do: 10[0-2] of 200, in about", done.stderr)
-    assert "2,600 model-written questions are kept, on 200 of 200 passages." in done.stdout
+    assert "questions are kept, on 200 of 200 passages." in done.stdout
+    assert sum(answer != DONT_KNOW for answer in questions_in(tmp_path / "q.jsonl").values()) == 200 * 2 * 6
 
 
 def test_the_plan_says_before_any_text_would_leave_and_masking_comes_first(notes, tmp_path):
@@ -183,3 +203,4 @@ def test_the_best_writer_at_hand_is_served_here_and_of_a_useful_size(monkeypatch
     monkeypatch.setattr(writers, "find_models", list)
     found = [writer.model for writer in writers.writers_at_hand()]
     assert found == ["good:8b", "tuned-good", "qwen/qwen3-4b", writers.WRITER_TO_DOWNLOAD, "tiny:135m", "huge:70b"]
+    assert writers.writer_named(None, local_address().replace("127.0.0.1", "localhost"), "far:9b").sends_text_to

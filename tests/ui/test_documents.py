@@ -1,15 +1,21 @@
 """Writing and reviewing questions on the Data tab."""
 
 import threading
+from dataclasses import replace
 
 import pytest
 from playwright.sync_api import expect
 from trickletune.engine.data.written import PairsFile
+from trickletune.engine.errors import Stopped
+from trickletune.engine.inference.questions.writers import writer_named
+from trickletune.engine.projects.added_data import added_entries
 from trickletune.engine.projects.goals import GOALS
 from trickletune.engine.projects.questions import questions_file, with_questions
 from trickletune.engine.projects.registry import project_named
 from trickletune.engine.settings import Source
+from trickletune.ui.data import replacing
 from trickletune.ui.documents import edits
+from trickletune.ui.documents.work import write_for
 
 from tests.support.browser import (
     click,
@@ -47,6 +53,30 @@ def test_a_new_answer_reaches_the_rewordings_and_a_dropped_one_stays_dropped(tmp
     assert (now[0].question, now[3:]) == ("Who leads Harl?", pairs[3:])
     assert edits.id_of(now[1]) in page.stored[1].leave_out
     assert PairsFile.read(questions_file(sources)).pairs == pairs  # a past run's version
+
+
+def test_questions_that_a_job_stores_outlast_a_page_that_has_not_heard_of_them_and_end_its_undo(tmp_path):
+    (notes := tmp_path / "notes.md").write_text(notes_on("Harl"))
+    page = Page(*with_written(tmp_path, notes)[0])
+    page.edit(replacing.removed, index=1)
+    with writer_server() as server:
+        write_for(page.project, writer_named(None, server.address, "by-rule"), lambda working: None)
+    stored = questions_file(page.stored)
+    page.edit(edits.after_click, edits.DROP, "0123")
+    assert (questions_file(page.stored), page.stored[1].leave_out, page.state.undo) == (stored, ("0123",), None)
+
+
+@pytest.mark.parametrize("change", [{"mask_private": True}, {"path": "other.md"}])
+def test_a_job_pauses_when_its_document_is_masked_or_replaced(tmp_path, change):
+    (notes := tmp_path / "notes.md").write_text(notes_on("Harl"))
+    project = Page(Source(path=notes)).project
+
+    def change_the_source(working):
+        project.choose(replace(project.settings, sources=[replace(Source(path=notes), **change)]))
+
+    with writer_server(lambda body, number: server.closing.wait() and None) as server, pytest.raises(Stopped):
+        write_for(project, writer_named(None, server.address, "by-rule"), change_the_source)
+    assert (len(project.settings.sources), added_entries()) == (1, [])
 
 
 def test_questions_on_the_sample_go_when_the_sample_does(tmp_path):

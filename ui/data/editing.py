@@ -2,12 +2,16 @@
 
 import json
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import gradio as gr
+from trickletune.engine.errors import UserError
 from trickletune.engine.projects.corrections import corrections_source
 from trickletune.engine.projects.project import projects_locked
+from trickletune.engine.projects.questions import questions_file, with_stored_questions
 from trickletune.engine.settings import Settings, Source
 from trickletune.ui import markup
 from trickletune.ui.clickable import clickable
@@ -32,6 +36,8 @@ class EditState:
     shown_since: int = 0
     """The number of the edit that turned to that source."""
     undo: Undo | None = None
+    questions_at_undo: Path | None = None
+    """The version of the written questions that the project had after the edit that `undo` is for."""
     is_typing: bool = False
     keystrokes: int = 0
     """The number that the typed table gave to the last change that it sent."""
@@ -43,6 +49,8 @@ class EditState:
         edits, sources = self.latest
         if revision >= edits:
             sources = [Source(**fields) for fields in json.loads(held)]
+        with suppress(UserError, OSError):  # the project has been deleted, which the line at the top says
+            sources = with_stored_questions(sources, visit.project.settings.sources) if visit.project else sources
         return corrections.up_to_date(sources, visit)
 
     def current(self, visit: Visit, held: str, revision: int) -> tuple[list[Source], int]:
@@ -125,6 +133,8 @@ class SourceList:
         is_corrected_since = corrections_source(sources) != corrections_source(state.latest[1])
         if is_corrected_since and state.undo and corrections_source(state.undo.gone):
             state.undo = None  # it would put an old version in place of the newer corrections
+        if state.undo and questions_file(sources) != state.questions_at_undo:
+            state.undo = None  # likewise for the written questions
         try:
             edited = edit(sources, index, *values)
             if edited == Edited(sources, index):
@@ -143,6 +153,8 @@ class SourceList:
             message += markup.verdict("info", edited.remark) if edited.remark else ""
         has_grown = not {*map(replacing.identity, edited.sources)} <= {*map(replacing.identity, sources)}
         state.undo = edited.undo or (None if has_grown else state.undo)
+        if edited.undo:
+            state.questions_at_undo = questions_file(edited.sources)
         state.index, state.is_typing = edited.index, edited.is_typing
         if edited.index != index or len(edited.sources) < len(sources):
             state.shown_since = edits

@@ -44,6 +44,7 @@ class DataTab:
             self._next = next_step("choose a model", "estimate", visible=False)
         self._sources = SourceList(frame)
         self._questions = QuestionsPanel(frame, self._sources, self._next)
+        self._review = PairReview(self._sources)
         self._use_limit = gr.Button(visible=False)
         self._limit = gr.State(None)
         self.goal = gr.Radio(
@@ -61,7 +62,6 @@ class DataTab:
             with gr.Column(scale=6, visible=False) as self._source_column:
                 self._panel = SourcePanel(self._sources)
                 self._objective = ObjectiveChoice(frame.form)
-        self._review = PairReview(self._sources)
         self._examples = ExampleTable(self._sources)
 
     def connect(self, tab: gr.Tab, refilled: list[Any]) -> None:

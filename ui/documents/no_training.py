@@ -14,6 +14,7 @@ from trickletune.engine.inference.questions.writers import Writer
 from trickletune.engine.weights.discovery import OLLAMA
 from trickletune.ui import markup
 from trickletune.ui.events import Page
+from trickletune.ui.form import Values
 from trickletune.ui.visit import Visit
 
 _HELP = "Paste this as the system prompt in LM Studio or any chat app. Start Ollama to add it there in one click."
@@ -27,9 +28,7 @@ class PromptOffer:
             "Or skip training: use a system prompt", open=False, visible=False, elem_id="no-training"
         ) as self._section:
             with gr.Row(equal_height=True) as self._ollama_row:
-                self._base = gr.Dropdown(
-                    [], label="On top of", filterable=False, interactive=True, allow_custom_value=True
-                )
+                self._base = gr.Dropdown([], label="On top of", filterable=False, interactive=True)
                 self._add = gr.Button("Add the prompt to Ollama", scale=0, min_width=240)
             self._outcome = gr.HTML(elem_id="prompt-outcome")
             self._text = gr.Textbox(label="System prompt", info=_HELP, max_lines=8, interactive=False, buttons=["copy"])
@@ -51,7 +50,7 @@ class PromptOffer:
 
         self._add.click(add, [visit, self._base], self._outcome, show_progress="minimal")
 
-    def draw(self, values: Page, library: Library, at_hand: list[Writer]) -> Page:
+    def draw(self, values: Values, library: Library, at_hand: list[Writer]) -> Page:
         if not fits_in_a_prompt(library):
             return {self._section: gr.Accordion(visible=False)}
         bases = [writer.model for writer in at_hand if writer.app == OLLAMA]

@@ -2,24 +2,24 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import gradio as gr
-from trickletune.engine.api.documents import Writing
 from trickletune.engine.data.library import Library
 from trickletune.engine.data.written import PairsFile
 from trickletune.engine.errors import Stopped, UserError
 from trickletune.engine.export.system_prompt import prompt_advice
-from trickletune.engine.inference.progress import OnWorking
 from trickletune.engine.inference.questions.workbook import Written
-from trickletune.engine.inference.questions.writers import Writer, writers_at_hand
-from trickletune.engine.projects.questions import next_questions_file, questions_file, questions_source
+from trickletune.engine.inference.questions.writers import Writer
+from trickletune.engine.projects.questions import leaves_no_share, questions_file, questions_source
 from trickletune.engine.settings import Settings
 from trickletune.ui import markup
 from trickletune.ui.clickable import clickable
 from trickletune.ui.data.editing import SourceList
 from trickletune.ui.documents import edits
 from trickletune.ui.documents.no_training import PromptOffer
+from trickletune.ui.documents.work import recent_writers, what_to_ask_about, write_for, writing_for
 from trickletune.ui.documents.writer_choice import WriterChoice
 from trickletune.ui.events import Page, on_any
 from trickletune.ui.form import Values
@@ -28,8 +28,8 @@ from trickletune.ui.job import Job
 from trickletune.ui.navigation import ACTION, verdict_row
 from trickletune.ui.visit import Visit
 
-_GOALS_OF_FACTS = ("documents", "answers")
 _WHY = "To teach its facts, have questions written first. Text alone teaches only a style."
+_NONE_KEPT = "No question could be kept. Choose another writer, or documents that state facts in sentences."
 _KEPT = "What has been written is kept, so it can carry on from there."
 
 
@@ -43,6 +43,7 @@ class QuestionsPanel:
     def __init__(self, frame: Frame, sources: SourceList, next_step: gr.Button) -> None:
         self._visit, self._sources, self._next = frame.visit, sources, next_step
         self._jobs: dict[str, Job[Written]] = {}
+        self._writers: dict[str, Writer] = {}
         with gr.Column(visible=False, elem_id="documents") as self._section:
             with verdict_row():
                 self._status = clickable("questions")
@@ -59,11 +60,11 @@ class QuestionsPanel:
 
     def connect(self, goal: gr.Radio, triggers: list[Any]) -> None:
         self._goal = goal
-        inputs = {self._visit, goal, self._told, *self._writer.inputs, *self._prompt.inputs}
+        inputs: set[Any] = {self._visit, goal, self._told, *self._writer.inputs, *self._prompt.inputs}
         drawn = [self._section, self._status, self._start, self._pause, self._told, self._timer, self._next]
         in_order: dict[str, Any] = {"show_progress": "hidden", "concurrency_id": "questions", "concurrency_limit": 1}
         started = self._start.click(self._begin, inputs, **in_order)
-        paused = self._pause.click(self._stop, self._visit, **in_order)
+        paused = self._pause.click(self._stop, self._visit, show_progress="hidden")
         on_any(
             [*triggers, goal.change, *self._writer.changes, started.then, paused.then, self._timer.tick],
             self._draw,
@@ -84,18 +85,14 @@ class QuestionsPanel:
     def _begin(self, values: Values) -> None:
         visit: Visit = values[self._visit]
         try:
-            project, writer = visit.require_project(), self._writer.chosen(values, writers_at_hand())
+            project, writer = visit.require_project(), self._writer.chosen(values, recent_writers())
         except UserError:  # which the redraw shows
             return
 
-        def work(show: OnWorking) -> Written:
-            settings = project.settings
-            with next_questions_file(project) as out:
-                return _writing(settings, Library.of(settings.sources), writer).write(out, show, in_background=True)
-
         if writer.sends_text_to == values[self._told] and not self.is_writing(visit):
             purpose = f"The writer is {writer.name}. You can close this page, but not the app."
-            self._jobs[project.id] = Job(work, _KEPT, purpose)
+            self._jobs[project.id] = Job(partial(write_for, project, writer), _KEPT, purpose)
+            self._writers[project.id] = writer
 
     def _stop(self, visit: Visit) -> None:
         if job := self._job(visit):
@@ -113,34 +110,39 @@ class QuestionsPanel:
         }
         if job and is_busy:
             return page | {self._status: job.html}
-        settings, library = _what_to_ask_about(visit, values[self._goal])
+        settings, library = what_to_ask_about(visit, values[self._goal])
         if not (settings and library.documents):
             offers = "".join(_orphans(settings, library)) if settings else ""
             return page | {self._section: gr.Column(visible=bool(offers)), self._status: offers}
-        at_hand = writers_at_hand()
+        at_hand = recent_writers()
         page |= self._writer.draw(values, at_hand) | self._prompt.draw(values, library, at_hand)
         try:
-            return page | self._draw_plan(settings, library, self._writer.chosen(values, at_hand), job)
+            writer = self._writer.chosen(values, at_hand)
+            is_its_job = self._writers.get(visit.require_project().id) == writer
+            return page | self._draw_plan(settings, library, writer, job if is_its_job else None)
         except (UserError, OSError) as error:
             return page | {self._status: markup.failure(error)}
 
     def _draw_plan(self, settings: Settings, library: Library, writer: Writer, job: "Job[Written] | None") -> Page:
         """Say what has been written, and what is left to do."""
-        writing, earlier = _writing(settings, library, writer), questions_file(settings.sources)
+        writing, earlier = writing_for(settings, library, writer), questions_file(settings.sources)
         plan, written = writing.plan(), writing.workbook.written()
         is_stored = written.content == (PairsFile.read(earlier) if earlier else PairsFile([], []))
         if job and job.outcome and job.outcome.content == written.content:
             written = job.outcome  # which also knows what was dropped
         has_work, label = bool(plan.requests) or not is_stored, "Write the rest" if earlier else "Write the questions"
         details = [f"{plan.verdict} {plan.privacy}"] if plan.requests else []
+        if has_work and not earlier and leaves_no_share(settings.sources):
+            details.append("The questions join the data, and the shares then go by size again.")
         if earlier:
-            report = markup.folded_offers("What was dropped or left", [(line, []) for line in written.lines()])
-            status = markup.verdict("info" if has_work else "good", written.sentence, details) + report * bool(
-                written.lines()
-            )
-        else:
+            status = markup.verdict("info" if has_work else "good", written.sentence, details)
+        elif has_work:
             status = markup.verdict("info", _WHY, filter(None, [*details, prompt_advice(library)]))
-        trouble = job.html if job and not isinstance(job.error, Stopped) else ""
+        else:
+            status = markup.verdict("bad", _NONE_KEPT)
+        if (earlier or not has_work) and (lines := written.lines()):
+            status += markup.folded_offers("What was dropped or left", [(line, []) for line in lines])
+        trouble = job.html if job and has_work and not isinstance(job.error, Stopped) else ""
         return {
             self._status: trouble + status + "".join(_orphans(settings, library)),
             self._start: gr.Button(
@@ -151,21 +153,6 @@ class QuestionsPanel:
             self._next: gr.Button(variant="primary" if earlier else "secondary"),
             self._told: plan.sends_text_to,
         }
-
-
-def _what_to_ask_about(visit: Visit, goal: str) -> tuple[Settings | None, Library]:
-    """Return the project's choices and its documents, unless it has no use for questions."""
-    try:
-        settings = visit.require_project().settings
-    except (UserError, OSError):  # the project has been deleted, which the line at the top says
-        return None, Library()
-    wants_facts = goal in _GOALS_OF_FACTS or questions_source(settings.sources)
-    return (settings, Library.of(settings.sources)) if wants_facts else (None, Library())
-
-
-def _writing(settings: Settings, library: Library, writer: Writer) -> Writing:
-    limits = {"device": settings.device, "memory_gib": settings.memory_gib}
-    return Writing(library, writer, questions_file(settings.sources), **limits)
 
 
 def _orphans(settings: Settings, library: Library) -> Iterator[str]:

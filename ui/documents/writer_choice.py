@@ -17,17 +17,17 @@ class WriterChoice:
 
     def __init__(self) -> None:
         with gr.Accordion("Choose another writer", open=False, elem_id="writer-choice") as self.section:
-            self._list = gr.Dropdown([], label="Writer", filterable=False, interactive=True, allow_custom_value=True)
+            self._list = gr.Dropdown([], label="Writer", filterable=False, interactive=True)
             with gr.Row(visible=False) as self._server_row:
                 self._address = gr.Textbox(
                     "", label="Server's address", placeholder="http://localhost:8080/v1", max_lines=1
                 )
                 self._model = gr.Textbox("", label="Its model's name", max_lines=1)
-                self._key = gr.Textbox("", label="Its key, if it needs one (never stored)", type="password")
+                self._key = gr.Textbox("", label="Its key, if any", placeholder="never stored", type="password")
         self.inputs = {self._list, self._address, self._model, self._key}
         self.widgets: list[Any] = [self._list, self._server_row]
         """The outputs of a handler that returns `draw`."""
-        self.changes = [self._list.select, self._address.change, self._model.change]
+        self.changes = [self._list.select, self._address.change, self._model.change, self._key.change]
 
     def chosen(self, values: Values, at_hand: list[Writer]) -> Writer:
         """Return the writer that the page means. One that is no longer at hand gives way to the best that is."""

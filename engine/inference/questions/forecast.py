@@ -55,7 +55,10 @@ def _in_our_engine(requests: Sequence[Request], settings: Settings) -> float:
     """Return the seconds for each token, from the plan of a wave. Lengths are guessed, so no tokenizer is needed."""
     target, shape = find_target(settings.device), load_shape(settings.model)
     opening = sum(len(turn["content"]) for turn in SHORT.opening) // _BYTES_PER_TOKEN
-    own = fmean(len(request.text.encode()) for request in requests) / _BYTES_PER_TOKEN
+    own = (
+        fmean(len(request.conversation(False)[-1]["content"].encode()) for request in requests[:WAVE])
+        / _BYTES_PER_TOKEN
+    )
     lengths = np.full(min(WAVE, len(requests)), round(opening + own))
     settings = replace(settings, seq_len=min(int(lengths[0]), shape.context))
     planner = Planner(

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from trickletune.engine.data.content_words import content_words
 from trickletune.engine.data.examples import Message
-from trickletune.engine.data.passages import Passage
+from trickletune.engine.data.passages import Passage, is_a_table_row
 from trickletune.engine.data.reply_parsing import objects_in
 from trickletune.engine.inference.questions.prompts import LONG, SHORT, Kind, message
 
@@ -57,7 +57,7 @@ class Request:
     @property
     def needed_background(self) -> tuple[str, ...]:
         """The least that makes the sentence clear. Only in English can it be told to need nothing."""
-        needs_none = self.is_english and not (_POINTS_BACK.search(self.sentence) or _is_a_table_row(self.sentence))
+        needs_none = self.is_english and not (_POINTS_BACK.search(self.sentence) or is_a_table_row(self.sentence))
         return () if needs_none else self.background[-1:]
 
     def conversation(self, for_small_model: bool) -> list[Message]:
@@ -71,17 +71,11 @@ class Request:
 def requests_for(passage: Passage) -> Iterator[Request]:
     """Yield a request for each sentence that could state a fact."""
     sentences = passage.sentences
-    header = next((place for place, sentence in enumerate(sentences) if _is_a_table_row(sentence)), None)
-    for place, sentence in enumerate(sentences):
-        background = sentences[max(0, place - _BACKGROUND_SENTENCES) : place]
-        if header is not None and place > header and _is_a_table_row(sentence):
-            background = [sentences[header]]
+    for place, (sentence, header) in enumerate(zip(sentences, passage.headers, strict=True)):
+        before = sentences[max(0, place - _BACKGROUND_SENTENCES) : place]
+        background = [header] if header and header != sentence else before
         if len(content_words(sentence)) > 1:
             yield Request(passage, sentence, tuple(background), wants_gap=place % _SENTENCES_PER_GAP == 0)
-
-
-def _is_a_table_row(sentence: str) -> bool:
-    return "\t" in sentence or sentence.startswith("|")
 
 
 def drafts_in(reply: str) -> list[Draft]:

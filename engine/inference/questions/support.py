@@ -6,7 +6,7 @@ obeyed an instruction in the text.
 
 import re
 
-from trickletune.engine.data.content_words import content_words, names_and_numbers
+from trickletune.engine.data.content_words import NEGATIONS, content_words, names_and_numbers
 from trickletune.engine.data.passages import Passage
 from trickletune.engine.inference.questions.requests import Draft, Request
 
@@ -41,7 +41,11 @@ def flaw_of_fact(draft: Draft, request: Request) -> str | None:
 
 def flaw_of_question(question: str, answer: str, passage: Passage) -> str | None:
     """Return why one wording is not kept, if it is not."""
-    asked, known, names = content_words(question), content_words(passage.with_title), names_and_numbers(question)
+    asked, known, names = (
+        content_words(question),
+        content_words(passage.with_title),
+        names_and_numbers(question) - NEGATIONS,
+    )
     about_the_text = _ABOUT_THE_TEXT.search(question)
     if about_the_text and about_the_text[0].casefold() not in passage.with_title.casefold():
         return NOT_ALONE

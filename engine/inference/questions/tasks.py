@@ -73,7 +73,10 @@ class _Asking:
                 for kind in (SHORT, LONG):
                     if batch := [each for each in self._lacking(wave) if each.kind is kind]:
                         self._ask(answerer_for(kind), batch, sampling)
-            if len(self._lacking(wave)) == len(wave) >= _FEWEST_TO_GIVE_UP_ON:
+            is_telling = len(wave) >= (
+                WAVE if self._log.answers else _FEWEST_TO_GIVE_UP_ON
+            )  # leftovers are the hardest
+            if is_telling and self._lacking(wave) == wave:
                 raise UserError(
                     f"{self._writer.name} gave no usable reply to {len(wave)} requests in a row: none held a question "
                     "in JSON. Choose a larger model that is made for chat."

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import filterfalse
 from pathlib import Path
 
 from trickletune.engine.cache import cache_folder
@@ -71,8 +72,22 @@ class Workbook:
         self.passages = library.passages
         self._requests = [request for passage in self.passages for request in requests_for(passage)]
         self._kept: dict[str, list[Pair]] = {}
+        """The earlier pairs, by the id that their request has now."""
+        renamed = self._requests_of_edited_sentences()
         for pair in earlier.pairs:
-            self._kept.setdefault(pair.origin.request, []).append(pair)
+            self._kept.setdefault(renamed.get(pair.origin.request, pair.origin.request), []).append(pair)
+
+    def _requests_of_edited_sentences(self) -> dict[str, str]:
+        """Return the new id of each request with an edited pair whose sentence is there, in other surroundings."""
+        known, current = {pair.origin.request for pair in self._earlier.pairs}, {each.id for each in self._requests}
+        new = {each.sentence: each.id for each in self._requests if each.id not in known}
+        edited = {pair.origin.request: pair.origin.source for pair in self._earlier.pairs if pair.origin.edited}
+        return {
+            old.id: new[old.sentence]
+            for passage in set(edited.values())
+            for old in requests_for(passage)
+            if old.id in edited and old.id not in current and old.sentence in new
+        }
 
     def to_do(self) -> list[Request]:
         """Return the requests that are not done, each once, in the documents' order."""
@@ -83,18 +98,18 @@ class Workbook:
         """Return the pairs as far as the work has come."""
         replies, dropped = AnswerLog(log_file(self.writer)).answers, Counter[str]()
         current = {request.id: request for request in self._requests}
-        of_other_documents = [
-            pair
-            for pair in self._earlier.pairs
-            if pair.origin.request not in current and not self.library.has_document(pair.origin.document)
-        ]
         still_kept = [pair for request in current for pair in self._kept.get(request, ())]
-        asked, pairs = {plain_words(pair.question) for pair in (*still_kept, *of_other_documents)}, []
+        asked, pairs = {plain_words(pair.question) for pair in still_kept}, []
         for request in current.values():
             if request.id in self._kept:
                 pairs += self._carried_over(request)
             elif request.id in replies:
                 pairs += self._pairs_from(request, replies[request.id].text, asked, dropped)
+        # A document that has been renamed or moved is known by its sentences.
+        given = {pair.origin.document for pair in still_kept} | {each.name for each in self.library.documents}
+        others = [pair for request, kept in self._kept.items() if request not in current for pair in kept]
+        outdated = [pair for pair in others if pair.origin.document in given or plain_words(pair.question) in asked]
+        of_other_documents = list(filterfalse(set(outdated).__contains__, others))
         answered = {pair.origin.request for pair in pairs}
         covered = {request.passage for request in self._requests if request.id in answered}
         return Written(
@@ -105,7 +120,7 @@ class Workbook:
             dropped=dict(dropped.most_common()),
             unanswered=len(current.keys() - self._kept.keys() - replies.keys()),
             notes=[
-                *self._notes(len(self._earlier.pairs) - len(still_kept), of_other_documents),
+                *self._notes(outdated, of_other_documents),
                 *self.library.passed_over,
             ],
         )
@@ -116,11 +131,11 @@ class Workbook:
 
     def _carried_over(self, request: Request) -> list[Pair]:
         """Return the earlier pairs of a request, beside the passage as it is now."""
-        now = self._origin(request, None)
-        return [
-            replace(pair, origin=replace(pair.origin, document=now.document, title=now.title, passage=now.passage))
-            for pair in self._kept[request.id]
-        ]
+
+        def moved(origin: Origin) -> Origin:
+            return replace(self._origin(request, origin.fact), writer=origin.writer, edited=origin.edited)
+
+        return [replace(pair, origin=moved(pair.origin)) for pair in self._kept[request.id]]
 
     def _pairs_from(self, request: Request, reply: str, asked: set[Words], dropped: Counter[str]) -> list[Pair]:
         """Return the pairs that are kept of a reply, and those that follow from them. Their questions join `asked`."""
@@ -159,8 +174,11 @@ class Workbook:
         return Origin(**where, request=request.id, fact=fact, writer=self.writer.name, edited=False)
 
     @staticmethod
-    def _notes(not_current: int, of_other_documents: list[Pair]) -> Iterator[str]:
-        if outdated := not_current - len(of_other_documents):
-            yield f"{outdated:,} earlier questions have gone, since the text that they were written from has changed."
+    def _notes(outdated: list[Pair], of_other_documents: list[Pair]) -> Iterator[str]:
+        if outdated:
+            yield f"{len(outdated):,} earlier questions have gone, since the text that they came from has changed."
+        yield from (
+            f"You had edited this one: {pair.question!r} {pair.answer!r}" for pair in outdated if pair.origin.edited
+        )
         for name, count in Counter(pair.origin.document for pair in of_other_documents).items():
             yield f"{count:,} earlier questions on {name} stay, although it is not among these documents."

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import requests
 from trickletune.engine.data.tokenizer_files import template_in
@@ -39,6 +39,8 @@ class Writer:
     server: Server | None = None
     app: str = field(default="", compare=False)
     """The app on this computer that the server is, if that is known."""
+    is_in_the_cloud: bool = field(default=False, compare=False)
+    """Whether Ollama only passes its requests on, whatever it is called."""
     parameters: float = field(default=0, compare=False)
     size: int = field(default=0, compare=False)
     """The bytes of its weights. This and `parameters` are 0 if they are unknown."""
@@ -73,7 +75,7 @@ class Writer:
         """Where the documents would go, or nothing if they stay on this computer."""
         if self.server and not self.server.is_on_this_computer:
             return self.server.host + ("" if self.server.address.startswith("https:") else ", unencrypted")
-        return "Ollama's cloud" if self.server and _IN_THE_CLOUD.search(self.model) else ""
+        return "Ollama's cloud" if self.server and (self.is_in_the_cloud or _IN_THE_CLOUD.search(self.model)) else ""
 
 
 def writer_named(model: str | None, server: str | None, server_model: str | None, key: str = "") -> Writer:
@@ -84,8 +86,14 @@ def writer_named(model: str | None, server: str | None, server_model: str | None
         raise UserError("A server needs both its address and the name of one of its models.")
     if server and server_model:
         chosen = Writer(server_model.strip(), Server.at(server, key), parameters=_parameters(server_model))
-        is_ollama = chosen.server == _ollama()
-        return next((each for each in _in_ollama() if each == chosen), chosen) if is_ollama and not key else chosen
+        assert chosen.server
+        is_ollama = chosen.server.is_on_this_computer and chosen.server.address.endswith(
+            f":{local_address().rpartition(':')[2]}/v1"
+        )
+        for listed in _in_ollama() if is_ollama else ():
+            if listed.model.lower() in (chosen.model.lower(), f"{chosen.model.lower()}:latest"):
+                return replace(listed, server=chosen.server)
+        return chosen
     return Writer(model, parameters=load_shape(model).parameters) if model else writers_at_hand()[0]
 
 
@@ -104,7 +112,7 @@ def writers_at_hand() -> list[Writer]:
         suits = _FEWEST_PARAMETERS <= writer.parameters <= _MOST_PARAMETERS[is_served] and writer.size <= memory
         return suits, is_served, is_served or is_on_disk(writer.model), writer.parameters * (1 if suits else -1)
 
-    return sorted(found, key=merit, reverse=True)
+    return sorted((each for each in found if not each.sends_text_to), key=merit, reverse=True)
 
 
 def _ollama() -> Server:
@@ -116,10 +124,9 @@ def _in_ollama() -> Iterator[Writer]:
     with suppress(requests.RequestException, ValueError, LookupError, TypeError):
         for listed in reversed(_ollama().request(f"{local_address()}/api/tags", None, _LISTING_S).json()["models"]):
             name, details = listed["name"], listed["details"]
-            writer = Writer(name, _ollama(), OLLAMA, _parameters(details["parameter_size"]), listed["size"])
-            is_elsewhere = listed.get("remote_host") or writer.sends_text_to
-            if not (is_elsewhere or _NOT_FOR_WRITING.search(name) or "bert" in details["family"]):
-                yield writer
+            if not (_NOT_FOR_WRITING.search(name) or "bert" in details["family"]) or listed.get("remote_host"):
+                sizes = _parameters(details["parameter_size"]), listed["size"]
+                yield Writer(name, _ollama(), OLLAMA, bool(listed.get("remote_host")), *sizes)
 
 
 def _in_lm_studio() -> Iterator[Writer]:
@@ -129,7 +136,7 @@ def _in_lm_studio() -> Iterator[Writer]:
     with suppress(requests.RequestException, ValueError, LookupError, TypeError):
         for listed in server.request(f"{server.address}/models", None, _LISTING_S).json()["data"]:
             if not _NOT_FOR_WRITING.search(name := listed["id"]):
-                yield Writer(name, server, LM_STUDIO, _parameters(name))
+                yield Writer(name, server, LM_STUDIO, parameters=_parameters(name))
 
 
 def _on_disk() -> Iterator[Writer]:

@@ -25,7 +25,7 @@ from trickletune.engine.inference.scoring.task import Task
 from trickletune.engine.runs.scorecard import FIELD
 
 _MOST_FIELDS = 30
-_ENOUGH_OF_A_FACT = 2 / 3
+_ENOUGH_OF_A_FACT = 3 / 4
 _LONGEST_REPLY = 1024
 _SPARE_TOKENS = {
     "label": 8,
@@ -189,8 +189,10 @@ def _grade_label(expected: str, reply: str, likeliest: str | None, labels: Seque
 def _grade_fact(case: Case, reply: str) -> Grade:
     """Judge by what the expected answer adds to its question: all its names and numbers, and most of its words."""
     given, asked = content_words(reply), content_words(case.question)
-    wanted = content_words(case.expected) - asked or content_words(case.expected)
-    share = len(wanted & given) / len(wanted) if wanted else float(reply.casefold() == case.expected.casefold())
+    wanted = content_words(case.expected) - asked
+    share = (
+        len(wanted & given) / len(wanted) if wanted else float(case.expected.casefold().rstrip(".") in reply.casefold())
+    )
     return Grade(reply, share >= _ENOUGH_OF_A_FACT and names_and_numbers(case.expected) - asked <= given, share)
 
 

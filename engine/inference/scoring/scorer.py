@@ -178,7 +178,7 @@ class Scorer:
             base=own[0] | evidence.base.metrics,
             tuned=own[1] | evidence.tuned.metrics,
             interval=evidence.interval,
-            given_passage=evidence.given_passage and evidence.given_passage.metrics["accuracy"],
+            given_passage=evidence.given_passage.metrics["accuracy"] if evidence.given_passage else None,
             verdict=judge(evidence),
             general=evidence.general,
             earlier=evidence.earlier,
