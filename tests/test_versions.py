@@ -36,6 +36,8 @@ ON_THE_LOWEST = [
     "tests/data/test_chats_tables.py",
     "tests/data/test_private.py",
     "tests/data/test_tokenise.py",
+    "tests/documents/test_server_answerer.py",
+    "tests/documents/test_passages.py",
     "tests/streaming/test_parity.py",
     "tests/weights/test_nf4.py",
     "tests/weights/test_hub.py",

@@ -13,7 +13,6 @@ from pathlib import PurePath
 from typing import NamedTuple
 
 import regex
-from markdown_it import MarkdownIt
 from trickletune.engine.data.hashing import hash64
 
 LONGEST_PASSAGE = 1500
@@ -100,6 +99,8 @@ def split_document(name: str, text: str, marked: Mapping[str, int]) -> Iterator[
 
 def _headings(lines: list[str], marked: Mapping[str, int]) -> list[_Heading]:
     """Return the headings that the format or Markdown marks or, if that is at most a title, those that look it."""
+    from markdown_it import MarkdownIt  # which a trainer, that also imports this module, has no use for
+
     tokens = MarkdownIt().disable("inline").parse("\n".join(lines))
     found = [
         _Heading(range(*opening.map), int(opening.tag[1]), " ".join(inline.content.split()))
