@@ -142,7 +142,7 @@ class _Builder:
         written = WrittenPairs(self._settings.all_sources)
 
         def amend(row: Row, source: Source) -> Row:
-            return corrections.amend(written.amend(row, source), source)
+            return corrections.amend(written.amend(row), source)
 
         with (self._folder / MARKED_BAD_FILE).open("w", encoding="utf-8", newline="\n") as marked_bad:
             for source, row in report.read_all(self._settings.all_sources, system_prompt, amend):
@@ -153,6 +153,7 @@ class _Builder:
                     marked_bad.write(json_line(row.example | {"label": False, "columns": row.other_columns}))
                 if row.outcome == "left out":
                     continue
+                written.note(row, source)
                 example = row.example
                 if self._earlier and self._earlier.tools and "messages" in example:
                     example = {"tools": self._earlier.tools} | example

@@ -31,29 +31,34 @@ class WrittenPairs:
     def __init__(self, sources: Sequence[Source]) -> None:
         self._sources = sources
         self._has_changed: dict[Passage, bool] = {}
-        self._without_document: dict[Passage, Source] = {}
+        self._without_document: dict[Passage, int] = {}
 
     @cached_property
     def _library(self) -> Library:
         return Library.of(self._sources)
 
-    def amend(self, row: Row, source: Source) -> Row:
+    def amend(self, row: Row) -> Row:
         """Leave out a pair that may teach what its document no longer says."""
         if row.outcome != "learned" or not (origin := origin_in(row.record.fields)):
             return row
         if (passage := origin.source) not in self._has_changed:
             self._has_changed[passage] = self._library.has_changed(passage)
-        if not self._library.has_document(passage.document):
-            self._without_document[passage] = source
         return replace(row, outcome="left out", problem=OUTDATED) if self._has_changed[passage] else row
+
+    def note(self, row: Row, source: int) -> None:
+        """Take in a row that stays in the run, with the index of its source."""
+        origin = origin_in(row.record.fields) if row.outcome == "learned" else None
+        if origin and not self._library.has_document(origin.document):
+            self._without_document[origin.source] = source
 
     def texts(self, report: Report) -> list[tuple[int, str]]:
         """Return the passages whose documents are not in the run, each with the index of the source that brought it."""
         texts = []
         for passage, source in self._without_document.items():
-            counts, text = report.masked if source.mask_private else report.private, passage.with_title
+            is_masked = self._sources[source].mask_private
+            counts, text = report.masked if is_masked else report.private, passage.with_title
             counts.update(Counter(counts) + find_private(text))
-            texts.append((self._sources.index(source), masked(text) if source.mask_private else text))
+            texts.append((source, masked(text) if is_masked else text))
         if texts:
             report.notes.append(f"Passages that questions were written from, and that are learned too: {len(texts):,}.")
         return texts

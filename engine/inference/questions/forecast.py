@@ -19,7 +19,7 @@ WAVE = 64
 """So many neighbouring requests are asked together. They then end together, and the passages are finished in order."""
 _BYTES_PER_TOKEN = 4
 _FEWEST_TIMED = 10
-_SERVERS_SHARE_OF_BANDWIDTH = 0.25
+_SERVERS_SHARE_OF_BANDWIDTH = 0.18  # fitted to SmolLM2-1.7B in Ollama on 2 cores, with its prompts
 _BYTES_PER_PARAMETER = 0.6  # of Q4_K_M, for a server that does not say
 
 
