@@ -111,7 +111,8 @@ def test_a_batch_past_the_budget_is_refused_and_a_smaller_one_still_works(chat_m
     small = padded([9])
     model(**small, labels=small["input_ids"]).loss.backward()
     streamed = model.streamed
-    streamed._budget = streamed._for_passes.peak(streamed._for_passes.leanest()) + 2**20
+    fitter, _ = streamed._for_passes
+    streamed._budget = fitter.peak(fitter.leanest()) + 2**20
     large = padded([1000] * 40)
     with pytest.raises(UserError, match=r"40,000 tokens.*needs .* GiB.*per_device_train_batch_size"):
         model(**large, labels=large["input_ids"])

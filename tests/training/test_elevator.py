@@ -27,7 +27,9 @@ from tests.support.observer import Recorder
 @pytest.fixture(autouse=True)
 def without_a_chat_format(monkeypatch):
     """These models have no tokenizer, so their runs write a model as those on documents do: with no new template."""
-    monkeypatch.setattr("trickletune.engine.export.trained_model.Prompter", lambda *_: SimpleNamespace(continues=True))
+    monkeypatch.setattr(
+        "trickletune.engine.export.trained_model.Prompter.of_run", lambda *_: SimpleNamespace(continues=True)
+    )
 
 
 def weights(folder):
